@@ -1,0 +1,149 @@
+"""N-way K-shot Q-query episodes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+ATTEMPTS = 30
+Key = TypeVar("Key", bound=Hashable)
+
+
+class SamplingError(ValueError):
+    """The labels cannot supply what was asked for."""
+
+
+class Draw(NamedTuple):
+    """One episode. `support` and `query` index the sampler's labels; `*_labels` index `classes`."""
+
+    classes: tuple[str, ...]
+    support: np.ndarray
+    support_labels: np.ndarray
+    query: np.ndarray
+    query_labels: np.ndarray
+
+
+def positions(keys: Iterable[Key]) -> dict[Key, list[int]]:
+    """Return where each key occurs."""
+    found = defaultdict(list)
+    for position, key in enumerate(keys):
+        found[key].append(position)
+    return dict(found)
+
+
+def group_keys(count: int, groups: Sequence[str | None] | None) -> list[Hashable]:
+    """Return a group for each image. One that has none is a group by itself."""
+    return [i if groups is None or groups[i] is None else groups[i] for i in range(count)]
+
+
+def too_small(
+    labels: Sequence[str], shots: int, queries: int, groups: Sequence[str | None] | None = None
+) -> list[str]:
+    """Name the classes that cannot fill both the support and the query from separate groups."""
+    keys = group_keys(len(labels), groups)
+    names = []
+    for name, members in sorted(positions(labels).items()):
+        reachable = 1  # Bit n is set when some groups hold n images between them.
+        for size in Counter(keys[i] for i in members).values():
+            reachable |= reachable << size
+        if not any(reachable >> n & 1 for n in range(shots, len(members) - queries + 1)):
+            names.append(name)
+    return names
+
+
+class EpisodeSampler:
+    """`sampler[i]` is episode i. It depends on the seed and i alone, so any worker can draw it.
+
+    `ways` and `shots` are a number or an inclusive (low, high) range, drawn once an episode.
+    Support and query share no image and no group. `skipped` names the classes that are too small.
+    """
+
+    def __init__(
+        self,
+        labels: Sequence[str],
+        ways: int | tuple[int, int],
+        shots: int | tuple[int, int],
+        queries: int,
+        *,
+        groups: Sequence[str | None] | None = None,
+        seed: int = 0,
+    ) -> None:
+        self._ways = (ways, ways) if isinstance(ways, int) else ways
+        self._shots = (shots, shots) if isinstance(shots, int) else shots
+        self._queries, self._seed = queries, seed
+        if queries < 1 or not all(1 <= low <= high for low, high in (self._ways, self._shots)):
+            raise SamplingError("ways, shots and queries must each be at least 1")
+        self.skipped = too_small(labels, self._shots[1], queries, groups)
+        members = positions(labels)
+        self.classes = sorted(members.keys() - set(self.skipped))
+        if len(self.classes) < self._ways[1]:
+            raise SamplingError(
+                f"{self._ways[1]}-way episodes need {self._ways[1]} classes of at least "
+                f"{self._shots[1] + queries} images, but there are {len(self.classes)}"
+            )
+        self._members = [np.array(members[name]) for name in self.classes]
+        keys = group_keys(len(labels), groups)
+        self._groups = keys if len(set(keys)) < len(keys) else None
+
+    def __getitem__(self, episode: int) -> Draw:
+        rng = np.random.default_rng([self._seed, episode])
+        ways, shots = (
+            low if low == high else int(rng.integers(low, high + 1))
+            for low, high in (self._ways, self._shots)
+        )
+        if self._groups is None:
+            chosen = rng.choice(len(self.classes), ways, replace=False).tolist()
+            need = shots + self._queries
+            rows = [rng.permutation(self._members[c])[:need] for c in chosen]
+        else:
+            chosen, rows = self._draw_grouped(rng, self._groups, ways, shots)
+        table, local = np.array(rows), np.arange(ways)
+        return Draw(
+            tuple(self.classes[c] for c in chosen),
+            table[:, :shots].ravel(),
+            local.repeat(shots),
+            table[:, shots:].ravel(),
+            local.repeat(self._queries),
+        )
+
+    def _draw_grouped(
+        self, rng: np.random.Generator, groups: list[Hashable], ways: int, shots: int
+    ) -> tuple[list[int], list[np.ndarray]]:
+        for _ in range(ATTEMPTS):
+            # A group may span classes, so it keeps its side for the whole episode.
+            in_support: dict[Hashable, bool] = {}
+            rows = {}
+            for c in rng.permutation(len(self.classes)).tolist():
+                row = self._divide(rng, self._members[c], groups, in_support, shots)
+                if row is not None:
+                    rows[c] = row
+                if len(rows) == ways:
+                    return list(rows), list(rows.values())
+        raise SamplingError(
+            f"the groups leave no {ways}-way {shots}-shot episode with separate support and query"
+        )
+
+    def _divide(
+        self,
+        rng: np.random.Generator,
+        members: np.ndarray,
+        groups: list[Hashable],
+        in_support: dict[Hashable, bool],
+        shots: int,
+    ) -> np.ndarray | None:
+        """Return one class's support images and then its queries, and record their sides."""
+        for _ in range(ATTEMPTS):
+            order = rng.permutation(members)
+            support: list[int] = []
+            query: list[int] = []
+            by_group = positions(groups[i] for i in order)
+            for group in sorted(by_group, key=lambda group: group not in in_support):
+                side = support if in_support.get(group, len(support) < shots) else query
+                side.extend(order[by_group[group]])
+            if len(support) >= shots and len(query) >= self._queries:
+                support, query = support[:shots], rng.permutation(query)[: self._queries].tolist()
+                in_support.update({groups[i]: True for i in support})
+                in_support.update({groups[i]: False for i in query})
+                return np.array(support + query)
+        return None

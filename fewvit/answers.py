@@ -1,0 +1,73 @@
+"""What `predict` returns."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewvit.data.example import ImageLike
+from fewvit.data.folders import gather
+from fewvit.errors import FewvitError
+from fewvit.scoring import log_softmax
+
+
+class Candidate(NamedTuple):
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """The answer for one image. `label` is the best class even when `unknown` is true."""
+
+    path: str | None  # None for an image in memory.
+    label: str = ""
+    confidence: float = 0.0
+    top: tuple[Candidate, ...] = ()
+    unknown: bool | None = None  # None unless an index is calibrated.
+    nearest: str | None = None  # The most alike enrolled image.
+    shortlist: tuple[str, ...] | None = None  # After `Index.calibrate`.
+    characters: tuple[Candidate, ...] | None = None  # From a head that reads strings.
+    error: str | None = None  # Why the image could not be read. Nothing else is set then.
+
+    def to_json(self) -> dict[str, Any]:
+        if self.error is not None:
+            return {"path": self.path, "error": self.error}
+        keep = ("path", "unknown") if self.nearest is not None else ("path",)
+        record = {k: v for k, v in asdict(self).items() if v is not None or k in keep}
+        for key in record.keys() & {"top", "characters"}:
+            record[key] = [candidate._asdict() for candidate in record[key]]
+        return record
+
+
+def predict_one(many: Callable[..., Iterable[Prediction]], image: ImageLike, top: int) -> Prediction:
+    if len(images := gather(image)) != 1:
+        raise FewvitError(f"predict takes one image, not {len(images)}. Use predict_many.")
+    (prediction,) = many(images, top=top)
+    if prediction.error:
+        raise FewvitError(f"Cannot read {prediction.path or 'the image'}: {prediction.error}")
+    return prediction
+
+
+def read_out(logits: np.ndarray, symbols: Sequence[str], top: int, path: str | None) -> Prediction:
+    """Turn (positions, symbols) logits into the most probable labels."""
+    positions = np.exp(log_softmax(logits))
+    width = max(top, 16)  # A fixed floor keeps the best answer the same whatever `top` is.
+    beam = {"": 1.0}
+    for row in positions:
+        grown: dict[str, float] = {}
+        for symbol in np.argsort(-row, kind="stable")[:width]:
+            for text, probability in beam.items():
+                longer = text + symbols[symbol]
+                grown[longer] = grown.get(longer, 0.0) + probability * float(row[symbol])
+        beam = dict(sorted(grown.items(), key=lambda item: -item[1])[:width])
+    best = tuple(Candidate(*item) for item in beam.items())[:top]
+    picks = (Candidate(symbols[row.argmax()], float(row.max())) for row in positions)
+    return Prediction(
+        path=path,
+        label=best[0].label,
+        confidence=best[0].probability,
+        top=best,
+        characters=tuple(pick for pick in picks if pick.label) if len(positions) > 1 else None,
+    )

@@ -1,0 +1,1 @@
+"""The shared backbone. Only this package knows the insides of timm."""

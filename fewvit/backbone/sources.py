@@ -1,0 +1,164 @@
+"""Where a backbone comes from: a timm name, a transformers checkpoint, or scratch.
+
+An *architecture* is a JSON value from which `assemble` makes the same empty network again.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from fewvit.backbone import transformers_format
+from fewvit.errors import FewvitError, first_line, listing
+from fewvit.settings import SCRATCH_BACKBONES, Settings
+
+HALF = [0.5, 0.5, 0.5]
+
+
+@dataclass
+class Source:
+    network: Any
+    architecture: dict[str, Any]
+    on_hub: bool = False  # Whether the weights can be fetched again by name.
+
+
+class ConvStem(nn.Module):
+    """Convolutions in place of a patch projection. From scratch, they need far less data."""
+
+    def __init__(
+        self, img_size: tuple[int, int], patch_size: int, embed_dim: int, **_: Any
+    ) -> None:
+        super().__init__()
+        self.patch_size = (patch_size, patch_size)
+        self.grid_size = (img_size[0] // patch_size, img_size[1] // patch_size)
+        self.num_patches = self.grid_size[0] * self.grid_size[1]
+        halvings = patch_size.bit_length() - 1
+        layers: list[nn.Module] = []
+        before = 3
+        for stage in range(halvings + 1):
+            after = min(embed_dim, 32 << stage)
+            layers.append(nn.Conv2d(before, after, 3, padding=1, bias=False))
+            if stage < halvings - 1 or stage == halvings > 0:
+                layers.append(nn.MaxPool2d(2))
+            layers += [nn.BatchNorm2d(after), nn.ReLU()]
+            before = after
+        self.layers = nn.Sequential(*layers, nn.Conv2d(before, embed_dim, 1))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.layers(images).flatten(2).transpose(1, 2)
+
+
+def assemble(architecture: dict[str, Any]) -> Any:
+    """Make the network with fresh weights."""
+    if "timm" in architecture:
+        return timm.create_model(architecture["timm"], num_classes=0, **architecture["arguments"])
+    return timm.models.VisionTransformer(
+        num_classes=0,
+        norm_layer=partial(nn.LayerNorm, eps=architecture["eps"]),
+        embed_layer=ConvStem if architecture.get("hybrid") else timm.layers.PatchEmbed,
+        **architecture["arguments"],
+    )
+
+
+def fetch(settings: Settings) -> Source:
+    """Make the network that the settings name, with its published weights if it has any."""
+    name = settings.backbone
+    if name in SCRATCH_BACKBONES:
+        return _from_scratch(settings)
+    if Path(name).is_dir():
+        return _from_transformers(name, lambda file: Path(name, file))
+    if timm.is_model(name.removeprefix("timm/")):
+        return _from_timm(name.removeprefix("timm/"), settings)
+    if name.count("/") == 1 and not name.startswith((".", "/")):
+        source = _from_transformers(name, partial(_download, name))
+        return Source(source.network, source.architecture, on_hub=True)
+    raise FewvitError(
+        f"Unknown backbone {name!r}. Give a hub name such as facebook/dinov2-small, a checkpoint "
+        f"folder, a timm name such as resnet18, or one of {listing(SCRATCH_BACKBONES)}."
+    )
+
+
+def _from_scratch(settings: Settings) -> Source:
+    hybrid = settings.backbone == "scratch-hybrid"
+    if settings.width % 32:
+        raise FewvitError(f"Option width must be a multiple of 32, not {settings.width}.")
+    if hybrid and settings.patch.bit_count() != 1:
+        raise FewvitError(f"Option patch must be a power of 2 here, not {settings.patch}.")
+    if min(settings.size) < settings.patch:
+        raise FewvitError(f"Option size must be at least one patch ({settings.patch} pixels).")
+    arguments = {
+        "img_size": list(settings.size),
+        "patch_size": settings.patch,
+        "embed_dim": settings.width,
+        "depth": settings.depth or (2 if hybrid else 4),
+        "num_heads": settings.width // 32,
+        "mlp_ratio": 2.0,
+    }
+    architecture = {"arguments": arguments, "eps": 1e-6, "hybrid": hybrid}
+    network = assemble(architecture)
+    # At timm's 0.02, a short run spends most of its time learning where patches are.
+    nn.init.normal_(network.pos_embed, std=0.2)
+    return Source(network, architecture | {"mean": HALF, "std": HALF})
+
+
+def _from_timm(name: str, settings: Settings) -> Source:
+    try:
+        config = timm.get_pretrained_cfg(name, allow_unregistered=False)
+        # timm resamples the position tables of networks with a fixed input size.
+        arguments = {"img_size": list(settings.size)} if config.fixed_input_size else {}
+        network = timm.create_model(name, pretrained=True, num_classes=0, **arguments)
+    except Exception as error:
+        raise _unavailable(name, error) from error
+    architecture = {"timm": name, "arguments": arguments}
+    statistics = {"mean": list(config.mean), "std": list(config.std)}
+    return Source(network, architecture | statistics, on_hub=True)
+
+
+def _from_transformers(name: str, locate: Any) -> Source:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        config = json.loads(locate("config.json").read_bytes())
+        architecture = transformers_format.architecture(config, name)
+        processor = locate("preprocessor_config.json")
+        if processor.exists():
+            stated = json.loads(processor.read_bytes())
+            architecture |= {k: stated.get(f"image_{k}", architecture[k]) for k in ("mean", "std")}
+        weights = transformers_format.rename(load_file(locate("model.safetensors")))
+        with torch.device("meta"):
+            network = assemble(architecture)
+        network.load_state_dict(weights, strict=True, assign=True)
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        raise FewvitError(
+            f"Cannot load the backbone {name}, which needs a config.json and a matching "
+            f"model.safetensors: {' '.join(str(error).split())[:300]}"
+        ) from error
+    return Source(network, architecture)
+
+
+def _download(repository: str, file: str) -> Path:
+    """Return a hub file. A cached copy wins, so that nothing waits on the network."""
+    import huggingface_hub as hub
+
+    try:
+        cached = hub.try_to_load_from_cache(repository, file)
+        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(repository, file))
+    except Exception as error:
+        if file == "preprocessor_config.json" and isinstance(error, hub.errors.EntryNotFoundError):
+            return Path(repository, file)  # It is optional.
+        raise _unavailable(repository, error) from error
+
+
+def _unavailable(name: str, error: Exception) -> FewvitError:
+    return FewvitError(
+        f"Cannot download the backbone {name!r} ({first_line(error)}). Check the name and the "
+        "network, or pass a local checkpoint folder as --backbone."
+    )

@@ -1,0 +1,160 @@
+"""A timm ViT, stepped through block by block."""
+
+from functools import cached_property
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from fewvit.backbone.base import Backbone
+from fewvit.backbone.tokens import Tokens, needs_vit
+from fewvit.errors import FewvitError
+from fewvit.settings import Settings
+
+
+def is_plain_vit(network: Any) -> bool:
+    return (
+        type(network) is timm.models.VisionTransformer
+        and not hasattr(network.patch_embed, "backbone")
+        and all(
+            type(block) is timm.models.vision_transformer.Block
+            and type(block.attn) is timm.layers.Attention
+            and getattr(block.attn, "gate", None) is None
+            for block in network.blocks
+        )
+    )
+
+
+class ViT(Backbone):
+    def __init__(self, network: Any, architecture: dict[str, Any], settings: Settings) -> None:
+        super().__init__(network, architecture)
+        if (settings.depth or 0) > len(network.blocks):
+            raise FewvitError(
+                f"Option depth is {settings.depth}, but {settings.backbone} has only "
+                f"{len(network.blocks)} blocks."
+            )
+        network.blocks = network.blocks[: settings.depth]
+        self.width = network.embed_dim
+        self.grid = tuple(network.patch_embed.grid_size)
+        if isinstance(network.patch_embed, timm.layers.PatchEmbed):
+            self._regrid(settings)
+        elif settings.stride:
+            raise FewvitError("Option stride needs a plain ViT: a conv stem overlaps already.")
+
+    def _regrid(self, settings: Settings) -> None:
+        """Set the input size and stride, and resample the position embeddings to match."""
+        network, embed = self.network, self.network.patch_embed
+        patch = embed.patch_size[0]
+        stride = settings.stride or patch
+        if stride > patch or min(settings.size) < patch:
+            raise FewvitError(
+                f"{settings.backbone} has {patch}-pixel patches, so stride must be at most {patch} "
+                f"and size at least {patch}."
+            )
+        rows, columns = ((side - patch) // stride + 1 for side in settings.size)
+        if network.pos_embed is not None and (rows, columns) != self.grid:
+            resampled = timm.layers.resample_abs_pos_embed(
+                network.pos_embed.detach(),
+                new_size=[rows, columns],
+                old_size=list(self.grid),
+                num_prefix_tokens=0 if network.no_embed_class else network.num_prefix_tokens,
+                antialias=self.architecture.get("antialias", False),
+            )
+            network.pos_embed = nn.Parameter(resampled.contiguous())
+        embed.proj.stride, embed.img_size, embed.flatten = (stride, stride), None, True
+        network.dynamic_img_size = embed.dynamic_img_pad = False
+        self.grid = (rows, columns)
+
+    def restart_last_block(self) -> None:
+        for module in self.network.blocks[-1].modules():
+            if isinstance(module, nn.Linear | nn.LayerNorm):
+                module.reset_parameters()
+
+    def unfreeze(self, blocks: int | str) -> None:
+        network = self.network.requires_grad_(blocks == "all")
+        first = 0 if blocks == "all" else max(0, len(network.blocks) - int(blocks))
+        if blocks:
+            for part in (network.blocks[first:], network.norm, network.fc_norm):
+                part.requires_grad_(True)
+        # The last block stays out of the trunk, because a head chooses what it sees.
+        self.frozen = min(first, len(network.blocks) - 1)
+
+    def forward(self, pixels: Tensor) -> Tokens:
+        return ViTTokens(self, self._patchify(pixels), 0)
+
+    def trunk(self, pixels: Tensor) -> Tensor:
+        return self.network.blocks[: self.frozen](self._patchify(pixels))
+
+    def after_trunk(self, state: Tensor) -> Tokens:
+        return ViTTokens(self, state.float(), self.frozen)
+
+    def _patchify(self, pixels: Tensor) -> Tensor:
+        network = self.network
+        return network.norm_pre(network._pos_embed(network.patch_embed(self.normalize(pixels))))
+
+
+class ViTTokens(Tokens):
+    def __init__(self, backbone: ViT, state: Tensor, start: int) -> None:
+        network = self._network = backbone.network
+        self.grid, self.depth = backbone.grid, len(network.blocks)
+        self.prefix = network.num_prefix_tokens
+        self._inputs = {start: state}  # What each block is given.
+        for block in range(start, self.depth - 1):
+            self._inputs[block + 1] = network.blocks[block](self._inputs[block])
+
+    @cached_property
+    def _output(self) -> Tensor:
+        return self._network.norm(self._network.blocks[-1](self._inputs[self.depth - 1]))
+
+    @cached_property
+    def cls(self) -> Tensor:
+        if self._network.global_pool != "token":
+            return self._network.forward_head(self._output, pre_logits=True)
+        return self._class_token(self._inputs[self.depth - 1])
+
+    @property
+    def patches(self) -> Tensor:
+        return self._output[:, self.prefix :]
+
+    @torch.no_grad()
+    def attention(self, block: int) -> Tensor:
+        block = range(self.depth)[block]
+        if block not in self._inputs:
+            raise FewvitError(
+                "This head reads the attention of frozen blocks, which cached views do not keep. "
+                "Set -o views=0, or put that in the head's `suggests`."
+            )
+        layer = self._network.blocks[block]
+        query, key = _project(layer.attn, layer.norm1(self._inputs[block]), 2)
+        query, key = layer.attn.q_norm(query), layer.attn.k_norm(key)
+        return (query * layer.attn.scale @ key.transpose(-2, -1)).softmax(-1)
+
+    def last_block(self, patches: Tensor) -> Tensor:
+        if not self._network.has_class_token:
+            raise needs_vit()
+        state = self._inputs[self.depth - 1]
+        chosen = state.gather(1, (patches + self.prefix)[..., None].expand(-1, -1, state.shape[2]))
+        return self._class_token(torch.cat([state[:, :1], chosen], dim=1))
+
+    def _class_token(self, state: Tensor) -> Tensor:
+        """Run the last block for the class token alone, which is a quarter of its work."""
+        layer = self._network.blocks[-1]
+        attention = layer.attn
+        query, key, value = _project(attention, layer.norm1(state), 3)
+        query, key = attention.q_norm(query[:, :, :1]), attention.k_norm(key)
+        mixed = nn.functional.scaled_dot_product_attention(query, key, value).flatten(1)
+        token = state[:, 0] + layer.ls1(attention.proj(attention.norm(mixed)))
+        token = token + layer.ls2(layer.mlp(layer.norm2(token)))
+        return self._network.fc_norm(self._network.norm(token))
+
+
+def _project(attention: Any, state: Tensor, parts: int) -> tuple[Tensor, ...]:
+    """Return the first `parts` of query, key and value, each (images, heads, tokens, width)."""
+    weight, bias = attention.qkv.weight, attention.qkv.bias
+    if parts < 3:
+        rows = parts * attention.num_heads * attention.head_dim
+        weight, bias = weight[:rows], None if bias is None else bias[:rows]
+    joined = nn.functional.linear(state, weight, bias)
+    shape = (-1, int(state.shape[1]), parts, attention.num_heads, attention.head_dim)
+    return joined.reshape(shape).permute(2, 0, 3, 1, 4).unbind(0)

@@ -1,0 +1,1 @@
+"""Folders and label files -> examples; files -> pixels."""

@@ -1,0 +1,62 @@
+"""Choosing where to compute, and in what precision."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+from typing import TYPE_CHECKING
+
+from fewvit.errors import FewvitError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def gpu_likely() -> bool:
+    """Guess without importing torch, which takes seconds."""
+    apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    return apple or shutil.which("nvidia-smi") is not None
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """Return the named device. `auto` takes CUDA, then MPS, then the CPU."""
+    import torch
+
+    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if name == "auto":
+        name = next((kind for kind, count in present.items() if count), "cpu")
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, number = name.partition(":")
+    if kind not in present or not (number or "0").isdecimal():
+        raise FewvitError(f"Unknown device {name!r}. Choose auto, cpu, cuda, cuda:N or mps.")
+    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    if index >= present[kind]:
+        raise FewvitError(
+            f"There is no GPU {name!r}: torch sees {present[kind]} {kind} devices. Use --device cpu."
+        )
+    return torch.device(kind, index)
+
+
+def half_precision(device: torch.device) -> torch.dtype | None:
+    """Return the 16-bit type that this device computes natively, if any."""
+    import torch
+
+    if device.type == "cpu":
+        native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+        return torch.bfloat16 if native else None
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float16
+
+
+def autocast(device: torch.device, enabled: bool) -> torch.autocast:
+    import torch
+
+    dtype = half_precision(device)
+    return torch.autocast(device.type, dtype, enabled=enabled and dtype is not None)

@@ -1,0 +1,53 @@
+"""How fewvit tells a user that something is wrong."""
+
+import difflib
+import logging
+from collections.abc import Iterable, Sequence
+
+log = logging.getLogger("fewvit")
+
+
+class FewvitError(Exception):
+    """A problem that the user can put right. The message gives the cause and the remedy."""
+
+
+def complain(message: str, strict: bool) -> None:
+    """Warn about something that can be worked around, or stop if `strict`."""
+    if strict:
+        raise FewvitError(f"{message} (fatal under --strict)")
+    log.warning(message)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the closest choice, or else all of them."""
+    choices = sorted(choices)
+    if close := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {listing(choices, 60)}."
+
+
+def listing(items: Sequence[object], most: int = 20, separator: str = ", ") -> str:
+    """Join the first `most` items, and count the rest."""
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    return separator.join([*map(str, items[:most]), *more])
+
+
+def plural(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def first_line(error: BaseException) -> str:
+    """Return the gist of a library's exception."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def require_format(found: object, supported: int, name: object) -> None:
+    """Refuse a stored format that this release cannot read."""
+    if not isinstance(found, int) or found < 1:
+        raise FewvitError(f"{name} is damaged: it has no format version. Restore it from a copy.")
+    if found > supported:
+        raise FewvitError(
+            f"{name} has format {found}, which is newer than this fewvit reads ({supported}). "
+            "Upgrade fewvit to open it."
+        )

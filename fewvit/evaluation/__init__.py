@@ -1,0 +1,1 @@
+"""Measuring, checking and showing what a model or an index does."""

@@ -1,0 +1,247 @@
+"""A backbone and a head, and the folder that stores them."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fewvit import registry
+from fewvit.answers import Prediction, predict_one, read_out
+from fewvit.data.example import ImageLike
+from fewvit.data.folders import gather
+from fewvit.data.pixels import Preprocess
+from fewvit.devices import autocast, choose_device
+from fewvit.errors import FewvitError, first_line, require_format
+from fewvit.files import PathLike, claim, starts_with, write_whole
+from fewvit.head import Head, Shape
+from fewvit.registry import HeadSpec
+from fewvit.runtime.cache import digest
+from fewvit.runtime.embedding import Embedded, Embedder, embed, vectors_of
+from fewvit.settings import BACKBONE_SETTINGS, Settings
+
+if TYPE_CHECKING:
+    from fewvit.backbone.base import Backbone
+
+FORMAT = 1
+MANIFEST = "model.json"
+MARK = "fewvit model"
+TOKENS_A_BATCH = {"cpu": 2048, "gpu": 32768}
+
+
+class Model(nn.Module):
+    """What `fewvit.train` returns and `Model.load` opens."""
+
+    def __init__(
+        self, settings: Settings, spec: HeadSpec, labels: list[str], backbone: Backbone
+    ) -> None:
+        super().__init__()
+        self.settings, self.spec, self.labels = settings, spec, labels
+        self.backbone = backbone
+        self.shape = Shape(backbone.width, backbone.grid)
+        self.head: Head = spec.create(labels, self.shape, settings.seed)
+        self.trained_on: list[str] = []  # The start of each training image's content hash.
+        self.summary: dict[str, Any] = {}  # How training went.
+        self.eval()
+
+    @classmethod
+    def load(
+        cls, path: PathLike, *, head: str | type[Head] | None = None, device: str = "auto"
+    ) -> Model:
+        """Open a model folder. `head` supplies the class of a head that is not installed."""
+        if head is not None:
+            registry.find(head)
+        folder, target = Path(path), choose_device(device)
+        if not is_model(folder):
+            raise FewvitError(
+                f"{folder} is not a finished fewvit model: it has no {MANIFEST} of fewvit's. "
+                "Make one with episode-train, adding --resume if that was interrupted."
+            )
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            require_format(manifest.get("format"), FORMAT, folder)
+            weights = (folder / _weights_name(manifest["sha256"])).read_bytes()
+            return restore(manifest, weights).to(target)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise FewvitError(
+                f"The model {folder} is damaged ({first_line(error)}). Restore it or train again."
+            ) from error
+
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        write_model(self, claim(path, force, is_model))
+
+    def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
+        """Return one vector an image: (images, width)."""
+        results = list(embed(embedder_of(self), gather(images)))
+        for result in results:
+            if result.error:
+                raise FewvitError(f"Cannot read {result.path or 'an image'}: {result.error}")
+        return vectors_of(results)
+
+    def predict(self, image: ImageLike, *, top: int = 5) -> Prediction:
+        """Name one image, if the head has classes of its own."""
+        return predict_one(self.predict_many, image, top)
+
+    def predict_many(
+        self, images: ImageLike | Iterable[ImageLike], *, top: int = 5
+    ) -> Iterator[Prediction]:
+        """Yield an answer for each image or folder's image. An unreadable one has an `error`."""
+        require_reader(self)
+        for result in embed(embedder_of(self, keyed=False), gather(images), keep=False):
+            yield answer(self, result, top)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.head.embed(self.backbone(pixels))
+
+
+def untrained(settings: Settings, spec: HeadSpec, labels: Iterable[str] = ()) -> Model:
+    from fewvit.backbone.create import create_backbone
+
+    return Model(settings, spec, sorted(set(labels)), create_backbone(settings))
+
+
+def device_of(model: Model) -> torch.device:
+    return model.backbone.mean.device
+
+
+def preprocess_of(model: Model) -> Preprocess:
+    return Preprocess(model.settings.size, model.settings.fit)
+
+
+def blank_pixels(model: Model, count: int = 1) -> Tensor:
+    return torch.zeros(count, *model.settings.size, 3, dtype=torch.uint8, device=device_of(model))
+
+
+def batch_size(model: Model) -> int:
+    """Return how many images to embed at once. On a CPU, more would spill its cache."""
+    tokens = max(32, model.shape.grid[0] * model.shape.grid[1])
+    return max(2, TOKENS_A_BATCH["cpu" if device_of(model).type == "cpu" else "gpu"] // tokens)
+
+
+def embedder_of(model: Model, keyed: bool = True) -> Embedder:
+    device = device_of(model)
+
+    @torch.no_grad()
+    def run(pixels: np.ndarray) -> np.ndarray:
+        with autocast(device, enabled=device.type != "cpu"):
+            return model(torch.from_numpy(pixels).to(device)).float().cpu().numpy().copy()
+
+    key = digest(fingerprint(model), "torch", device.type) if keyed else ""
+    return Embedder(run, preprocess_of(model), key, batch_size(model))
+
+
+def fingerprint(model: Model) -> str:
+    """Hash all that decides an embedding. Heads that keep the default `embed` share one."""
+    settings = model.settings.to_json()
+    parts = [
+        [settings[name] for name in BACKBONE_SETTINGS],
+        model.backbone.architecture,
+        hash_tensors(model.backbone.state_dict()),
+    ]
+    if type(model.head).embed is not Head.embed:
+        owners = [kind for kind in type(model.head).__mro__ if issubclass(kind, Head)]
+        try:
+            code = [inspect.getsource(inspect.getmodule(kind) or kind) for kind in owners]
+        except (OSError, TypeError):  # Typed at a prompt, so it may change unseen.
+            code = [uuid.uuid4().hex]
+        parts += [asdict(model.spec), code, hash_tensors(model.head.state_dict())]
+    return digest(*parts)
+
+
+@torch.no_grad()
+def require_reader(model: Model) -> None:
+    if model.head.decode(model(blank_pixels(model))) is None:
+        raise FewvitError(
+            f"A {model.spec.name} model has no classes of its own: it compares photos with enrolled "
+            "ones. Run `fewvit index build DATA --model MODEL --out INDEX`, and use the index."
+        )
+
+
+@torch.no_grad()
+def answer(model: Model, result: Embedded, top: int) -> Prediction:
+    if result.error:
+        return Prediction(path=result.path, error=result.error)
+    reading = model.head.decode(torch.tensor(result.vector[None], device=device_of(model)))
+    assert reading is not None
+    return read_out(reading.logits[0].float().cpu().numpy(), reading.symbols, top, result.path)
+
+
+def hash_tensors(tensors: Mapping[str, Tensor]) -> str:
+    state = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        state.update(name.encode())
+        state.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return state.hexdigest()
+
+
+def pack_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    copies = {k: v.detach().cpu().clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
+    return safetensors.torch.save(copies, metadata)
+
+
+def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], spec: HeadSpec) -> None:
+    try:
+        module.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise FewvitError(
+            f"The saved weights do not fit the head {spec.name!r} as it is now. Use the version of "
+            f"{spec.provider} that they were made with. ({' '.join(str(error).split())[:300]})"
+        ) from None
+
+
+def describe(model: Model, weights: bytes) -> dict[str, Any]:
+    """Return the manifest, which `restore` reads."""
+    return {
+        "kind": MARK,
+        "format": FORMAT,
+        "sha256": hashlib.sha256(weights).hexdigest(),
+        "head": asdict(model.spec),
+        "settings": model.settings.to_json(),
+        "architecture": model.backbone.architecture,
+        "summary": model.summary,
+        "labels": model.labels,
+        "trained_on": model.trained_on,
+    }
+
+
+def restore(manifest: dict[str, Any], weights: bytes) -> Model:
+    from fewvit.backbone.create import empty_backbone
+
+    if hashlib.sha256(weights).hexdigest() != manifest["sha256"]:
+        raise ValueError("its weights do not match their checksum")
+    settings, spec = Settings.parse(manifest["settings"]), HeadSpec(**manifest["head"])
+    spec.plugin()
+    model = Model(settings, spec, manifest["labels"], empty_backbone(settings, manifest["architecture"]))
+    load_weights(model, safetensors.torch.load(weights), spec)
+    model.trained_on, model.summary = manifest["trained_on"], manifest["summary"]
+    return model
+
+
+def is_model(folder: Path) -> bool:
+    return starts_with(folder / MANIFEST, MARK.encode())
+
+
+def write_model(model: Model, folder: Path) -> None:
+    """Write weights under a new name and then the manifest, so that the change is one step."""
+    weights = pack_tensors(model.state_dict())
+    manifest = describe(model, weights)
+    name = _weights_name(manifest["sha256"])
+    write_whole(folder / name, weights)
+    write_whole(folder / MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False).encode())
+    for old in folder.glob(f"weights-{'[0-9a-f]' * 12}.safetensors"):
+        if old.name != name:
+            old.unlink()
+
+
+def _weights_name(sha256: str) -> str:
+    return f"weights-{sha256[:12]}.safetensors"

@@ -1,0 +1,186 @@
+"""Finding heads by name: installed entry points, `@register`, and classes that the user passes."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from fewvit.errors import FewvitError, first_line, suggest
+from fewvit.options import Option, coerce, declared
+from fewvit.settings import SETTING_NAMES
+
+if TYPE_CHECKING:
+    from fewvit.head import Head, Shape
+
+HeadClass = TypeVar("HeadClass", bound="type[Head]")
+UNPACKAGED = "unpackaged:"
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A named head and who provides it. Its code is imported only by `load`."""
+
+    name: str
+    provider: str
+    source: Callable[[], Any]
+
+    def load(self) -> type[Head]:
+        from fewvit.head import Head
+
+        try:
+            found = self.source()
+        except (Exception, SystemExit) as error:
+            raise FewvitError(
+                f"The head {self.name!r} from {self.provider} fails to import: "
+                f"{type(error).__name__}: {first_line(error)}"
+            ) from error
+        if not (isinstance(found, type) and issubclass(found, Head)):
+            raise FewvitError(f"{self.name!r} from {self.provider} is no subclass of fewvit.Head.")
+        return found
+
+    def options(self) -> dict[str, Option]:
+        options = declared(self.load().__init__)
+        if clashes := sorted(SETTING_NAMES & options.keys()):
+            raise FewvitError(
+                f"The head {self.name!r} must rename its option {clashes[0]!r}: a setting has that name."
+            )
+        return options
+
+    def summary(self) -> str:
+        return inspect.cleandoc(self.load().__doc__ or "").partition("\n")[0]
+
+    def separate(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Sort a user's options into settings and this head's own."""
+        known = self.options()
+        for name in sorted(values.keys() - known.keys() - SETTING_NAMES):
+            raise FewvitError(
+                f"Unknown option {name!r} for the head {self.name!r}. "
+                + suggest(name, [*known, *SETTING_NAMES])
+            )
+        own = {k: coerce(k, v, known[k].kind) for k, v in values.items() if k in known}
+        return {k: v for k, v in values.items() if k not in known}, own
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """How to make a head again. This is what models and indexes store."""
+
+    name: str
+    provider: str
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, plugin: Plugin, options: Mapping[str, Any]) -> HeadSpec:
+        """Record the defaults too, so that changing one later cannot alter a saved model."""
+        defaults = {name: option.default for name, option in plugin.options().items()}
+        return cls(plugin.name, plugin.provider, defaults | dict(options))
+
+    def plugin(self) -> Plugin:
+        """Find the head by name alone: a stored name is never imported as a path."""
+        if plugin := _lookup(self.name):
+            return plugin
+        if self.provider.startswith(UNPACKAGED):
+            remedy = "Pass it with --head FILE.py:Class, or register it before opening the file."
+        else:
+            remedy = f"Install the package {self.provider!r}."
+        raise FewvitError(f"This needs the head {self.name!r} from {self.provider}. {remedy}")
+
+    def create(self, labels: list[str], shape: Shape, seed: int = 0) -> Head:
+        import torch
+
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            kind = self.plugin().load()
+            try:
+                head = kind(**self.options)
+                head.setup(labels, shape)
+            except (TypeError, ValueError, AssertionError) as error:
+                raise FewvitError(
+                    f"The head {self.name!r} cannot start with {self.options}: {first_line(error)}"
+                ) from error
+        return head.eval()
+
+
+_registered: dict[str, Plugin] = {}
+
+
+def plugins() -> list[Plugin]:
+    installed = [
+        Plugin(entry.name, entry.dist.name if entry.dist else entry.module, entry.load)
+        for entry in entry_points(group="fewvit.heads")
+    ]
+    return sorted([*installed, *_registered.values()], key=lambda plugin: plugin.name)
+
+
+def register(name: str) -> Callable[[HeadClass], HeadClass]:
+    """Make the decorated head available under `name` in this process."""
+
+    def decorate(head: HeadClass) -> HeadClass:
+        new = Plugin(name, f"{UNPACKAGED}{head.__module__}.{head.__qualname__}", lambda: head)
+        for entry in entry_points(group="fewvit.heads", name=name):
+            if (entry.module, entry.attr) == (head.__module__, head.__qualname__):
+                return head  # A packaged head may carry the decorator too.
+        # The same class again is a notebook cell that ran twice.
+        if (old := _lookup(name)) and old.provider != new.provider:
+            raise _duplicate([old, new])
+        _registered[name] = new
+        return head
+
+    return decorate
+
+
+def find(head: str | type[Head]) -> Plugin:
+    """Resolve a head that the user named: `name`, `file.py:Class`, `module:Class` or a class."""
+    if isinstance(head, str) and ":" not in head:
+        if plugin := _lookup(head):
+            return plugin
+        raise FewvitError(f"Unknown head {head!r}. {suggest(head, {p.name for p in plugins()})}")
+    name = head if isinstance(head, str) else getattr(head, "__name__", repr(head))
+    found = Plugin(name, "your code", lambda: _import(head) if isinstance(head, str) else head).load()
+    for plugin in _registered.values():
+        if plugin.source() is found:
+            return plugin
+    for entry in entry_points(group="fewvit.heads", module=found.__module__, attr=found.__name__):
+        return find(entry.name)
+    register(found.__name__)(found)
+    return _registered[found.__name__]
+
+
+def _lookup(name: str) -> Plugin | None:
+    matches = [plugin for plugin in plugins() if plugin.name == name]
+    if len(matches) > 1:
+        raise _duplicate(matches)
+    return matches[0] if matches else None
+
+
+def _duplicate(rivals: list[Plugin]) -> FewvitError:
+    providers = " and ".join(plugin.provider for plugin in rivals)
+    return FewvitError(
+        f"The head name {rivals[0].name!r} is claimed by both {providers}. Rename or remove one."
+    )
+
+
+def _import(reference: str) -> Any:
+    place, _, attribute = reference.rpartition(":")
+    if not place.endswith(".py"):
+        return getattr(importlib.import_module(place), attribute)
+    path = Path(place).resolve()
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return getattr(sys.modules[name], attribute)

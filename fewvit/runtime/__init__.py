@@ -1,0 +1,1 @@
+"""Embedding images: in torch, or through an exported graph with no torch at all."""

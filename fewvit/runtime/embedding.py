@@ -1,0 +1,127 @@
+"""Stream images through an embedder."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from fewvit.data.example import Example, ImageLike, path_of
+from fewvit.data.images import UnreadableError, content_hash, thumbnail
+from fewvit.data.pixels import Preprocess, in_threads
+from fewvit.errors import FewvitError, complain, listing, plural
+from fewvit.progress import progress_bar
+from fewvit.runtime.cache import Cache, digest
+
+DECODER_VERSION = 1  # Raise it when the same file would give other pixels.
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """`run` takes (images, height, width, 3) bytes and returns (images, width) floats.
+
+    With `batch` 1, every decoding thread runs its own image, and no image can affect another.
+    """
+
+    run: Callable[[np.ndarray], np.ndarray]
+    preprocess: Preprocess
+    key: str  # Changes whenever the vectors would.
+    batch: int = 1
+
+
+@dataclass(slots=True)
+class Embedded:
+    path: str | None
+    hash: str = ""
+    vector: np.ndarray = None  # type: ignore[assignment]  # Set unless `error` is.
+    thumbnail: bytes = b""
+    error: str | None = None
+    label: str = ""
+
+
+def embed(embedder: Embedder, images: Sequence[ImageLike], keep: bool = True) -> Iterator[Embedded]:
+    """Yield each image's vector or error, in order. `keep` uses the cache and makes thumbnails."""
+    cache = Cache("embeddings") if keep else None
+
+    def key(result: Embedded) -> str:
+        return digest(DECODER_VERSION, embedder.key, result.hash)
+
+    def finish(result: Embedded, vector: np.ndarray) -> None:
+        result.vector = vector
+        if not np.isfinite(vector).all():
+            result.error = "the model gives NaN for it"
+        elif cache:
+            cache.put(key(result), _pack(result))
+
+    def start(image: ImageLike) -> tuple[Embedded, np.ndarray | None]:
+        result = Embedded(path_of(image))
+        try:
+            result.hash = content_hash(image)
+            if cache and (entry := cache.get(key(result))):
+                result.vector, result.thumbnail = _unpack(entry)
+                return result, None
+            picture = embedder.preprocess.open(image)
+        except UnreadableError as error:
+            result.error = str(error)
+            return result, None
+        result.thumbnail = thumbnail(picture) if keep else b""
+        pixels = embedder.preprocess.pixels(picture)
+        if embedder.batch > 1:
+            return result, pixels
+        finish(result, embedder.run(pixels[None])[0])
+        return result, None
+
+    started = in_threads(start, images)
+    with progress_bar("Embedding", len(images), unit=" images") as bar:
+        while batch := list(islice(started, embedder.batch)):
+            if waiting := [(result, pixels) for result, pixels in batch if pixels is not None]:
+                vectors = embedder.run(np.stack([pixels for _, pixels in waiting]))
+                for (result, _), vector in zip(waiting, vectors, strict=True):
+                    finish(result, vector)
+            bar.update(len(batch))
+            yield from (result for result, _ in batch)
+
+
+def embed_examples(embedder: Embedder, examples: Sequence[Example], strict: bool) -> list[Embedded]:
+    """Embed labelled images, naming and leaving out those that cannot be read."""
+    return list(stream_examples(embedder, examples, strict))
+
+
+def stream_examples(
+    embedder: Embedder, examples: Sequence[Example], strict: bool
+) -> Iterator[Embedded]:
+    errors = {}
+    for number, result in enumerate(embed(embedder, [example.image for example in examples])):
+        result.label = examples[number].label
+        if result.error is None:
+            yield result
+        else:
+            errors[number] = result.error
+    report_unreadable(examples, errors, strict)
+
+
+def report_unreadable(examples: Sequence[Example], errors: dict[int, str], strict: bool) -> None:
+    if not errors:
+        return
+    lines = [f"{path_of(examples[i].image) or f'image {i}'}: {why}" for i, why in errors.items()]
+    named = "\n  " + listing(lines, 1000, "\n  ")
+    if len(errors) == len(examples):
+        raise FewvitError(f"None of the images can be read:{named}")
+    kept = {example.label for i, example in enumerate(examples) if i not in errors}
+    lost = sorted({examples[i].label for i in errors} - kept)
+    classes = f", which leaves none for {listing(lost)}" if lost else ""
+    complain(f"Cannot read:{named}\nSkipping {plural(len(errors), 'unreadable image')}{classes}.", strict)
+
+
+def vectors_of(results: Sequence[Embedded]) -> np.ndarray:
+    return np.stack([result.vector for result in results])
+
+
+def _pack(result: Embedded) -> bytes:
+    vector = result.vector.astype("<f4").tobytes()
+    return len(vector).to_bytes(4, "big") + vector + result.thumbnail
+
+
+def _unpack(entry: bytes) -> tuple[np.ndarray, bytes]:
+    end = 4 + int.from_bytes(entry[:4], "big")
+    return np.frombuffer(entry[4:end], "<f4"), entry[end:]

@@ -1,0 +1,121 @@
+"""Every setting of a model and of its training, and the recipes that bundle them."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from fewvit.errors import FewvitError, suggest
+from fewvit.options import Size, Span, coerce
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+SCRATCH_BACKBONES = ("scratch-vit", "scratch-hybrid")
+FROM_SCRATCH = {"size": 32, "train_blocks": "all", "lr": 1e-3, "episodes": 2000}
+
+
+def setting(default: Any, text: str, low: float | None = None, high: float | None = None) -> Any:
+    return field(default=default, metadata={"help": text, "low": low, "high": high})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Resolved settings. The reference page is generated from these fields."""
+
+    backbone: str = setting(DEFAULT_BACKBONE, "A hub name, folder, timm name or scratch ViT")
+    size: Size = setting(Size(224, 224), "Input height x width")
+    fit: Literal["stretch", "pad", "crop"] = setting("stretch", "How a photo fills the input")
+    depth: int | None = setting(None, "Keep only the first so many blocks", 1)
+    stride: int | None = setting(None, "Patch stride; below the patch size, patches overlap", 1)
+    train_blocks: int | Literal["all"] = setting(2, "How many of the last blocks train", 0)
+    last_block: Literal["pretrained", "random"] = setting("pretrained", "The last block's start")
+    width: int = setting(128, "Token width of a scratch ViT, a multiple of 32", 32)
+    patch: int = setting(8, "Patch size of a scratch ViT", 1)
+
+    sampling: Literal["episodes", "pairs", "batches"] = setting("episodes", "What a step draws")
+    split: Literal["classes", "images", "labels"] = setting("classes", "What validation holds out")
+    val_share: float = setting(0.15, "The share held out; 0 turns validation off", 0, 0.9)
+    ways: Span = setting(Span(16, 16), "Classes an episode")
+    shots: Span = setting(Span(1, 1), "Support images a class")
+    queries: int = setting(2, "Query images a class", 1)
+    batch: int = setting(16, "Images a step, for pairs and batches", 1)
+
+    crop: float = setting(0.5, "The smallest share of the area that a random crop keeps", 0.01, 1)
+    rotate: float = setting(0.0, "The largest random rotation, in degrees", 0, 180)
+    shift: float = setting(0.0, "The largest random shift, as a share of each side", 0, 0.5)
+    skew: float = setting(0.0, "The largest random shear and stretch", 0, 0.5)
+    warp: float = setting(0.0, "Strength of a smooth random distortion", 0, 0.5)
+    jitter: float = setting(0.2, "The largest random change of brightness and contrast", 0, 1)
+    recolor: float = setting(0.0, "The chance of shuffled colours, and of a negative", 0, 1)
+    blur: float = setting(0.0, "The chance of a random blur", 0, 1)
+    mirror: bool = setting(True, "Mirror half of the images")
+    turns: bool = setting(False, "Treat quarter turns and mirror images as new classes")
+    views: int = setting(4, "Cached views an image under a frozen trunk; 0 augments afresh", 0)
+
+    episodes: int = setting(300, "The budget in episodes (or batches)", 1)
+    minutes: float | None = setting(None, "The budget in minutes, instead", 0.001)
+    optimizer: Literal["adamw", "sgd"] = setting("adamw", "The optimiser")
+    lr: float = setting(1e-4, "Peak learning rate of the backbone", 0)
+    head_lr: float = setting(1e-3, "Peak learning rate of the head", 0)
+    weight_decay: float = setting(0.05, "Weight decay, on matrices only", 0)
+    momentum: float = setting(0.9, "SGD's momentum, or AdamW's first beta", 0, 0.999)
+    warmup: float = setting(0.08, "The share of the run that warms up, before cosine decay", 0, 1)
+    clip: float = setting(1.0, "The largest gradient norm; 0 for none", 0)
+    accumulate: int = setting(1, "Episodes an update, in each process", 1)
+    validations: int = setting(5, "Validations during the run", 1)
+    seed: int = setting(0, "Seeds the split, episodes, augmentation and new weights", 0, 2**32 - 1)
+    chunk: int | None = setting(None, "Images embedded at once; none sizes it by memory", 1)
+    amp: bool = setting(True, "Mixed precision, on a GPU or a CPU with bfloat16 units")
+    compile: bool = setting(False, "Use torch.compile")
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        known = {entry.name: entry for entry in fields(cls)}
+        parsed = {}
+        for name, raw in values.items():
+            if name not in known:
+                raise FewvitError(f"Unknown option {name!r}. {suggest(name, known)}")
+            value = parsed[name] = coerce(name, raw, known[name].type)
+            low, high = known[name].metadata["low"], known[name].metadata["high"]
+            if isinstance(value, int | float) and low is not None and value < low:
+                raise FewvitError(f"Option {name} must be at least {low}, not {value}.")
+            if isinstance(value, int | float) and high is not None and value > high:
+                raise FewvitError(f"Option {name} must be at most {high}, not {value}.")
+        return cls(**parsed)
+
+    def to_json(self) -> dict[str, Any]:
+        return {k: str(v) if isinstance(v, Size | Span) else v for k, v in vars(self).items()}
+
+
+SETTING_NAMES = frozenset(entry.name for entry in fields(Settings))
+BACKBONE_SETTINGS = ("backbone", "size", "fit", "depth", "stride", "last_block", "width", "patch")
+
+
+def resolve(suggested: Mapping[str, Any], *chosen: Mapping[str, Any]) -> Settings:
+    """Lay the user's choices, in order, over a head's suggestions."""
+    merged: dict[str, Any] = {}
+    for layer in (suggested, *chosen):
+        if "episodes" in layer and layer.get("minutes") is not None:
+            raise FewvitError("Give the budget as --episodes or as --minutes, not both.")
+        merged |= {"minutes": None, **layer} if "episodes" in layer else layer
+    if merged.get("backbone") in SCRATCH_BACKBONES:
+        merged = FROM_SCRATCH | merged
+    return Settings.parse(merged)
+
+
+def recipe_files() -> dict[str, Path]:
+    folder = Path(str(resources.files("fewvit_episodes"))) / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def read_recipe(recipe: str | Path) -> dict[str, Any]:
+    """Return a recipe's keys: `description`, `head`, and any settings and head options."""
+    built_in = recipe_files()
+    path = built_in.get(str(recipe), Path(recipe))
+    if not path.is_file():
+        raise FewvitError(f"No recipe or file {str(recipe)!r}. {suggest(str(recipe), built_in)}")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise FewvitError(f"Cannot read the recipe {path}: {error}") from None

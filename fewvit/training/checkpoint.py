@@ -1,0 +1,80 @@
+"""The state of an unfinished run, as one safetensors file."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from fewvit.errors import FewvitError, first_line, require_format
+from fewvit.files import write_whole
+from fewvit.model import FORMAT, Model, pack_tensors
+
+NAME = "checkpoint.safetensors"
+
+
+@dataclass
+class Run:
+    """All but the tensors. Sampling and augmentation need no state: `episode` seeds them."""
+
+    head: dict[str, Any]
+    settings: dict[str, Any]
+    data: str  # A hash of the images and labels.
+    start: str = ""  # A hash of the untrained model.
+    episode: int = 0
+    seconds: float = 0.0
+    training_began: float = 0.0  # Seconds into the run.
+    validated: int = 0
+    validation_seconds: float = 0.0
+    before: float | None = None
+    best: float | None = None
+    best_episode: int = 0
+    scaler: dict[str, Any] = field(default_factory=dict)
+    log: list[dict[str, Any]] = field(default_factory=list)
+    format: int = FORMAT
+
+
+def changing_state(model: Model) -> dict[str, Tensor]:
+    """Copy what training can change."""
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    return {k: v.to("cpu", copy=True) for k, v in model.state_dict().items() if k not in frozen}
+
+
+def save(
+    folder: Path, run: Run, model: Model, optimizer: torch.optim.Optimizer, best: dict[str, Tensor]
+) -> None:
+    tensors = {f"now/{name}": value for name, value in changing_state(model).items()}
+    tensors |= {f"best/{name}": value for name, value in best.items()}
+    for number, state in optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer/{number}/{k}": v for k, v in state.items() if v is not None}
+    write_whole(folder / NAME, pack_tensors(tensors, {"fewvit": json.dumps(asdict(run))}))
+
+
+def read_run(folder: Path) -> Run:
+    try:
+        with safetensors.safe_open(folder / NAME, "pt") as file:
+            stored = json.loads(file.metadata()["fewvit"])
+        require_format(stored.get("format"), FORMAT, folder / NAME)
+        return Run(**stored)
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise FewvitError(
+            f"Cannot resume from {folder / NAME} ({first_line(error)}). Delete it to start again."
+        ) from None
+
+
+def restore(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """Load the model and the optimiser, and return the best weights so far."""
+    parts: dict[str, dict[str, Tensor]] = {"now": {}, "best": {}, "optimizer": {}}
+    for key, tensor in safetensors.torch.load((folder / NAME).read_bytes()).items():
+        part, name = key.split("/", 1)
+        parts[part][name] = tensor.clone()
+    model.load_state_dict(model.state_dict() | parts["now"])
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, tensor in parts["optimizer"].items():
+        number, name = key.split("/")
+        state.setdefault(int(number), {})[name] = tensor
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    return parts["best"]

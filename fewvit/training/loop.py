@@ -1,0 +1,207 @@
+"""The training loop: update, log, validate, checkpoint."""
+
+import json
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewvit.devices import half_precision
+from fewvit.errors import FewvitError, log
+from fewvit.files import write_whole
+from fewvit.model import device_of
+from fewvit.progress import progress_bar
+from fewvit.ranks import Ranks
+from fewvit.training import checkpoint
+from fewvit.training.feed import LiveFeed, seed_from
+from fewvit.training.optimise import make_optimizer, rate_at
+from fewvit.training.plan import Plan
+from fewvit.training.step import Step
+from fewvit.training.validation import Validator
+
+LOG = "metrics.jsonl"
+LOG_LINES = 50
+CHECKPOINT_SECONDS = 20.0
+CLOSING_SECONDS = 3.0  # Kept back from --minutes, to save the model and draw its curves.
+
+
+class Loop:
+    def __init__(
+        self,
+        run: checkpoint.Run,
+        plan: Plan,
+        feed: LiveFeed,
+        step: Step,
+        validator: Validator | None,
+        out: Path | None,
+        ranks: Ranks,
+        started: float,
+    ) -> None:
+        self.run, self.plan, self.feed, self.validator = run, plan, feed, validator
+        self.model, self.settings, self.ranks = step.model, plan.settings, ranks
+        self.out = out if ranks.leads else None
+        self.zero = started - run.seconds
+        device = device_of(self.model)
+        self.optimizer = make_optimizer(self.model)
+        half = self.settings.amp and half_precision(device) == torch.float16
+        self.scaler = torch.amp.GradScaler(device.type, enabled=half)
+        self.best: dict[str, Tensor] = {}
+        if run.episode and out:
+            self.best = checkpoint.restore(out, self.model, self.optimizer)
+            if run.scaler:
+                self.scaler.load_state_dict(run.scaler)
+        self.step: Any = step
+        if ranks.count > 1:
+            self.step = torch.nn.parallel.DistributedDataParallel(step, find_unused_parameters=True)
+        self.losses: list[Tensor] = []
+        self.saved_at = -math.inf
+        self._signalled = self.interrupted = False
+
+    def train(self) -> None:
+        """Spend the budget, and leave the best weights in the model."""
+        run, settings = self.run, self.settings
+        if not run.episode:
+            self._validate()
+            run.before, run.training_began = run.best, self._seconds()
+        style = {"bar_format": "{l_bar}{bar}| {elapsed}, ETA {remaining}{postfix}"}
+        progress = self._agree()
+        with self._deferring_signals(), progress_bar("Training", 1, initial=progress, **style) as bar:
+            while progress < 1 or not run.episode:
+                before = progress
+                self._update(progress)
+                progress = self._agree()
+                if int(progress * LOG_LINES) > int(before * LOG_LINES):
+                    self._log_loss()
+                    bar.set_postfix_str(f"episode {run.episode}, loss {run.log[-1]['loss']:.3f}", False)
+                bar.update(progress - bar.n)
+                if int(progress * settings.validations) > run.validated:
+                    run.validated = int(progress * settings.validations)
+                    self._validate()
+                if self.interrupted or time.monotonic() > self.saved_at + CHECKPOINT_SECONDS:
+                    self._save()
+                if self.interrupted:
+                    if self.out:
+                        log.warning(f"Stopped at episode {run.episode}. Add --resume to continue.")
+                    raise KeyboardInterrupt
+        run.seconds = self._seconds()
+        self.model.eval().load_state_dict(self.model.state_dict() | self.best)
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self.zero
+
+    def _agree(self) -> float:
+        """Return the share of the budget that is spent, the same in every process."""
+        run, settings = self.run, self.settings
+        if settings.minutes is None:
+            progress = run.episode / settings.episodes
+        else:
+            end = settings.minutes * 60 - min(run.validation_seconds, 60) - CLOSING_SECONDS
+            progress = (self._seconds() - run.training_began) / max(end - run.training_began, 1e-9)
+        votes = self.ranks.gather((progress, self._signalled))
+        self.interrupted = any(signalled for _, signalled in votes)
+        return min(votes[0][0], 1.0)
+
+    def _update(self, progress: float) -> None:
+        run, settings, ranks = self.run, self.settings, self.ranks
+        episodes = settings.accumulate * ranks.count
+        if settings.minutes is None:  # The middle of the update, so that no rate is zero.
+            progress += min(episodes, settings.episodes - run.episode) / 2 / settings.episodes
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * rate_at(progress, settings)
+        self.model.train()
+        mine = range(run.episode + ranks.rank, run.episode + episodes, ranks.count)
+        for episode in mine:
+            torch.manual_seed(seed_from(settings.seed, 0, episode))
+            draw = self.plan.draw(episode)
+            inputs = self.feed.inputs(np.concatenate([draw.support, draw.query]), episode)
+            with self.step.no_sync() if ranks.count > 1 and episode != mine[-1] else nullcontext():
+                loss = self.step(inputs, draw)
+                if not loss.requires_grad:
+                    raise learns_nothing("no trainable weight affects the loss")
+                self.scaler.scale(loss / settings.accumulate).backward()
+            self.losses.append(loss.detach())
+        self.scaler.unscale_(self.optimizer)
+        weights = [p for group in self.optimizer.param_groups for p in group["params"]]
+        norm = torch.nn.utils.clip_grad_norm_(weights, settings.clip or math.inf)
+        if not run.episode and norm == 0 and loss != 0:
+            raise learns_nothing("every gradient is zero")
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        run.episode += episodes
+
+    def _log_loss(self) -> None:
+        """Read the losses. This waits for the device, so it happens only now and then."""
+        if not self.losses:
+            return
+        loss = float(np.mean(self.ranks.gather(torch.stack(self.losses).mean().item())))
+        self.losses.clear()
+        self._require_finite(loss)
+        self._log(loss=loss, lr=self.optimizer.param_groups[0]["lr"])
+
+    def _require_finite(self, value: float) -> None:
+        if not math.isfinite(value):
+            raise FewvitError(
+                f"Training stopped: the loss turned NaN by episode {self.run.episode}. Lower -o lr "
+                f"(now {self.settings.lr}) or -o head_lr, or try -o amp=false."
+            )
+
+    def _log(self, **figures: float) -> None:
+        self.run.log.append({"episode": self.run.episode, "seconds": round(self._seconds(), 1), **figures})
+        if self.out:
+            lines = "".join(json.dumps(line) + "\n" for line in self.run.log)
+            write_whole(self.out / LOG, lines.encode())
+
+    def _validate(self) -> None:
+        if self.validator is None:
+            return
+        run, began = self.run, time.monotonic()
+        accuracy = self.ranks.gather(self.validator())[0]
+        self._require_finite(accuracy)
+        run.validation_seconds = time.monotonic() - began
+        if run.best is None or accuracy >= run.best:
+            run.best, run.best_episode = accuracy, run.episode
+            self.best = checkpoint.changing_state(self.model)
+        self._log(accuracy=accuracy)
+
+    def _save(self) -> None:
+        self.saved_at = time.monotonic()
+        if not self.out:
+            return
+        # The loss is computed before the update, so only the weights show a last bad step.
+        total = torch.stack([p.detach().sum() for p in self.model.parameters() if p.requires_grad])
+        self._require_finite(total.sum().item())
+        self.run.seconds, self.run.scaler = self._seconds(), self.scaler.state_dict()
+        checkpoint.save(self.out, self.run, self.model, self.optimizer, self.best)
+
+    @contextmanager
+    def _deferring_signals(self) -> Iterator[None]:
+        """Let the first Ctrl-C or SIGTERM finish the update and save. A second stops at once."""
+
+        def note(number: int, frame: object) -> None:
+            if self._signalled and self.ranks.count == 1:
+                raise KeyboardInterrupt
+            self._signalled = True
+
+        main = threading.current_thread() is threading.main_thread()
+        old = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if main}
+        try:
+            yield
+        finally:
+            for number, handler in old.items():
+                signal.signal(number, handler)
+
+
+def learns_nothing(reason: str) -> FewvitError:
+    return FewvitError(
+        f"Training would learn nothing: {reason}. Raise -o train_blocks or -o lr, or go straight "
+        "to `index build`, which needs no training."
+    )

@@ -1,0 +1,68 @@
+"""One episode's loss, within a bound on memory."""
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fewvit.devices import autocast
+from fewvit.head import Episode
+from fewvit.model import Model, batch_size, device_of
+from fewvit.training.feed import LiveFeed
+from fewvit_episodes import Draw
+
+CPU_ACTIVATION_BYTES = 1.25 * 2**30
+
+
+class Step(nn.Module):
+    """Inputs -> loss. It is a module so that DistributedDataParallel can wrap it.
+
+    An episode of more than `chunk` images is embedded in chunks that keep no activations. The loss
+    then gives each embedding its gradient, and each chunk is replayed to carry that back.
+    """
+
+    def __init__(self, model: Model, feed: LiveFeed, sample: Tensor) -> None:
+        super().__init__()
+        self.model, self._feed = model, feed
+        self.chunk = model.settings.chunk or self._chunk_that_fits(sample)
+        self._batch_norm = any(isinstance(part, nn.BatchNorm2d) for part in model.modules())
+        self._embed = torch.compile(self.embed) if model.settings.compile else self.embed
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        with autocast(inputs.device, self.model.settings.amp):
+            return self.model.head.embed(self._feed.tokens(inputs)).float()
+
+    def forward(self, inputs: Tensor, draw: Draw) -> Tensor:
+        if len(inputs) > self.chunk:
+            parts = [checkpoint(self._in_pieces, part, use_reentrant=False) for part in inputs.split(self.chunk)]
+        else:
+            parts = [self._in_pieces(inputs)]
+        support, query = torch.cat(parts).split([len(draw.support), len(draw.query)])
+        support_labels, query_labels = (
+            torch.from_numpy(labels).to(inputs.device, non_blocking=True)
+            for labels in (draw.support_labels, draw.query_labels)
+        )
+        return self.model.head.loss(Episode(support, support_labels, query, query_labels, draw.classes))
+
+    def _in_pieces(self, inputs: Tensor) -> Tensor:
+        """On a CPU, pieces that fit its cache run a third faster than one large batch."""
+        if inputs.device.type != "cpu" or self._batch_norm:
+            return self._embed(inputs)
+        return torch.cat([self._embed(piece) for piece in inputs.split(batch_size(self.model))])
+
+    def _chunk_that_fits(self, sample: Tensor) -> int:
+        """Measure what one more image keeps for the backward pass."""
+
+        def kept_bytes(count: int) -> int:
+            storages = {}
+
+            def note(tensor: Tensor) -> Tensor:
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+                return tensor.detach()
+
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                self.embed(torch.cat([sample[:1]] * count))
+            return sum(storage.nbytes() for storage in storages.values())
+
+        device = device_of(self.model)
+        budget = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else CPU_ACTIVATION_BYTES
+        return max(1, int(budget / max(1, kept_bytes(2) - kept_bytes(1))))

@@ -1,0 +1,186 @@
+"""`fewvit.train`: from data and choices to a trained model."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fewvit import ranks as processes
+from fewvit import registry
+from fewvit.data.dataset import Data, load_examples
+from fewvit.data.pixels import Preprocess
+from fewvit.devices import choose_device
+from fewvit.errors import FewvitError, listing, log, plural
+from fewvit.files import PathLike, claim, starts_with, write_whole
+from fewvit.head import Head
+from fewvit.model import Model, hash_tensors, is_model, untrained, write_model
+from fewvit.runtime.cache import digest
+from fewvit.runtime.embedding import report_unreadable
+from fewvit.settings import Settings, read_recipe, resolve
+from fewvit.training import checkpoint
+from fewvit.training.curves import draw_curves
+from fewvit.training.feed import CachedFeed, LiveFeed, Rows, decode_all
+from fewvit.training.loop import LOG, Loop, learns_nothing
+from fewvit.training.plan import Plan, make_plan
+from fewvit.training.step import Step
+from fewvit.training.validation import Validator
+
+DEFAULT_HEAD = "protonet"
+
+
+def train(
+    data: Data,
+    out: PathLike | None = None,
+    *,
+    head: str | type[Head] | None = None,
+    recipe: PathLike | None = None,
+    val: Data | None = None,
+    resume: bool = False,
+    force: bool = False,
+    strict: bool = False,
+    device: str = "auto",
+    **options: Any,
+) -> Model:
+    """Train a head and the last blocks of a backbone, and save the model in `out` if given.
+
+    `options` are settings (`backbone`, `ways`, `minutes`, ...) and the head's own options.
+    """
+    started = time.monotonic()
+    target = choose_device(device)
+    ranks = processes.join(target)
+    folder, resumed = _open_output(out, resume, force)
+    if resume and folder and not resumed and is_model(folder):
+        log.warning(f"The run in {folder} has finished, so there is nothing to resume.")
+        return Model.load(folder, head=head, device=device)
+    spec, settings = _choose(head, recipe, options, resumed)
+
+    examples = load_examples(data, strict)
+    count = len(examples)
+    examples += load_examples(val, strict) if val is not None else []
+    pixels, hashes, errors = decode_all(examples, Preprocess(settings.size, settings.fit), folder)
+    report_unreadable(examples, errors, strict)
+    own, held = [i for i in hashes if i < count], [i for i in hashes if i >= count]
+    plan = make_plan(examples, own, held, settings, options.keys(), strict)
+    identity = digest([(hashes[i], examples[i].label, examples[i].group, i < count) for i in hashes])
+
+    model = untrained(plan.settings, spec, (examples[i].label for i in plan.train)).to(target)
+    start = hash_tensors(model.state_dict())
+    run = resumed or checkpoint.Run(asdict(spec), settings.to_json(), identity, start)
+    if (run.data, run.start) != (identity, start):
+        changed = "images, labels or --val" if run.data != identity else "pretrained weights"
+        raise FewvitError(f"Cannot resume: the {changed} have changed. Start again with --force.")
+    _unfreeze(model)
+    feed = _feed(model, pixels, plan, folder)
+    step = Step(model, feed, feed.inputs(plan.train[:1], None))
+    validator = Validator(examples, plan, feed, step) if len(plan.held_out) else None
+    log.info(
+        f"Training {spec.name} on {plural(len(plan.train), 'image')} of "
+        f"{plural(len(model.labels), 'label')}, on {target}"
+        + (f", from episode {run.episode}." if resumed else ".")
+    )
+    ranks.gather(None)  # Every process has judged the folder before one writes to it.
+    with torch.random.fork_rng(devices=[]):
+        Loop(run, plan, feed, step, validator, folder, ranks, started).train()
+
+    validation = validator.description if validator else None
+    model.backbone.on_hub = False
+    model.trained_on = sorted({hashes[i][:16] for i in plan.train})
+    model.summary = _summarise(run, validation)
+    if folder and ranks.leads:
+        write_model(model, folder)
+        write_whole(folder / "curves.png", draw_curves(run.log, run.best_episode, validation))
+        (folder / checkpoint.NAME).unlink(missing_ok=True)
+    ranks.gather(None)
+    return model
+
+
+def _open_output(
+    out: PathLike | None, resume: bool, force: bool
+) -> tuple[Path | None, checkpoint.Run | None]:
+    if out is None:
+        if resume:
+            raise FewvitError("resume=True needs the `out` folder of the run to continue.")
+        return None, None
+    unfinished = (Path(out) / checkpoint.NAME).is_file()
+    if unfinished and resume:
+        return Path(out), checkpoint.read_run(Path(out))
+    if unfinished and not force:
+        raise FewvitError(f"{out} holds an unfinished run. Add --resume, or --force to start again.")
+
+    def ours(folder: Path) -> bool:
+        logged = starts_with(folder / LOG, b'{"episode": ')
+        return is_model(folder) or logged or starts_with(folder / checkpoint.NAME, b'"fewvit"')
+
+    folder = claim(out, force or resume, ours)
+    if resume and not is_model(folder):
+        log.warning(f"{folder} holds no checkpoint, so the run starts from the beginning.")
+    return folder, None
+
+
+def _choose(
+    head: str | type[Head] | None,
+    recipe: PathLike | None,
+    options: Mapping[str, Any],
+    resumed: checkpoint.Run | None,
+) -> tuple[registry.HeadSpec, Settings]:
+    """Lay flags over the recipe, over the head's suggestions or else the resumed run's settings."""
+    from_recipe = read_recipe(Path(recipe)) if recipe else {}
+    from_recipe.pop("description", None)
+    head, _ = head or from_recipe.get("head"), from_recipe.pop("head", None)
+    if resumed and not head:
+        plugin = registry.HeadSpec(**resumed.head).plugin()
+    else:
+        plugin = registry.find(head or DEFAULT_HEAD)
+    (recipe_settings, recipe_own), (flags, own) = map(plugin.separate, (from_recipe, options))
+    if not resumed:
+        settings = resolve(plugin.load().suggests, recipe_settings, flags)
+        return registry.HeadSpec.of(plugin, recipe_own | own), settings
+    stored = {k: v for k, v in resumed.settings.items() if k != "minutes"}
+    settings = resolve(stored, {"minutes": resumed.settings["minutes"]}, recipe_settings, flags)
+    spec = registry.HeadSpec.of(plugin, resumed.head["options"] | recipe_own | own)
+    then = {"head": resumed.head["name"], **resumed.settings, **resumed.head["options"]}
+    now = {"head": spec.name, **settings.to_json(), **spec.options}
+    if changes := [f"{k} was {v}" for k, v in then.items() if now.get(k) != v and k != "chunk"]:
+        raise FewvitError(f"Cannot resume with other settings: {listing(changes)}. Or use --force.")
+    return spec, settings
+
+
+def _unfreeze(model: Model) -> None:
+    settings = model.settings
+    model.backbone.unfreeze(settings.train_blocks)
+    # A head's temperature alone changes no answer.
+    head_weights = sum(p.numel() for p in model.head.parameters() if p.requires_grad)
+    if not (settings.train_blocks and settings.lr) and not (head_weights > 1 and settings.head_lr):
+        raise learns_nothing("the backbone is frozen, and the head has no weights to train")
+
+
+def _feed(model: Model, pixels: Rows, plan: Plan, folder: Path | None) -> LiveFeed:
+    settings, first = model.settings, plan.draw(0)
+    if not (model.backbone.frozen and settings.views) or settings.turns:
+        return LiveFeed(model, pixels)
+    epoch = len(plan.train) / len(np.concatenate([first.support, first.query]))
+    return CachedFeed(model, pixels, folder, epoch)
+
+
+def _summarise(run: checkpoint.Run, validation: str | None) -> dict[str, Any]:
+    if run.before is None or run.best is None:
+        verdict = "Nothing was held out, so there is no verdict. The last weights are kept."
+    else:
+        if run.best > run.before:
+            outcome = f"Training helped; the weights of episode {run.best_episode} are kept."
+        elif run.best_episode:
+            outcome = "Training made no measurable difference here."
+        else:
+            outcome = "Training did not help, so the untrained weights are kept."
+        verdict = f"Accuracy on {validation}: {run.before:.1%} before, {run.best:.1%} after. {outcome}"
+    return {
+        "episodes": run.episode,
+        "seconds": round(run.seconds, 1),
+        "before": run.before,
+        "after": run.best,
+        "verdict": verdict,
+    }

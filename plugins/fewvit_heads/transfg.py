@@ -1,0 +1,81 @@
+"""TransFG."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fewvit import Episode, Head, Reading, Shape, Tokens
+
+
+class TransFG(Head):
+    """A fine-grained classifier whose last block sees only the most attended patches.
+
+    He et al., TransFG: A Transformer Architecture for Fine-grained Recognition (2022). Overlapping
+    patches are the `stride` setting, and `last_block=random` is the authors' start for that block.
+
+    parts: select one patch for each attention head.
+    contrastive: add the contrastive loss to the cross-entropy.
+    margin: the cosine below which two classes cost nothing.
+    smoothing: label smoothing.
+    """
+
+    suggests = {"sampling": "pairs", "split": "images", "views": 0, "val_share": 0.1, "train_blocks": 4}
+
+    def __init__(
+        self, parts: bool = True, contrastive: bool = True, margin: float = 0.4, smoothing: float = 0.0
+    ) -> None:
+        super().__init__()
+        if not 0 <= smoothing < 1:
+            raise ValueError("smoothing must be at least 0 and below 1")
+        self.parts, self.contrastive = parts, contrastive
+        self.margin, self.smoothing = margin, smoothing
+
+    def setup(self, labels: Sequence[str], shape: Shape) -> None:
+        self.numbers = {label: number for number, label in enumerate(labels)}
+        self.weight = nn.Parameter(torch.zeros(len(labels), shape.width))
+        self.bias = nn.Parameter(torch.zeros(len(labels)))
+
+    def embed(self, tokens: Tokens) -> Tensor:
+        return tokens.last_block(rollout(tokens).argmax(-1)) if self.parts else tokens.cls
+
+    def decode(self, embeddings: Tensor) -> Reading:
+        logits = nn.functional.linear(embeddings, self.weight, self.bias)
+        return Reading(logits[:, None], list(self.numbers))
+
+    def loss(self, episode: Episode) -> Tensor:
+        labels = episode.query_labels
+        targets = labels.new_tensor([self.numbers[name] for name in episode.classes])[labels]
+        logits = self.decode(episode.query).logits[:, 0]
+        loss = nn.functional.cross_entropy(logits, targets, label_smoothing=self.smoothing)
+        if self.contrastive:
+            loss = loss + contrastive_loss(episode.query, targets, self.margin)
+        return loss
+
+    def regions(self, tokens: Tokens) -> dict[str, Tensor]:
+        if not self.parts:
+            return {}
+        scores = rollout(tokens)
+        chosen = torch.zeros_like(scores[:, 0], dtype=torch.bool).scatter(1, scores.argmax(-1), True)
+        return {"Chosen patches": chosen.unflatten(1, tokens.grid)}
+
+
+def rollout(tokens: Tokens) -> Tensor:
+    """Return the class token's row of A(L-1) ... A(1), for each head: (images, heads, patches).
+
+    Carrying one row back costs a vector-matrix product a block, not a matrix-matrix one.
+    """
+    row = tokens.attention(max(tokens.depth - 2, 0))[:, :, :1]
+    for block in reversed(range(tokens.depth - 2)):
+        row = row @ tokens.attention(block)
+    return row[:, :, 0, tokens.prefix :]
+
+
+def contrastive_loss(embeddings: Tensor, labels: Tensor, margin: float) -> Tensor:
+    """Sum 1 - cos over same-label pairs and max(cos - margin, 0) over others, over B squared."""
+    from pytorch_metric_learning import distances, losses, reducers
+
+    criterion = losses.ContrastiveLoss(
+        pos_margin=1, neg_margin=margin, distance=distances.CosineSimilarity(), reducer=reducers.SumReducer()
+    )
+    return criterion(embeddings, labels) / len(labels) ** 2

@@ -1,0 +1,3 @@
+from fewvit import Head
+class Whitened(Head):
+    "tmp"
