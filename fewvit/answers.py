@@ -31,6 +31,10 @@ class Prediction:
     characters: tuple[Candidate, ...] | None = None  # From a head that reads strings.
     error: str | None = None  # Why the image could not be read. Nothing else is set then.
 
+    def words(self) -> str:
+        """The answer as `fewvit predict` prints it."""
+        return f"unknown (closest: {self.label})" if self.unknown else self.label
+
     def to_json(self) -> dict[str, Any]:
         if self.error is not None:
             return {"path": self.path, "error": self.error}
@@ -41,7 +45,14 @@ class Prediction:
         return record
 
 
-def predict_one(many: Callable[..., Iterable[Prediction]], image: ImageLike, top: int) -> Prediction:
+def require_top(top: int) -> None:
+    if top < 1:
+        raise FewvitError(f"--top must be at least 1, not {top}.")
+
+
+def predict_one(
+    many: Callable[..., Iterable[Prediction]], image: ImageLike, top: int
+) -> Prediction:
     if len(images := gather(image)) != 1:
         raise FewvitError(f"predict takes one image, not {len(images)}. Use predict_many.")
     (prediction,) = many(images, top=top)

@@ -2,8 +2,8 @@
 
 import os
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fewvit.errors import FewvitError
@@ -31,12 +31,21 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 def write_whole(path: Path, data: bytes) -> None:
     """Replace `path` in one step, once the data is on the disk."""
-    with scratch_beside(path) as scratch:
-        with scratch.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
+    write_together(path.parent, {path.name: data})
+
+
+def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Replace no file until all the new ones are on the disk."""
+    with ExitStack() as stack:
+        scratches = {}
+        for name, data in files.items():
+            scratches[name] = stack.enter_context(scratch_beside(folder / name))
+            with scratches[name].open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        for name, scratch in scratches.items():
+            scratch.replace(folder / name)
 
 
 def claim(out: PathLike, force: bool, ours: Callable[[Path], bool]) -> Path:

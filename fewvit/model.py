@@ -17,18 +17,19 @@ import torch
 from torch import Tensor, nn
 
 from fewvit import registry
-from fewvit.answers import Prediction, predict_one, read_out
+from fewvit.answers import Prediction, predict_one, read_out, require_top
 from fewvit.data.example import ImageLike
 from fewvit.data.folders import gather
 from fewvit.data.pixels import Preprocess
 from fewvit.devices import autocast, choose_device
 from fewvit.errors import FewvitError, first_line, require_format
 from fewvit.files import PathLike, claim, starts_with, write_whole
-from fewvit.head import Head, Shape
+from fewvit.head import Head, Reading, Shape
 from fewvit.registry import HeadSpec
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedding import Embedded, Embedder, embed, vectors_of
 from fewvit.settings import BACKBONE_SETTINGS, Settings
+from fewvit.tensors import hash_tensors, pack_tensors
 
 if TYPE_CHECKING:
     from fewvit.backbone.base import Backbone
@@ -71,7 +72,7 @@ class Model(nn.Module):
             manifest = json.loads((folder / MANIFEST).read_bytes())
             require_format(manifest.get("format"), FORMAT, folder)
             weights = (folder / _weights_name(manifest["sha256"])).read_bytes()
-            return restore(manifest, weights).to(target)
+            return unpack(manifest, weights).to(target)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise FewvitError(
                 f"The model {folder} is damaged ({first_line(error)}). Restore it or train again."
@@ -96,6 +97,7 @@ class Model(nn.Module):
         self, images: ImageLike | Iterable[ImageLike], *, top: int = 5
     ) -> Iterator[Prediction]:
         """Yield an answer for each image or folder's image. An unreadable one has an `error`."""
+        require_top(top)
         require_reader(self)
         for result in embed(embedder_of(self, keyed=False), gather(images), keep=False):
             yield answer(self, result, top)
@@ -159,12 +161,14 @@ def fingerprint(model: Model) -> str:
 
 
 @torch.no_grad()
-def require_reader(model: Model) -> None:
-    if model.head.decode(model(blank_pixels(model))) is None:
+def require_reader(model: Model) -> Reading:
+    """Return what the head reads in a blank image, which shows its positions and symbols."""
+    if (reading := model.head.decode(model(blank_pixels(model)))) is None:
         raise FewvitError(
             f"A {model.spec.name} model has no classes of its own: it compares photos with enrolled "
             "ones. Run `fewvit index build DATA --model MODEL --out INDEX`, and use the index."
         )
+    return reading
 
 
 @torch.no_grad()
@@ -174,19 +178,6 @@ def answer(model: Model, result: Embedded, top: int) -> Prediction:
     reading = model.head.decode(torch.tensor(result.vector[None], device=device_of(model)))
     assert reading is not None
     return read_out(reading.logits[0].float().cpu().numpy(), reading.symbols, top, result.path)
-
-
-def hash_tensors(tensors: Mapping[str, Tensor]) -> str:
-    state = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        state.update(name.encode())
-        state.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return state.hexdigest()
-
-
-def pack_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    copies = {k: v.detach().cpu().clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
-    return safetensors.torch.save(copies, metadata)
 
 
 def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], spec: HeadSpec) -> None:
@@ -199,12 +190,15 @@ def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], spec: HeadSpe
         ) from None
 
 
-def describe(model: Model, weights: bytes) -> dict[str, Any]:
-    """Return the manifest, which `restore` reads."""
-    return {
+def pack(model: Model, whole: bool) -> tuple[dict[str, Any], bytes]:
+    """Return a manifest and weights. Unless `whole`, an untouched hub backbone is only named."""
+    pinned = None if whole else model.backbone.pinned
+    weights = pack_tensors((model.head if pinned else model).state_dict())
+    manifest = {
         "kind": MARK,
         "format": FORMAT,
         "sha256": hashlib.sha256(weights).hexdigest(),
+        "pinned": pinned,
         "head": asdict(model.spec),
         "settings": model.settings.to_json(),
         "architecture": model.backbone.architecture,
@@ -212,17 +206,27 @@ def describe(model: Model, weights: bytes) -> dict[str, Any]:
         "labels": model.labels,
         "trained_on": model.trained_on,
     }
+    return manifest, weights
 
 
-def restore(manifest: dict[str, Any], weights: bytes) -> Model:
-    from fewvit.backbone.create import empty_backbone
+def unpack(manifest: dict[str, Any], weights: bytes) -> Model:
+    from fewvit.backbone.create import create_backbone, empty_backbone
 
     if hashlib.sha256(weights).hexdigest() != manifest["sha256"]:
         raise ValueError("its weights do not match their checksum")
     settings, spec = Settings.parse(manifest["settings"]), HeadSpec(**manifest["head"])
     spec.plugin()
-    model = Model(settings, spec, manifest["labels"], empty_backbone(settings, manifest["architecture"]))
-    load_weights(model, safetensors.torch.load(weights), spec)
+    if pinned := manifest["pinned"]:
+        backbone = create_backbone(settings)
+        if backbone.pinned != pinned:
+            raise FewvitError(
+                f"The pretrained weights of {settings.backbone} have changed since this index was "
+                "built. Restore them, or build the index again."
+            )
+    else:
+        backbone = empty_backbone(settings, manifest["architecture"])
+    model = Model(settings, spec, manifest["labels"], backbone)
+    load_weights(model.head if pinned else model, safetensors.torch.load(weights), spec)
     model.trained_on, model.summary = manifest["trained_on"], manifest["summary"]
     return model
 
@@ -233,8 +237,7 @@ def is_model(folder: Path) -> bool:
 
 def write_model(model: Model, folder: Path) -> None:
     """Write weights under a new name and then the manifest, so that the change is one step."""
-    weights = pack_tensors(model.state_dict())
-    manifest = describe(model, weights)
+    manifest, weights = pack(model, whole=True)
     name = _weights_name(manifest["sha256"])
     write_whole(folder / name, weights)
     write_whole(folder / MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False).encode())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -16,10 +15,11 @@ from fewvit.devices import choose_device
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
 from fewvit.head import Head, Shape
-from fewvit.model import Model, blank_pixels, load_weights, pack_tensors, untrained
+from fewvit.model import Model, blank_pixels, load_weights, untrained
 from fewvit.registry import HeadSpec
 from fewvit.scoring import Memory
 from fewvit.settings import BACKBONE_SETTINGS, resolve
+from fewvit.tensors import pack_tensors
 
 DEFAULT_HEAD = "whitened"
 
@@ -90,7 +90,7 @@ def _fitter(model: Model, plugin: registry.Plugin, options: dict[str, Any]) -> F
     if plugin.name == model.spec.name:
         spec = HeadSpec.of(plugin, model.spec.options | options)
         head = spec.create(model.labels, model.shape)
-        load_weights(head, copy.deepcopy(model.head.state_dict()), spec)
+        load_weights(head, model.head.state_dict(), spec)
         return Fitter(spec, model.labels, model.shape, head)
     with torch.no_grad():
         shape = Shape(model(blank_pixels(model)).shape[1], model.shape.grid)

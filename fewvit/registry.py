@@ -144,7 +144,9 @@ def find(head: str | type[Head]) -> Plugin:
             return plugin
         raise FewvitError(f"Unknown head {head!r}. {suggest(head, {p.name for p in plugins()})}")
     name = head if isinstance(head, str) else getattr(head, "__name__", repr(head))
-    found = Plugin(name, "your code", lambda: _import(head) if isinstance(head, str) else head).load()
+    found = Plugin(
+        name, "your code", lambda: _import(head) if isinstance(head, str) else head
+    ).load()
     for plugin in _registered.values():
         if plugin.source() is found:
             return plugin

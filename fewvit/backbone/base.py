@@ -24,7 +24,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.network, self.architecture = network, architecture
         self.frozen = 0  # How many blocks `trunk` runs.
-        self.on_hub = False
+        self.pinned: str | None = None  # A hash of the hub's weights, while they are untouched.
         for name in ("mean", "std"):
             values = torch.tensor(architecture[name]).view(1, 3, 1, 1) * 255
             self.register_buffer(name, values, persistent=False)
@@ -43,6 +43,11 @@ class Backbone(nn.Module):
         """Train the last so many blocks, or "all" of the network."""
         raise NotImplementedError
 
+    def fuse_attention(self, fused: bool) -> None:
+        for module in self.modules():
+            if isinstance(module, timm.layers.Attention):
+                module.fused_attn = fused
+
     def normalize(self, pixels: Tensor) -> Tensor:
         return (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
 
@@ -56,7 +61,9 @@ class FeatureMap(Backbone):
             with torch.no_grad():
                 features = network.forward_features(torch.zeros(1, 3, *size))
         except (RuntimeError, AssertionError) as error:
-            raise FewvitError(f"This backbone cannot take size={size}: {first_line(error)}") from error
+            raise FewvitError(
+                f"This backbone cannot take size={size}: {first_line(error)}"
+            ) from error
         self.channels_last = features.ndim == 3 or getattr(network, "output_fmt", "") == "NHWC"
         if features.ndim == 4:
             self.grid = tuple(features.shape[1:3] if self.channels_last else features.shape[2:])

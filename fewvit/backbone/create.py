@@ -22,7 +22,7 @@ def create_backbone(settings: Settings) -> Backbone:
             log.warning(f"{settings.backbone} is no plain ViT: ignoring depth, stride, last_block.")
         elif isinstance(backbone, ViT) and restart:
             backbone.restart_last_block()
-    backbone.on_hub = source.on_hub and not restart
+    backbone.pinned = None if restart else source.pinned
     return backbone
 
 

@@ -18,6 +18,7 @@ from torch import nn
 from fewvit.backbone import transformers_format
 from fewvit.errors import FewvitError, first_line, listing
 from fewvit.settings import SCRATCH_BACKBONES, Settings
+from fewvit.tensors import hash_tensors
 
 HALF = [0.5, 0.5, 0.5]
 
@@ -26,7 +27,7 @@ HALF = [0.5, 0.5, 0.5]
 class Source:
     network: Any
     architecture: dict[str, Any]
-    on_hub: bool = False  # Whether the weights can be fetched again by name.
+    pinned: str | None = None  # A hash of the weights, if they can be fetched again by name.
 
 
 class ConvStem(nn.Module):
@@ -78,7 +79,9 @@ def fetch(settings: Settings) -> Source:
         return _from_timm(name.removeprefix("timm/"), settings)
     if name.count("/") == 1 and not name.startswith((".", "/")):
         source = _from_transformers(name, partial(_download, name))
-        return Source(source.network, source.architecture, on_hub=True)
+        return Source(
+            source.network, source.architecture, hash_tensors(source.network.state_dict())
+        )
     raise FewvitError(
         f"Unknown backbone {name!r}. Give a hub name such as facebook/dinov2-small, a checkpoint "
         f"folder, a timm name such as resnet18, or one of {listing(SCRATCH_BACKBONES)}."
@@ -118,7 +121,9 @@ def _from_timm(name: str, settings: Settings) -> Source:
         raise _unavailable(name, error) from error
     architecture = {"timm": name, "arguments": arguments}
     statistics = {"mean": list(config.mean), "std": list(config.std)}
-    return Source(network, architecture | statistics, on_hub=True)
+    # Resampled tables differ in their last bits from one machine to the next.
+    stable = {key: value for key, value in network.state_dict().items() if "pos" not in key}
+    return Source(network, architecture | statistics, hash_tensors(stable))
 
 
 def _from_transformers(name: str, locate: Any) -> Source:

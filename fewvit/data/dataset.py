@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fewvit.data import label_files
-from fewvit.data.example import Example, clean_label
+from fewvit.data.example import Example, clean_label, path_of
 from fewvit.data.folders import gather, read_folders
 from fewvit.errors import FewvitError
 
@@ -40,6 +40,19 @@ def read(data: Data, strict: bool = False) -> tuple[list[Example], list[str]]:
         name = data if isinstance(data, str | os.PathLike) else "The data"
         raise FewvitError(f"{name} holds no labelled images. Put each class's photos in a folder.")
     return examples, empty
+
+
+def load_strangers(data: Data | None, strict: bool) -> list[Example]:
+    """Load images of no enrolled class. They need no labels, so a flat folder or a list will do."""
+    if data is None:
+        return []
+    if isinstance(data, str | os.PathLike):
+        unlabelled = Path(data).is_dir() and not Path(data, "annotations.json").is_file()
+    else:
+        unlabelled = isinstance(data, list) and not any(isinstance(item, tuple) for item in data)
+    if not unlabelled:
+        return load_examples(data, strict)
+    return [Example(image, Path(path_of(image) or "").parent.name) for image in gather(data)]
 
 
 def first_of_each(examples: list[Example], shots: int) -> list[Example]:

@@ -132,7 +132,9 @@ def _as_shown(picture: Image.Image) -> Image.Image:
 
         with suppress(ImageCms.PyCMSError, OSError):  # Viewers ignore a broken profile too.
             srgb = ImageCms.createProfile("sRGB")
-            managed = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB")
+            managed = ImageCms.profileToProfile(
+                picture, io.BytesIO(profile), srgb, outputMode="RGB"
+            )
             picture = managed or picture
     picture = picture if picture.mode == "RGB" else picture.convert("RGB")
     picture.info = {}

@@ -101,7 +101,9 @@ def _csv_body(
                     f"{where} has more cells than the header. Quote a value that holds {delimiter!r}."
                 )
             if any(cells) and cells != header:
-                row = Row(where, *("" if i is None or i >= len(cells) else cells[i] for i in columns))
+                row = Row(
+                    where, *("" if i is None or i >= len(cells) else cells[i] for i in columns)
+                )
                 if re.search(r"[\r\n]", row.file + row.label):
                     raise ValueError(f"a cell that ends on {where} spans lines. Close its quote.")
                 yield row

@@ -50,14 +50,21 @@ def episode_eval(
         median = int(np.median(np.unique(labels, return_counts=True)[1]))
         queries = max(1, min(5, median - support.high))
     if small := too_small(labels, support.high, queries, groups):
-        complain(f"Leaving out classes with under {support.high + queries} images: {listing(small)}.", strict)
-    span = coerce("ways", max(2, min(5, len(set(labels)) - len(small))) if ways is None else ways, Span)
+        complain(
+            f"Leaving out classes with under {support.high + queries} images: {listing(small)}.",
+            strict,
+        )
+    span = coerce(
+        "ways", max(2, min(5, len(set(labels)) - len(small))) if ways is None else ways, Span
+    )
     vectors = torch.from_numpy(vectors_of([results[i] for i in readable]))
     try:
         sampler = EpisodeSampler(labels, span, support, queries, groups=groups, seed=seed)
         scores = episode_accuracies([f.head for f in fitters], vectors, sampler, episodes)
     except SamplingError as error:
-        raise FewvitError(f"Cannot evaluate: {error}. Lower --ways, --shots or --queries.") from None
+        raise FewvitError(
+            f"Cannot evaluate: {error}. Lower --ways, --shots or --queries."
+        ) from None
     best = scores[scores.mean(1).argmax()]
     return [
         {

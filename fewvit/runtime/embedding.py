@@ -1,6 +1,6 @@
 """Stream images through an embedder."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -90,8 +90,14 @@ def embed_examples(embedder: Embedder, examples: Sequence[Example], strict: bool
 def stream_examples(
     embedder: Embedder, examples: Sequence[Example], strict: bool
 ) -> Iterator[Embedded]:
+    return labelled(examples, embed(embedder, [example.image for example in examples]), strict)
+
+
+def labelled(
+    examples: Sequence[Example], results: Iterable[Embedded], strict: bool
+) -> Iterator[Embedded]:
     errors = {}
-    for number, result in enumerate(embed(embedder, [example.image for example in examples])):
+    for number, result in enumerate(results):
         result.label = examples[number].label
         if result.error is None:
             yield result
@@ -110,7 +116,9 @@ def report_unreadable(examples: Sequence[Example], errors: dict[int, str], stric
     kept = {example.label for i, example in enumerate(examples) if i not in errors}
     lost = sorted({examples[i].label for i in errors} - kept)
     classes = f", which leaves none for {listing(lost)}" if lost else ""
-    complain(f"Cannot read:{named}\nSkipping {plural(len(errors), 'unreadable image')}{classes}.", strict)
+    complain(
+        f"Cannot read:{named}\nSkipping {plural(len(errors), 'unreadable image')}{classes}.", strict
+    )
 
 
 def vectors_of(results: Sequence[Embedded]) -> np.ndarray:

@@ -49,7 +49,10 @@ def quantize(graph: bytes) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             target = Path(folder, "int8.onnx")
             quantize_dynamic(
-                onnx.load_from_string(graph), target, op_types_to_quantize=["MatMul"], per_channel=True
+                onnx.load_from_string(graph),
+                target,
+                op_types_to_quantize=["MatMul"],
+                per_channel=True,
             )
             return target.read_bytes()
     finally:

@@ -59,5 +59,7 @@ def augment(pixels: Tensor, settings: Settings, seed: int) -> Tensor:
     if settings.jitter:
         mean = images.mean((1, 2, 3), keepdim=True)
         contrast, brightness = (1 + uniform(1, 1, 1) * settings.jitter for _ in range(2))
-        images = (images * (contrast * brightness) + mean * (1 - contrast) * brightness).clamp(0, 255)
+        images = (images * (contrast * brightness) + mean * (1 - contrast) * brightness).clamp(
+            0, 255
+        )
     return images.permute(0, 2, 3, 1)

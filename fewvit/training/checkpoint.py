@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fewvit.errors import FewvitError, first_line, require_format
 from fewvit.files import write_whole
-from fewvit.model import FORMAT, Model, pack_tensors
+from fewvit.model import FORMAT, Model
+from fewvit.tensors import pack_tensors
 
 NAME = "checkpoint.safetensors"
 

@@ -9,8 +9,12 @@ def draw_curves(log: list[dict[str, Any]], best_episode: int, validation: str | 
     from matplotlib.ticker import PercentFormatter
 
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    panels = {"loss": "Training loss"} | ({"accuracy": f"Accuracy on {validation}"} if validation else {})
-    for axes, (key, title) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+    panels = {"loss": "Training loss"} | (
+        {"accuracy": f"Accuracy on {validation}"} if validation else {}
+    )
+    for axes, (key, title) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
         points = {line["episode"]: line[key] for line in log if key in line}
         axes.plot(list(points), list(points.values()), marker=".")
         axes.set_title(title, fontsize=10)

@@ -37,7 +37,9 @@ class Rows:
             self._table: np.ndarray = np.empty((count, *shape), dtype)
         else:
             # The output's own disk: the system's temporary folder is often in memory.
-            near = next((p for p in [folder, *folder.parents] if p.is_dir()), None) if folder else None
+            near = (
+                next((p for p in [folder, *folder.parents] if p.is_dir()), None) if folder else None
+            )
             self._file = tempfile.TemporaryFile(dir=near)  # noqa: SIM115
 
     def put(self, row: int, value: np.ndarray) -> None:
@@ -149,7 +151,9 @@ class CachedFeed(LiveFeed):
         for row in rows:
             view, image = divmod(row, len(self._pixels.filled))
             pixels = self._to_device(self._pixels.get(np.array([image]))).float()
-            views.append(augment(pixels, settings, seed_from(settings.seed, 3, row)) if view else pixels)
+            views.append(
+                augment(pixels, settings, seed_from(settings.seed, 3, row)) if view else pixels
+            )
         with autocast(device_of(self._model), settings.amp):
             states = self._model.backbone.trunk(torch.cat(views))
         for row, state in zip(rows, states.half().cpu().numpy(), strict=True):

@@ -73,14 +73,19 @@ class Loop:
             run.before, run.training_began = run.best, self._seconds()
         style = {"bar_format": "{l_bar}{bar}| {elapsed}, ETA {remaining}{postfix}"}
         progress = self._agree()
-        with self._deferring_signals(), progress_bar("Training", 1, initial=progress, **style) as bar:
+        with (
+            self._deferring_signals(),
+            progress_bar("Training", 1, initial=progress, **style) as bar,
+        ):
             while progress < 1 or not run.episode:
                 before = progress
                 self._update(progress)
                 progress = self._agree()
                 if int(progress * LOG_LINES) > int(before * LOG_LINES):
                     self._log_loss()
-                    bar.set_postfix_str(f"episode {run.episode}, loss {run.log[-1]['loss']:.3f}", False)
+                    bar.set_postfix_str(
+                        f"episode {run.episode}, loss {run.log[-1]['loss']:.3f}", False
+                    )
                 bar.update(progress - bar.n)
                 if int(progress * settings.validations) > run.validated:
                     run.validated = int(progress * settings.validations)
@@ -155,7 +160,9 @@ class Loop:
             )
 
     def _log(self, **figures: float) -> None:
-        self.run.log.append({"episode": self.run.episode, "seconds": round(self._seconds(), 1), **figures})
+        self.run.log.append(
+            {"episode": self.run.episode, "seconds": round(self._seconds(), 1), **figures}
+        )
         if self.out:
             lines = "".join(json.dumps(line) + "\n" for line in self.run.log)
             write_whole(self.out / LOG, lines.encode())

@@ -66,7 +66,12 @@ def make_plan(
             if settings.ways.high < 2:
                 raise FewvitError("A 1-way episode would teach nothing. Raise --ways to 2 or more.")
             sampler = EpisodeSampler(
-                labels, settings.ways, settings.shots, settings.queries, groups=groups, seed=settings.seed
+                labels,
+                settings.ways,
+                settings.shots,
+                settings.queries,
+                groups=groups,
+                seed=settings.seed,
             )
         else:
             kind = PairSampler if settings.sampling == "pairs" else BatchSampler
@@ -83,7 +88,11 @@ def _columns(examples: Sequence[Example], rows: list[int]) -> tuple[list[str], l
 
 
 def _drop_small_classes(
-    examples: Sequence[Example], rows: list[int], settings: Settings, chosen: Collection[str], strict: bool
+    examples: Sequence[Example],
+    rows: list[int],
+    settings: Settings,
+    chosen: Collection[str],
+    strict: bool,
 ) -> tuple[list[int], Settings]:
     labels, groups = _columns(examples, rows)
     small = too_small(labels, settings.shots.high, settings.queries, groups)

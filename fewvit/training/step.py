@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fewvit.devices import autocast
+from fewvit.devices import autocast, half_precision
 from fewvit.head import Episode
 from fewvit.model import Model, batch_size, device_of
 from fewvit.training.feed import LiveFeed
@@ -23,6 +23,9 @@ class Step(nn.Module):
     def __init__(self, model: Model, feed: LiveFeed, sample: Tensor) -> None:
         super().__init__()
         self.model, self._feed = model, feed
+        if sample.device.type == "cpu" and model.settings.amp and half_precision(sample.device):
+            # In bfloat16, a CPU's fused attention is a third as fast as two plain products.
+            model.backbone.fuse_attention(False)
         self.chunk = model.settings.chunk or self._chunk_that_fits(sample)
         self._batch_norm = any(isinstance(part, nn.BatchNorm2d) for part in model.modules())
         self._embed = torch.compile(self.embed) if model.settings.compile else self.embed
@@ -33,7 +36,10 @@ class Step(nn.Module):
 
     def forward(self, inputs: Tensor, draw: Draw) -> Tensor:
         if len(inputs) > self.chunk:
-            parts = [checkpoint(self._in_pieces, part, use_reentrant=False) for part in inputs.split(self.chunk)]
+            parts = [
+                checkpoint(self._in_pieces, part, use_reentrant=False)
+                for part in inputs.split(self.chunk)
+            ]
         else:
             parts = [self._in_pieces(inputs)]
         support, query = torch.cat(parts).split([len(draw.support), len(draw.query)])
@@ -41,7 +47,9 @@ class Step(nn.Module):
             torch.from_numpy(labels).to(inputs.device, non_blocking=True)
             for labels in (draw.support_labels, draw.query_labels)
         )
-        return self.model.head.loss(Episode(support, support_labels, query, query_labels, draw.classes))
+        return self.model.head.loss(
+            Episode(support, support_labels, query, query_labels, draw.classes)
+        )
 
     def _in_pieces(self, inputs: Tensor) -> Tensor:
         """On a CPU, pieces that fit its cache run a third faster than one large batch."""
@@ -64,5 +72,9 @@ class Step(nn.Module):
             return sum(storage.nbytes() for storage in storages.values())
 
         device = device_of(self.model)
-        budget = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else CPU_ACTIVATION_BYTES
+        budget = (
+            torch.cuda.mem_get_info(device)[0] / 2
+            if device.type == "cuda"
+            else CPU_ACTIVATION_BYTES
+        )
         return max(1, int(budget / max(1, kept_bytes(2) - kept_bytes(1))))

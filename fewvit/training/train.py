@@ -1,6 +1,5 @@
 """`fewvit.train`: from data and choices to a trained model."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -17,11 +16,12 @@ from fewvit.devices import choose_device
 from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.files import PathLike, claim, starts_with, write_whole
 from fewvit.head import Head
-from fewvit.model import Model, hash_tensors, is_model, untrained, write_model
+from fewvit.model import Model, is_model, untrained, write_model
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedding import report_unreadable
 from fewvit.settings import Settings, read_recipe, resolve
-from fewvit.training import checkpoint
+from fewvit.tensors import hash_tensors
+from fewvit.training import budget, checkpoint
 from fewvit.training.curves import draw_curves
 from fewvit.training.feed import CachedFeed, LiveFeed, Rows, decode_all
 from fewvit.training.loop import LOG, Loop, learns_nothing
@@ -49,7 +49,7 @@ def train(
 
     `options` are settings (`backbone`, `ways`, `minutes`, ...) and the head's own options.
     """
-    started = time.monotonic()
+    started = budget.start()
     target = choose_device(device)
     ranks = processes.join(target)
     folder, resumed = _open_output(out, resume, force)
@@ -65,10 +65,12 @@ def train(
     report_unreadable(examples, errors, strict)
     own, held = [i for i in hashes if i < count], [i for i in hashes if i >= count]
     plan = make_plan(examples, own, held, settings, options.keys(), strict)
-    identity = digest([(hashes[i], examples[i].label, examples[i].group, i < count) for i in hashes])
+    identity = digest(
+        [(hashes[i], examples[i].label, examples[i].group, i < count) for i in hashes]
+    )
 
     model = untrained(plan.settings, spec, (examples[i].label for i in plan.train)).to(target)
-    start = hash_tensors(model.state_dict())
+    start = model.backbone.pinned or hash_tensors(model.backbone.state_dict())
     run = resumed or checkpoint.Run(asdict(spec), settings.to_json(), identity, start)
     if (run.data, run.start) != (identity, start):
         changed = "images, labels or --val" if run.data != identity else "pretrained weights"
@@ -87,7 +89,8 @@ def train(
         Loop(run, plan, feed, step, validator, folder, ranks, started).train()
 
     validation = validator.description if validator else None
-    model.backbone.on_hub = False
+    model.backbone.pinned = None
+    model.backbone.fuse_attention(True)
     model.trained_on = sorted({hashes[i][:16] for i in plan.train})
     model.summary = _summarise(run, validation)
     if folder and ranks.leads:
@@ -109,7 +112,9 @@ def _open_output(
     if unfinished and resume:
         return Path(out), checkpoint.read_run(Path(out))
     if unfinished and not force:
-        raise FewvitError(f"{out} holds an unfinished run. Add --resume, or --force to start again.")
+        raise FewvitError(
+            f"{out} holds an unfinished run. Add --resume, or --force to start again."
+        )
 
     def ours(folder: Path) -> bool:
         logged = starts_with(folder / LOG, b'{"episode": ')
@@ -176,7 +181,9 @@ def _summarise(run: checkpoint.Run, validation: str | None) -> dict[str, Any]:
             outcome = "Training made no measurable difference here."
         else:
             outcome = "Training did not help, so the untrained weights are kept."
-        verdict = f"Accuracy on {validation}: {run.before:.1%} before, {run.best:.1%} after. {outcome}"
+        verdict = (
+            f"Accuracy on {validation}: {run.before:.1%} before, {run.best:.1%} after. {outcome}"
+        )
     return {
         "episodes": run.episode,
         "seconds": round(run.seconds, 1),

@@ -31,7 +31,9 @@ class Validator:
         rng = np.random.default_rng(settings.seed)
         by_class = list(positions(examples[i].label for i in plan.held_out).values())
         most = max(2 * (settings.shots.high + settings.queries), MOST_IMAGES // len(by_class))
-        picks = np.concatenate([rng.permutation(by_class[c])[:most] for c in rng.permutation(len(by_class))])
+        picks = np.concatenate(
+            [rng.permutation(by_class[c])[:most] for c in rng.permutation(len(by_class))]
+        )
         self._numbers = plan.held_out[picks[:MOST_IMAGES]]
         self._labels = [examples[i].label for i in self._numbers]
         self._sampler = None
@@ -40,7 +42,9 @@ class Validator:
         if settings.split == "classes":
             self._sample_episodes([examples[i].group for i in self._numbers], plan)
             if seen := trained.keys() & set(self._labels):
-                log.warning(f"{plural(len(seen), 'validation class')} are trained on too, which flatters.")
+                log.warning(
+                    f"{plural(len(seen), 'validation class')} are trained on too, which flatters."
+                )
         # What a head without `decode` is fitted on, to name held-out images.
         shots = max(1, MOST_IMAGES // len(trained))
         self._support = {name: plan.train[rows[:shots]] for name, rows in trained.items()}
@@ -48,7 +52,11 @@ class Validator:
     def _sample_episodes(self, groups: list[str | None], plan: Plan) -> None:
         shots = plan.settings.shots.low
         small = too_small(self._labels, shots, 1, groups)
-        queries = max(q for q in range(1, MOST_QUERIES + 1) if too_small(self._labels, shots, q, groups) == small)
+        queries = max(
+            q
+            for q in range(1, MOST_QUERIES + 1)
+            if too_small(self._labels, shots, q, groups) == small
+        )
         ways = max(2, min(MOST_WAYS, len(set(self._labels)) - len(small)))
         try:
             self._sampler = EpisodeSampler(self._labels, ways, shots, queries, groups=groups)

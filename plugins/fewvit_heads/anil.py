@@ -47,7 +47,9 @@ class Anil(Head):
                 learner.adapt(nn.functional.cross_entropy(learner(features - centre), labels))
         weights = learner.module.weight
         weights = weights if torch.is_grad_enabled() else weights.detach()
-        return Memory(weights, metric="dot", scale=self.log_scale.exp(), normalize=True, offset=-centre)
+        return Memory(
+            weights, metric="dot", scale=self.log_scale.exp(), normalize=True, offset=-centre
+        )
 
 
 def _import_maml() -> Any:

@@ -38,8 +38,14 @@ class Metric(Head):
         self.numbers = {label: number for number, label in enumerate(labels)}
         # ArcFace and its kin keep a weight a class. As a submodule it trains and is saved.
         sizes = {"num_classes": max(len(labels), 2), "embedding_size": shape.width}
-        wanted = {name for kind in self.loss_class.__mro__ for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
-        self.criterion = self.loss_class(**{k: v for k, v in sizes.items() if k in wanted} | self.loss_args)
+        wanted = {
+            name
+            for kind in self.loss_class.__mro__
+            for name in inspect.signature(kind.__init__).parameters
+        }  # type: ignore[misc]
+        self.criterion = self.loss_class(
+            **{k: v for k, v in sizes.items() if k in wanted} | self.loss_args
+        )
 
     def fit(self, embeddings: Tensor, labels: Tensor) -> Memory:
         prototypes = class_means(torch.nn.functional.normalize(embeddings), labels)
@@ -52,7 +58,9 @@ class Metric(Head):
             labels = labels.new_tensor([self.numbers[name] for name in episode.classes])[labels]
         elif any(True for _ in self.criterion.parameters()):
             raise FewvitError("A loss with a weight for each class cannot train with turns=true.")
-        return self.criterion(embeddings, labels, self.miner(embeddings, labels) if self.miner else None)
+        return self.criterion(
+            embeddings, labels, self.miner(embeddings, labels) if self.miner else None
+        )
 
 
 def _find(module: ModuleType, name: str) -> type:
@@ -71,4 +79,6 @@ def _parse(arguments: str) -> dict[str, Any]:
             raise ValueError
         return {str(word.arg): ast.literal_eval(word.value) for word in call.keywords}
     except (SyntaxError, ValueError):
-        raise FewvitError(f"Cannot read {arguments!r}. Write it like margin=0.2,scale=30.") from None
+        raise FewvitError(
+            f"Cannot read {arguments!r}. Write it like margin=0.2,scale=30."
+        ) from None

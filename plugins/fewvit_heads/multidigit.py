@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fewvit import Episode, FewvitError, Head, Reading, Shape, Tokens
 
 MOST_POSITIONS = 64
+PLACE_GAIN = 20  # Lets a slot move across the image in tens of steps, not thousands.
 
 
 class MultiDigit(Head):
@@ -39,7 +40,9 @@ class MultiDigit(Head):
         "episodes": 1500,
     }
 
-    def __init__(self, readout: Literal["slots", "class"] = "slots", smoothing: float = 0.0) -> None:
+    def __init__(
+        self, readout: Literal["slots", "class"] = "slots", smoothing: float = 0.0
+    ) -> None:
         super().__init__()
         self.slots, self.smoothing = readout == "slots", smoothing
 
@@ -48,23 +51,30 @@ class MultiDigit(Head):
         self.length = max(map(len, labels), default=1)
         if self.length > MOST_POSITIONS:
             longest = max(labels, key=len)
-            raise FewvitError(f"multidigit reads up to {MOST_POSITIONS} characters, not {longest!r}.")
+            raise FewvitError(
+                f"multidigit reads up to {MOST_POSITIONS} characters, not {longest!r}."
+            )
         if self.slots:
             self.queries = nn.Parameter(torch.zeros(self.length, shape.width))
-            self.places = nn.Parameter(torch.zeros(self.length, shape.grid[0] * shape.grid[1]))
-            self.norm = nn.LayerNorm(shape.width)
+            # Slots start spread from left to right, loosely, and on every row.
+            across = (torch.arange(shape.grid[1]) + 0.5) / shape.grid[1]
+            centres = (torch.arange(self.length)[:, None] + 0.5) / self.length
+            self.places = nn.Parameter(-(across - centres).square().repeat(1, shape.grid[0]) / 4)
         # Slots share one classifier, so a character learned in one place is known in all.
         outputs = len(self.symbols) * (1 if self.slots else self.length)
         self.classifier = nn.Linear(shape.width, outputs)
         self.prior = nn.Parameter(torch.zeros(self.length, len(self.symbols)))
 
-    def look(self, tokens: Tokens) -> Tensor:
+    def look(self, patches: Tensor) -> Tensor:
         """Return each slot's attention: (images, positions, patches)."""
-        by_content = self.queries @ self.norm(tokens.patches).transpose(1, 2)
-        return (by_content + 10 * self.places).softmax(-1)
+        by_content = self.queries @ patches.transpose(1, 2) / patches.shape[2] ** 0.5
+        return (by_content + PLACE_GAIN * self.places).softmax(-1)
 
     def embed(self, tokens: Tokens) -> Tensor:
-        return (self.look(tokens) @ tokens.patches).flatten(1) if self.slots else tokens.cls
+        if not self.slots:
+            return tokens.cls
+        patches = standardize(tokens.patches)
+        return (self.look(patches) @ patches).flatten(1)
 
     def decode(self, embeddings: Tensor) -> Reading:
         features = embeddings.unflatten(1, (self.length if self.slots else 1, -1))
@@ -73,11 +83,14 @@ class MultiDigit(Head):
 
     def loss(self, episode: Episode) -> Tensor:
         rows = [
-            [self.symbols.index(name[i : i + 1]) for i in range(self.length)] for name in episode.classes
+            [self.symbols.index(name[i : i + 1]) for i in range(self.length)]
+            for name in episode.classes
         ]
         targets = episode.query_labels.new_tensor(rows)[episode.query_labels]
         logits = self.decode(episode.query).logits
-        return nn.functional.cross_entropy(logits.transpose(1, 2), targets, label_smoothing=self.smoothing)
+        return nn.functional.cross_entropy(
+            logits.transpose(1, 2), targets, label_smoothing=self.smoothing
+        )
 
     def metrics(self, predicted: Sequence[str], actual: Sequence[str]) -> dict[str, Any]:
         """Count by position. A missing character is wrong, and so is an extra one."""
@@ -103,5 +116,11 @@ class MultiDigit(Head):
     def regions(self, tokens: Tokens) -> dict[str, Tensor]:
         if not self.slots:
             return {}
-        maps = self.look(tokens).unflatten(2, tokens.grid)
+        maps = self.look(standardize(tokens.patches)).unflatten(2, tokens.grid)
         return {f"Position {i + 1}": maps[:, i] for i in range(self.length)}
+
+
+def standardize(patches: Tensor) -> Tensor:
+    """Remove what all of an image's patches share, which would drown the characters."""
+    centred = patches.float() - patches.float().mean(1, keepdim=True)
+    return centred / (centred.square().mean(1, keepdim=True) + 1e-5).sqrt()

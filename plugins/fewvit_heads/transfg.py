@@ -20,10 +20,20 @@ class TransFG(Head):
     smoothing: label smoothing.
     """
 
-    suggests = {"sampling": "pairs", "split": "images", "views": 0, "val_share": 0.1, "train_blocks": 4}
+    suggests = {
+        "sampling": "pairs",
+        "split": "images",
+        "views": 0,
+        "val_share": 0.1,
+        "train_blocks": 4,
+    }
 
     def __init__(
-        self, parts: bool = True, contrastive: bool = True, margin: float = 0.4, smoothing: float = 0.0
+        self,
+        parts: bool = True,
+        contrastive: bool = True,
+        margin: float = 0.4,
+        smoothing: float = 0.0,
     ) -> None:
         super().__init__()
         if not 0 <= smoothing < 1:
@@ -56,7 +66,9 @@ class TransFG(Head):
         if not self.parts:
             return {}
         scores = rollout(tokens)
-        chosen = torch.zeros_like(scores[:, 0], dtype=torch.bool).scatter(1, scores.argmax(-1), True)
+        chosen = torch.zeros_like(scores[:, 0], dtype=torch.bool).scatter(
+            1, scores.argmax(-1), True
+        )
         return {"Chosen patches": chosen.unflatten(1, tokens.grid)}
 
 
@@ -76,6 +88,9 @@ def contrastive_loss(embeddings: Tensor, labels: Tensor, margin: float) -> Tenso
     from pytorch_metric_learning import distances, losses, reducers
 
     criterion = losses.ContrastiveLoss(
-        pos_margin=1, neg_margin=margin, distance=distances.CosineSimilarity(), reducer=reducers.SumReducer()
+        pos_margin=1,
+        neg_margin=margin,
+        distance=distances.CosineSimilarity(),
+        reducer=reducers.SumReducer(),
     )
     return criterion(embeddings, labels) / len(labels) ** 2

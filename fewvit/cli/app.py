@@ -1,0 +1,53 @@
+"""The `fewvit` command, and how its errors and warnings reach the terminal."""
+
+import io
+import logging
+import sys
+from typing import Any
+
+import click
+
+import fewvit
+from fewvit import ranks
+from fewvit.cli import answering, heads, index, training
+from fewvit.cli.output import lines_of
+from fewvit.errors import FewvitError, log
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except FewvitError as error:
+            raise click.ClickException(lines_of(str(error))) from None
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise click.ClickException(f"{error}. Check the path and its permissions.") from None
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+class Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        start = "\r\x1b[K" if sys.stderr.isatty() else ""  # Clear any progress bar.
+        click.echo(start + prefix + lines_of(record.getMessage()), err=True)
+
+
+@click.group("fewvit", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(fewvit.__version__, prog_name="fewvit")
+def main() -> None:
+    """Few-shot image recognition. Start with `fewvit demo`.
+
+    DATA is a folder of class folders, a folder with annotations.json and images/, or a CSV, TSV or
+    JSON label file.
+    """
+    log.handlers, log.propagate = [Stderr()], False
+    log.setLevel(logging.INFO if ranks.current().leads else logging.ERROR)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+for command in (*training.COMMANDS, *answering.COMMANDS, index.index, heads.heads):
+    main.add_command(command)

@@ -1,0 +1,58 @@
+"""Flags that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from fewvit.errors import FewvitError
+
+device = click.option(
+    "--device", default="auto", show_default=True, help="auto, cpu, cuda, cuda:N or mps."
+)
+force = click.option("--force", is_flag=True, help="Replace what fewvit wrote there before.")
+strict = click.option("--strict", is_flag=True, help="Stop instead of leaving anything out.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+seed = click.option(
+    "--seed", type=click.IntRange(min=0), help="Seeds everything random.  [default: 0]"
+)
+ways = click.option("--ways", metavar="N", help="Classes an episode, or a range such as 5-20.")
+shots = click.option("--shots", metavar="K", help="Support images a class, or a range.")
+queries = click.option(
+    "--queries", type=click.IntRange(min=1), metavar="Q", help="Query images a class."
+)
+model = click.option("--model", metavar="MODEL", help="Embed with this trained model.")
+backbone = click.option(
+    "--backbone", metavar="B", help="A hub name, checkpoint folder or timm name."
+)
+unknown = click.option("--unknown", metavar="DATA", help="Images of classes that are not enrolled.")
+head = click.option("--head", metavar="H", help="A head's name, FILE.py:Class or module:Class.")
+supply_head = click.option(
+    "--head", metavar="FILE.py:Class", help="Supply a head that is not installed."
+)
+options = click.option(
+    "-o", "pairs", multiple=True, metavar="KEY=VALUE", help="A setting or a head's option."
+)
+
+
+def out(metavar: str) -> Callable[[Any], Any]:
+    return click.option("--out", required=True, metavar=metavar, help="Where to write.")
+
+
+def call(
+    function: Callable[..., Any], *arguments: Any, pairs: tuple[str, ...] = (), **flags: Any
+) -> Any:
+    """Call the Python API with the flags that were given, and the -o pairs beside them."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    parameters = inspect.signature(function).parameters
+    options = {}
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        key = key.replace("-", "_")
+        if not equals or not key:
+            raise FewvitError(f"-o takes KEY=VALUE, not {pair!r}.")
+        if key in parameters or key in given or key == "cls":
+            raise FewvitError(f"{key} has its own flag or argument. Use that instead of -o {pair}.")
+        options[key] = value
+    return function(*arguments, **given, **options)

@@ -1,0 +1,184 @@
+"""`fewvit index ...`."""
+
+from typing import Any
+
+import click
+
+import fewvit
+from fewvit.cli import flags
+from fewvit.cli.output import report, say, say_json, table
+from fewvit.errors import plural
+
+path = click.argument("path", metavar="INDEX")
+LISTED = 200
+
+
+@click.group()
+def index() -> None:
+    """Build and edit an index of enrolled classes."""
+
+
+@index.command()
+@click.argument("data")
+@flags.out("INDEX")
+@flags.model
+@flags.backbone
+@flags.head
+@click.option(
+    "--shots", type=int, metavar="K", help="Take the first K images of each class, by name."
+)
+@click.option(
+    "--precision",
+    type=click.Choice(["auto", "fp32", "int8"]),
+    help="auto takes int8 if it agrees with fp32 and is faster.",
+)
+@click.option(
+    "--thumbnails/--no-thumbnails", default=True, help="Keep small copies, for explain and reports."
+)
+@flags.options
+@flags.force
+@flags.strict
+@flags.device
+@flags.as_json
+def build(data: str, as_json: bool, **chosen: Any) -> None:
+    """Enrol classes, with the whitened head by default. It needs no training."""
+    _done(flags.call(fewvit.Index.build, data, **chosen), "Built the index.", as_json)
+
+
+@index.command()
+@path
+@click.argument("label")
+@click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
+@flags.supply_head
+@flags.strict
+@flags.device
+@flags.as_json
+def add(
+    path: str, label: str, images: tuple[str, ...], strict: bool, as_json: bool, **opening: Any
+) -> None:
+    """Add images to a new or an existing class."""
+    opened = fewvit.Index(path, **opening)
+    added = opened.add(label, images, strict=strict)
+    news = (
+        f"Added {plural(added, 'image')} to {label}."
+        if added
+        else f"{label} already has those images."
+    )
+    _done(opened, news, as_json)
+
+
+@index.command()
+@path
+@click.argument("label")
+@flags.supply_head
+@flags.as_json
+def remove(path: str, label: str, head: str | None, as_json: bool) -> None:
+    """Remove a class."""
+    opened = fewvit.Index(path, head=head)
+    opened.remove(label)
+    _done(opened, f"Removed {label}.", as_json)
+
+
+@index.command()
+@path
+@click.argument("old")
+@click.argument("new")
+@flags.supply_head
+@flags.as_json
+def rename(path: str, old: str, new: str, head: str | None, as_json: bool) -> None:
+    """Rename a class."""
+    opened = fewvit.Index(path, head=head)
+    opened.rename(old, new)
+    _done(opened, f"Renamed {old} to {new}.", as_json)
+
+
+@index.command()
+@path
+@flags.supply_head
+@flags.as_json
+def refit(path: str, head: str | None, as_json: bool) -> None:
+    """Fit a large index's metric, codes and calibration again after edits."""
+    opened = fewvit.Index(path, head=head)
+    opened.refit()
+    _done(opened, "Refitted.", as_json)
+
+
+@index.command()
+@path
+@click.argument("data")
+@flags.unknown
+@click.option(
+    "--keep",
+    type=float,
+    default=0.95,
+    show_default=True,
+    help="Share of known images not to call unknown.",
+)
+@click.option(
+    "--coverage",
+    type=float,
+    default=0.9,
+    show_default=True,
+    help="Share of shortlists that hold the truth.",
+)
+@flags.supply_head
+@flags.strict
+@flags.device
+@flags.as_json
+def calibrate(
+    path: str, data: str, head: str | None, device: str, as_json: bool, **chosen: Any
+) -> None:
+    """Calibrate on photos that are not enrolled, and start giving shortlists."""
+    result = fewvit.Index(path, head=head, device=device).calibrate(data, **chosen)
+    report(as_json, result, f"Calibrated {_calibration(result)}.")
+
+
+@index.command()
+@path
+@flags.supply_head
+@flags.as_json
+def info(path: str, head: str | None, as_json: bool) -> None:
+    """Show the classes, the model and the calibration in force."""
+    facts = fewvit.Index(path, head=head).info()
+    if as_json:
+        return say_json(facts)
+    stale = f"approximate, with {plural(facts['edits_since_refit'], 'edit')} since `index refit`"
+    table(
+        [
+            ("Holds", _holds(facts["images"], len(facts["classes"]))),
+            ("Head", facts["head"]),
+            ("Backbone", facts["backbone"]),
+            ("Precision", f"{facts['precision']} ({facts['precision_reason']})"),
+            ("Search", stale if facts["approximate"] else "exact"),
+            ("Calibration", _calibration(facts["calibration"])),
+            ("Format", facts["format"]),
+        ]
+    )
+    say()
+    table((count, label) for label, count in list(facts["classes"].items())[:LISTED])
+    if len(facts["classes"]) > LISTED:
+        say("--json lists the rest.")
+
+
+def _done(opened: "fewvit.Index", news: str, as_json: bool) -> None:
+    if as_json:
+        return say_json(opened.info())
+    facts = opened._view.get("search")
+    note = " Its answers are approximate at this size." if facts["approximate"] else ""
+    say(f"{news} {opened.path} holds {_holds(*opened._view.totals())}.{note}")
+
+
+def _holds(images: int, classes: int) -> str:
+    return f"{plural(images, 'image')} in {plural(classes, 'class')}"
+
+
+def _calibration(state: dict[str, Any]) -> str:
+    if state["kind"] == "none":
+        return "none: too few classes have a second image"
+    text = f"on {plural(state['images'], state['kind'] + ' image')}, to keep {state['keep']:.0%} of known images"
+    if state["kind"] == "enrolled":
+        return f"{text} (enrolled photos flatter: see `index calibrate`)"
+    text += f" and cover {state['coverage']:.0%}"
+    if state["unknown_rejected"] is not None:
+        text += f"; that rejects {state['unknown_rejected']:.0%} of the strangers"
+    return text

@@ -1,0 +1,154 @@
+"""Commands about episodes and data."""
+
+from typing import Any
+
+import click
+
+import fewvit
+from fewvit.cli import flags
+from fewvit.cli.output import report, say, say_json, table
+from fewvit.errors import FewvitError, listing, plural
+from fewvit.settings import read_recipe, recipe_files
+
+
+@click.command()
+@click.option("--out", default="demo", metavar="DIR", show_default=True, help="Where to write.")
+@flags.force
+@flags.device
+@flags.as_json
+def demo(out: str, force: bool, device: str, as_json: bool) -> None:
+    """Train, index and predict on handwritten digits. It needs no download."""
+    from fewvit.demo import run_demo
+
+    result = run_demo(out, force, device)
+    if as_json:
+        return say_json(result)
+    say(result["verdict"])
+    say(f"{result['example']['path']}: {result['example']['label']}")
+    say(
+        f"Accuracy on {result['images']} images of digits that it never trained on: {result['accuracy']:.1%}"
+    )
+    say(f"Next: fewvit predict {result['index']} {result['example']['path']}")
+
+
+@click.command("episode-train")
+@click.argument("data")
+@flags.out("MODEL")
+@flags.head
+@flags.backbone
+@click.option("--recipe", metavar="NAME|FILE", help="Settings from a TOML recipe.")
+@click.option("--val", metavar="DATA", help="Validate on this, not on a held-out share.")
+@flags.ways
+@flags.shots
+@flags.queries
+@click.option("--episodes", type=int, metavar="N", help="Train for so many episodes.")
+@click.option("--minutes", type=float, metavar="M", help="Or for so long, preparation included.")
+@flags.seed
+@click.option("--resume", is_flag=True, help="Continue the interrupted run in --out.")
+@flags.options
+@flags.force
+@flags.strict
+@flags.device
+@flags.as_json
+def episode_train(data: str, as_json: bool, **chosen: Any) -> None:
+    """Train a head (protonet by default) and the backbone's last blocks."""
+    from fewvit.training.budget import counting_from_launch
+
+    with counting_from_launch():
+        summary = flags.call(fewvit.train, data, **chosen).summary
+    saved = f"Saved {chosen['out']} after {plural(summary['episodes'], 'episode')}."
+    report(as_json, {"model": chosen["out"], **summary}, f"{saved} {summary['verdict']}")
+
+
+@click.command("episode-eval")
+@click.argument("data")
+@flags.model
+@flags.backbone
+@click.option("--head", "heads", multiple=True, metavar="H", help="A head to compare. Repeat it.")
+@flags.ways
+@flags.shots
+@flags.queries
+@click.option("--episodes", type=int, metavar="N", help="How many episodes.  [default: 600]")
+@flags.seed
+@flags.options
+@flags.strict
+@flags.device
+@flags.as_json
+def episode_eval(data: str, as_json: bool, **chosen: Any) -> None:
+    """Compare heads on the same seeded episodes, 5-way 1-shot by default."""
+    rows = flags.call(fewvit.episode_eval, data, **chosen)
+    if as_json:
+        for row in rows:
+            say_json(row)
+        return
+    say(
+        "{episodes} episodes, {ways}-way {shots}-shot {queries}-query, with 95% intervals".format(
+            **rows[0]
+        )
+    )
+    best = max(rows, key=lambda row: row["accuracy"])
+    lines = [("head", "accuracy", "paired difference from the best")]
+    for row in rows:
+        accuracy = f"{row['accuracy']:.1%} ± {row['accuracy'] - row['interval'][0]:.1%}"
+        gap = f"{row['difference']:+.1%} ± {row['difference'] - row['difference_interval'][0]:.1%}"
+        lines.append((row["head"], accuracy, "best" if row is best else gap))
+    table(lines)
+
+
+@click.command()
+@flags.as_json
+def recipes(as_json: bool) -> None:
+    """List the built-in training recipes."""
+    found = {name: read_recipe(name) for name in recipe_files()}
+    if not as_json:
+        return table(
+            (name, recipe["head"], recipe["description"]) for name, recipe in found.items()
+        )
+    for name, recipe in found.items():
+        say_json({"name": name, **recipe})
+
+
+FINDINGS = {
+    "unreadable": ("Unreadable files", "{path}: {error}".format_map),
+    "empty_classes": ("Empty classes", str),
+    "small_classes": (
+        "Small classes, which can be enrolled but hardly trained on",
+        "{0[0]}: {0[1]}".format,
+    ),
+    "imbalance": ("Imbalance", "{0[0]}: {0[1]}".format),
+    "duplicates_within": ("Exact duplicates within a class", listing),
+    "duplicates_across": ("Exact duplicates across classes", listing),
+    "similar_names": ("Class names that differ only by case or spacing", listing),
+    "near_duplicates": ("Near-duplicates", listing),
+    "suspect_labels": (
+        "Likely wrong labels",
+        "{path}: labelled {label}, looks like {likely}".format_map,
+    ),
+}
+
+
+@click.command()
+@click.argument("data")
+@click.option("--embed", is_flag=True, help="Also find near-duplicates and likely wrong labels.")
+@flags.model
+@flags.backbone
+@flags.head
+@flags.options
+@click.option("--strict", is_flag=True, help="Exit with an error if anything is found.")
+@flags.device
+@flags.as_json
+def check(data: str, strict: bool, as_json: bool, **chosen: Any) -> None:
+    """Find what is wrong with a data set, before a long job does."""
+    result = flags.call(fewvit.check, data, **chosen)
+    count = f"{plural(result['images'], 'readable image')} in {plural(result['classes'], 'class')}."
+    report(as_json, result, f"{count} No problems found." if result["ok"] else count)
+    for key, (title, describe) in FINDINGS.items():
+        if not as_json and (found := result.get(key)):
+            say(f"{title}:")
+            for item in found.items() if isinstance(found, dict) else found:
+                say(f"  {describe(item)}")  # type: ignore[operator]
+    if strict and not result["ok"]:
+        raise FewvitError(f"{data} has problems (fatal under --strict).")
+
+
+COMMANDS = (demo, episode_train, episode_eval, recipes, check)

@@ -1,0 +1,133 @@
+"""`fewvit.check`: what is wrong with a data set, before a long job finds out."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fewvit.data.dataset import Data, read
+from fewvit.data.example import Example, path_of
+from fewvit.data.images import UnreadableError, content_hash, open_image
+from fewvit.data.pixels import in_threads
+from fewvit.errors import FewvitError
+from fewvit.files import PathLike
+from fewvit.progress import progress_bar
+from fewvit.runtime.embedding import Embedded, vectors_of
+from fewvit.runtime.embedding import embed as embed_images
+from fewvit.scoring import log_softmax, unit
+from fewvit_episodes.sampler import positions
+
+if TYPE_CHECKING:
+    from fewvit.head import Head
+    from fewvit.model import Model
+    from fewvit.pairing import Fitter
+
+SMALL_CLASS = 3  # A default episode takes three images of a class.
+IMBALANCE = 5
+NEAR_DUPLICATE = 0.98  # Cosine.
+DOUBT = 0.8  # How sure the other images must be of another label.
+
+
+def check(
+    data: Data,
+    *,
+    embed: bool = False,
+    model: Model | PathLike | None = None,
+    head: str | type[Head] | None = None,
+    device: str = "auto",
+    **options: Any,
+) -> dict[str, Any]:
+    """Read every image once. With `embed`, also look for near-duplicates and wrong labels."""
+    if not embed and (model is not None or head or options):
+        raise FewvitError("--model, --backbone, --head and -o apply only with --embed.")
+    examples, empty = read(data)
+    if embed:
+        from fewvit.index.build import prepare
+
+        prepared = prepare(examples, model, head, "auto", device, options)
+        results = list(embed_images(prepared.embedder, [example.image for example in examples]))
+    else:
+        results = list(_decode(examples))
+    for number, (example, result) in enumerate(zip(examples, results, strict=True)):
+        result.label, result.path = example.label, result.path or f"image {number}"
+    good = [result for result in results if not result.error]
+    sizes = Counter(result.label for result in good)
+    labels = sorted({example.label for example in examples})
+    copies = [
+        [good[i] for i in rows]
+        for rows in positions(r.hash for r in good).values()
+        if len(rows) > 1
+    ]
+    spellings = positions(re.sub(r"[\s_-]", "", label).casefold() for label in labels).values()
+    ranked = sizes.most_common()
+    problems = {
+        "unreadable": [{"path": r.path, "error": r.error} for r in results if r.error],
+        "empty_classes": empty + [label for label in labels if not sizes[label]],
+        "small_classes": {label: n for label, n in sorted(sizes.items()) if n < SMALL_CLASS},
+        "imbalance": dict([ranked[0], ranked[-1]])
+        if good and ranked[0][1] >= IMBALANCE * ranked[-1][1]
+        else {},
+        "duplicates_within": [
+            [r.path for r in same] for same in copies if len({r.label for r in same}) == 1
+        ],
+        "duplicates_across": [
+            [r.path for r in same] for same in copies if len({r.label for r in same}) > 1
+        ],
+        "similar_names": [[labels[i] for i in rows] for rows in spellings if len(rows) > 1],
+    }
+    if embed and good:
+        problems["near_duplicates"] = list(_near_duplicates(good))
+        problems["suspect_labels"] = list(_suspect_labels(good, prepared.fitter))
+    return {
+        "images": len(good),
+        "classes": len(sizes),
+        "ok": not any(problems.values()),
+        **problems,
+    }
+
+
+def _decode(examples: Sequence[Example]) -> Iterator[Embedded]:
+    def decode(example: Example) -> Embedded:
+        try:
+            open_image(example.image, at_least=32)
+            return Embedded(path_of(example.image), content_hash(example.image))
+        except UnreadableError as error:
+            return Embedded(path_of(example.image), error=str(error))
+
+    with progress_bar("Reading", len(examples), unit=" images") as bar:
+        for result in in_threads(decode, examples):
+            bar.update()
+            yield result
+
+
+def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:
+    """Pair each image with the most alike earlier one, if they are close but not the same file."""
+    distinct = list({image.hash: image for image in images}.values())
+    vectors = unit(vectors_of(distinct))
+    for start in range(0, len(vectors), 256):
+        cosines = np.tril(vectors[start : start + 256] @ vectors[: start + 256].T, start - 1)
+        for row in np.flatnonzero(cosines.max(1) >= NEAR_DUPLICATE):
+            yield [distinct[cosines[row].argmax()].path, distinct[start + row].path]
+
+
+def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str, Any]]:
+    from fewvit.index.calibration import fit_temperature
+    from fewvit.index.fitting import Support, cross_validate
+
+    names, classes = np.unique([image.label for image in images], return_inverse=True)
+    support = Support(vectors_of(images), classes, [image.hash for image in images])
+    outcomes = cross_validate(fitter, support, len(images), apart=False)
+    temperature = fit_temperature(list(outcomes.values()))
+    for row, outcome in sorted(outcomes.items()):
+        probabilities = np.exp(log_softmax(outcome.logits / temperature))
+        if outcome.rank and probabilities[0] >= DOUBT:
+            yield {
+                "path": images[row].path,
+                "label": images[row].label,
+                "likely": str(names[outcome.best]),
+                "probability": float(probabilities[0]),
+            }

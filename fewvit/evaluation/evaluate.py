@@ -1,0 +1,162 @@
+"""`fewvit.evaluate`: how far to trust an index or a model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from fewvit import metrics
+from fewvit.data.dataset import Data
+from fewvit.errors import listing, log, plural
+from fewvit.evaluation import report as html
+from fewvit.evaluation.subject import Subject, open_either
+from fewvit.evaluation.trial import Trial, run_trial
+from fewvit.files import PathLike, claim_file, write_whole
+
+if TYPE_CHECKING:
+    from fewvit.head import Head
+    from fewvit.index.index import Index
+    from fewvit.model import Model
+
+RELIABLE_AUROC = 0.9
+CONFUSED_PAIRS = 10
+
+
+def evaluate(
+    source: Index | Model | PathLike,
+    data: Data,
+    *,
+    unknown: Data | None = None,
+    report: PathLike | None = None,
+    head: str | type[Head] | None = None,
+    force: bool = False,
+    strict: bool = False,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Score labelled images, and optionally `unknown` strangers. `report` names an HTML page."""
+    page = None if report is None else claim_file(report, force, html.MARK.encode())
+    subject = Subject(open_either(source, head, device))
+    trial = run_trial(subject, data, unknown, strict)
+    predicted = [case.prediction.label for case in trial.cases]
+    extra = subject.metrics(predicted, [case.image.label for case in trial.cases])
+    figures = _accuracy(trial) | (_trust(trial) if subject.view else {})
+    figures |= {key: value for key, value in extra.items() if key not in figures}
+    figures["warnings"] = list(_warnings(subject, trial, figures))
+    for warning in figures["warnings"]:
+        log.warning(warning)
+    if page:
+        write_whole(page, html.render(subject, trial, figures).encode(errors="backslashreplace"))
+    return figures
+
+
+def _rate(outcomes: Iterable[bool | None]) -> float | None:
+    values = [outcome for outcome in outcomes if outcome is not None]
+    return sum(values) / len(values) if values else None
+
+
+def _accuracy(trial: Trial) -> dict[str, Any]:
+    cases = trial.cases
+    sizes = Counter(case.image.label for case in cases)
+    hits = Counter(case.image.label for case in cases if case.right)
+    recall = {label: hits[label] / sizes[label] for label in sorted(sizes)}
+    confused = Counter((c.image.label, c.prediction.label) for c in cases if not c.right)
+    return {
+        "images": len(cases),
+        "accuracy": hits.total() / len(cases),
+        "interval": metrics.wilson_interval(hits.total(), len(cases)),
+        "balanced_accuracy": sum(recall.values()) / len(recall),
+        "top5_accuracy": _rate(c.image.label in dict(c.prediction.top) for c in cases),
+        "calibration_error": metrics.calibration_error(
+            [case.prediction.confidence for case in cases], [case.right for case in cases]
+        ),
+        "recall": recall,
+        "confused": [
+            {"actual": actual, "predicted": predicted, "images": count}
+            for (actual, predicted), count in confused.most_common(CONFUSED_PAIRS)
+        ],
+        "missing_labels": {label: sizes[label] for label in trial.missing},
+        "unreadable": trial.unreadable,
+    }
+
+
+def _trust(trial: Trial) -> dict[str, Any]:
+    known = trial.known
+    judged = [case for case in known if case.prediction.unknown is not None]
+    lists = [(c.image.label, c.prediction.shortlist) for c in known if c.prediction.shortlist]
+    figures: dict[str, Any] = {
+        "known_kept": _rate(not case.prediction.unknown for case in judged),
+        "coverage": _rate(label in shortlist for label, shortlist in lists),
+        "shortlist_size": sum(len(shortlist) for _, shortlist in lists) / len(lists)
+        if lists
+        else None,
+    }
+    if trial.strangers:
+        scores = [[case.familiarity for case in side] for side in (known, trial.strangers)]
+        figures |= {
+            "unknown_images": len(trial.strangers),
+            "unknown_rejected": _rate(case.prediction.unknown for case in trial.strangers),
+            "auroc": metrics.auroc(*scores) if known else None,
+        }
+    return figures
+
+
+def _warnings(subject: Subject, trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
+    if missing := figures["missing_labels"]:
+        yield (
+            f"{plural(sum(missing.values()), 'test image')} count as wrong, because their labels "
+            f"are not in the {'index' if subject.view else 'model'}: {listing(list(missing), 50)}."
+        )
+    trained_labels, trained_hashes = map(set, subject.training())
+    if repeats := [c.image.path for c in trial.cases if c.image.hash[:16] in trained_hashes]:
+        yield _repeat_warning(repeats, "training")
+    if not subject.view:
+        return
+    hashes = subject.view.hashes()
+    for kind in ("enrolled", "calibration"):
+        if repeats := [c.image.path for c in trial.cases if c.image.hash in hashes[kind]]:
+            yield _repeat_warning(repeats, kind)
+    trained = {_leaf(label) for label in trained_labels} if trained_hashes else set()
+    if seen := sorted(
+        {c.image.label for c in trial.known if _same(c.image.label, trained_labels, trained)}
+    ):
+        yield f"The model was trained on {plural(len(seen), 'class')} of these, so they are not new: {listing(seen, 5)}."
+    enrolled = subject.view.classes().keys()
+    leaves = {_leaf(label) for label in enrolled}
+    if both := sorted(
+        {c.image.label for c in trial.strangers if c.image.label in leaves | enrolled}
+    ):
+        yield f"These --unknown classes are enrolled, so they are no strangers: {listing(both, 5)}."
+    calibration = subject.view.calibration()
+    if calibration.threshold is None:
+        yield 'The index is uncalibrated: it never says "unknown", and its confidence is a guess.'
+        return
+    auroc, rejected, kept = (
+        figures.get(key) for key in ("auroc", "unknown_rejected", "known_kept")
+    )
+    if auroc is not None and rejected is not None and (auroc < RELIABLE_AUROC or rejected < 0.5):
+        yield (
+            f'"Unknown" is unreliable on this data: {1 - rejected:.0%} of strangers pass as known '
+            f"(AUROC {auroc:.2f}). Train a model, enrol more photos, or lower --keep."
+        )
+    if kept is not None:
+        high = metrics.wilson_interval(round(kept * len(trial.known)), len(trial.known))[1]
+        if high < calibration.keep:
+            yield (
+                f'"Unknown" is unreliable on this data: it keeps {kept:.0%} of known images, not '
+                f"{calibration.keep:.0%}. Run `fewvit index calibrate` on photos like these."
+            )
+
+
+def _repeat_warning(paths: list[str | None], kind: str) -> str:
+    names = listing([path or "(in memory)" for path in paths], 3)
+    return f"{plural(len(paths), 'test image')} duplicate {kind} images, which flatters the figures: {names}."
+
+
+def _leaf(label: str) -> str:
+    return label.rpartition("/")[2]
+
+
+def _same(label: str, others: set[str], leaves: set[str]) -> bool:
+    """Match `Avocado` with `base/Avocado`, but not `Greek/01` with `Latin/01`."""
+    return bool(leaves) and (label in others or label in leaves or _leaf(label) in others)

@@ -1,0 +1,185 @@
+"""`fewvit.export`: one ONNX graph from pixels to probabilities, checked against fewvit."""
+
+from __future__ import annotations
+
+import copy
+import io
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from fewvit.data.pixels import PADDING, Preprocess
+from fewvit.errors import FewvitError
+from fewvit.evaluation.subject import Subject, open_either
+from fewvit.files import PathLike, claim, starts_with, write_together
+from fewvit.index.precision import Compiler
+from fewvit.index.view import View
+from fewvit.model import Model, blank_pixels, preprocess_of
+from fewvit.runtime.graph import trace
+from fewvit.runtime.session import open_session
+from fewvit.scoring import Memory, log_softmax
+from fewvit_episodes.sampler import positions
+
+if TYPE_CHECKING:
+    from fewvit.head import Head
+    from fewvit.index.index import Index
+
+MARK = "fewvit export"
+TOLERANCE = 1e-3
+MOST_BYTES = 2 * 10**9  # Protobuf's limit on one file.
+
+
+@dataclass
+class Parts:
+    graph: bytes
+    preprocess: Preprocess
+    precision: str
+    expected: Callable[[np.ndarray], np.ndarray]  # What fewvit gives for the last output.
+    scorer: nn.Module | None = None
+    labels: Sequence[str] = ()
+    memory: Memory | None = None
+
+
+def export(
+    source: Index | Model | PathLike,
+    out: PathLike,
+    *,
+    head: str | type[Head] | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Write model.onnx and config.json, and an index's memory.npz. Return the configuration."""
+    import onnx
+
+    folder = claim(out, force, lambda path: starts_with(path / "config.json", MARK.encode()))
+    subject = Subject(open_either(source, head, "cpu"))
+    parts = _of_index(subject.view) if subject.view else _of_model(subject.model)
+    samples = _samples(parts.preprocess)
+    graph = parts.graph
+    if parts.scorer:
+        embedding = open_session(graph).run(None, {"pixels": samples[0]})[0]
+        scoring = trace(parts.scorer, torch.from_numpy(embedding), "embedding_in", "probabilities")
+        first, second = onnx.load_from_string(graph), onnx.load_from_string(scoring)
+        second = onnx.compose.add_prefix(
+            second, "scoring/", rename_inputs=False, rename_outputs=False
+        )
+        first.ir_version = second.ir_version = max(first.ir_version, second.ir_version)
+        links, outputs = [("embedding", "embedding_in")], ["embedding", "probabilities"]
+        graph = onnx.compose.merge_models(first, second, links, outputs=outputs).SerializeToString()
+    config = {
+        "kind": MARK,
+        "format": 1,
+        "height": parts.preprocess.size.height,
+        "width": parts.preprocess.size.width,
+        "fit": parts.preprocess.fit,
+        "padding": PADDING,
+        "precision": parts.precision,
+        "largest_difference": _verify(graph, parts, samples),
+        "labels": list(parts.labels),
+    }
+    _write(folder, config, graph, parts.memory)
+    return config
+
+
+class Scorer(nn.Module):
+    """A memory as a graph. A table of each class's references stands in for scatter."""
+
+    def __init__(self, memory: Memory, temperature: float) -> None:
+        super().__init__()
+        arrays = {k: torch.tensor(v) for k, v in vars(memory).items() if isinstance(v, np.ndarray)}
+        self.memory, self.temperature = replace(memory, **arrays | {"classes": None}), temperature
+        owners = (
+            range(len(memory.references)) if memory.classes is None else memory.classes.tolist()
+        )
+        rows = [torch.tensor(row) for _, row in sorted(positions(owners).items())]
+        self.table = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
+
+    def forward(self, embedding: Tensor) -> Tensor:
+        scores = self.memory.logits(embedding)[:, self.table.clamp(min=0)]
+        scores = scores.masked_fill(self.table < 0, -1e30)
+        peak = scores.amax(-1)
+        logits = peak + (scores - peak[..., None]).exp().sum(-1).log()
+        return (logits / self.temperature).softmax(-1)[:, None]
+
+
+class Decoder(nn.Module):
+    def __init__(self, head: Head) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, embedding: Tensor) -> Tensor:
+        reading = self.head.decode(embedding)
+        assert reading is not None
+        return reading.logits.softmax(-1)
+
+
+def _of_index(view: View) -> Parts:
+    graph, embedder = view.graph(), view.embedder(1)
+    if not graph:
+        raise FewvitError("This index's model does not export to ONNX: see `fewvit index info`.")
+    gallery, temperature = view.whole_gallery(), view.calibration().temperature
+    if len(graph) + gallery.memory.references.nbytes > MOST_BYTES:
+        raise FewvitError("This index is too large for one ONNX file. Deploy the index itself.")
+
+    def expected(pixels: np.ndarray) -> np.ndarray:
+        return np.exp(log_softmax(gallery.match(embedder.run(pixels)[0]).logits / temperature))
+
+    scorer, precision = Scorer(gallery.memory, temperature), view.get("embedder")["precision"]
+    return Parts(
+        graph, embedder.preprocess, precision, expected, scorer, gallery.labels, gallery.memory
+    )
+
+
+@torch.no_grad()
+def _of_model(model: Model) -> Parts:
+    model = copy.deepcopy(model).cpu()
+    reading = model.head.decode(model(blank_pixels(model)))
+    decoder = Decoder(model.head) if reading else None
+
+    @torch.no_grad()
+    def expected(pixels: np.ndarray) -> np.ndarray:
+        embedding = model(torch.from_numpy(pixels))
+        return (decoder(embedding) if decoder else embedding).numpy()
+
+    graph = Compiler(model).graph("fp32")
+    return Parts(
+        graph, preprocess_of(model), "fp32", expected, decoder, reading.symbols if reading else ()
+    )
+
+
+def _samples(preprocess: Preprocess) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    blots = (Image.fromarray(rng.integers(256, size=(n, n, 3), dtype=np.uint8)) for n in (3, 8, 20))
+    return [preprocess.pixels(blot)[None] for blot in blots]
+
+
+def _verify(graph: bytes, parts: Parts, samples: list[np.ndarray]) -> float:
+    session, worst = open_session(graph), 0.0
+    for pixels in samples:
+        exported, expected = session.run(None, {"pixels": pixels})[-1], parts.expected(pixels)
+        difference = float(np.abs(exported - expected).max() / max(1, np.abs(expected).max()))
+        if not difference <= TOLERANCE:
+            raise FewvitError(
+                f"The export differs from fewvit by {difference:.2g}, so none was written."
+            )
+        worst = max(worst, difference)
+    return worst
+
+
+def _write(folder: Path, config: dict[str, Any], graph: bytes, memory: Memory | None) -> None:
+    files = {"model.onnx": graph}
+    if memory:
+        stream = io.BytesIO()
+        np.savez(stream, **{key: value for key, value in vars(memory).items() if value is not None})
+        files["memory.npz"] = stream.getvalue()
+    write_together(
+        folder, {"config.json": json.dumps(config, indent=1, ensure_ascii=False).encode()} | files
+    )
+    if not memory:
+        (folder / "memory.npz").unlink(missing_ok=True)

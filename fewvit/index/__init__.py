@@ -1,0 +1,1 @@
+"""The prototype index. Only this package knows SQLite and FAISS."""

@@ -1,0 +1,141 @@
+"""From held-out images to a temperature, an "unknown" threshold and a shortlist cutoff."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from fewvit.index.gallery import Match
+from fewvit.metrics import auroc
+from fewvit.scoring import log_softmax, unit
+
+DEFAULT_KEEP = 0.95
+DEFAULT_COVERAGE = 0.9
+FEWEST_IMAGES = 3
+MOST_IMAGES = 2000
+KEPT_LOGITS = 256
+RIVALS = 5
+
+
+@dataclass(frozen=True)
+class Calibration:
+    kind: Literal["none", "enrolled", "separate"] = "none"
+    images: int = 0
+    temperature: float = 1.0
+    score: str = "contrast"
+    keep: float = DEFAULT_KEEP
+    threshold: float | None = None
+    coverage: float | None = None
+    cutoff: float | None = None  # The lowest probability that makes the shortlist.
+    unknown_rejected: float | None = None  # Of the strangers given to `index calibrate`.
+
+
+class Outcome(NamedTuple):
+    """What calibration keeps of one held-out image."""
+
+    logits: np.ndarray  # The highest, in order.
+    rank: int  # Where the true class stands in them; past their end if it is not there.
+    best: int  # The id of the class that won.
+    familiarity: dict[str, float]
+
+
+def familiarity(match: Match, vector: np.ndarray, enrolled: np.ndarray) -> dict[str, float]:
+    """Score how known an image looks, in three ways. `enrolled` are its best class's embeddings.
+
+    A stranger that resembles a whole family of classes is as close to the runners-up as to the
+    winner. `contrast` takes off half of that shared likeness, and so stays an absolute score.
+    """
+    best, *rivals = (match.logits[match.best(1 + RIVALS)] / match.scale).tolist()
+    return {
+        "contrast": best - (sum(rivals) / len(rivals) / 2 if rivals else 0),
+        "similarity": best,
+        "image": float((unit(enrolled) @ unit(vector)).max()),
+    }
+
+
+def outcome(match: Match, truth: int | None, vector: np.ndarray, enrolled: np.ndarray) -> Outcome:
+    order = match.best(KEPT_LOGITS)
+    rank = next(iter(np.flatnonzero(match.ids[order] == truth)), len(order))
+    return Outcome(
+        match.logits[order],
+        int(rank),
+        int(match.ids[order[0]]),
+        familiarity(match, vector, enrolled),
+    )
+
+
+def calibrate(
+    known: Sequence[Outcome],
+    classes: int,
+    strangers: Sequence[Outcome] = (),
+    keep: float = DEFAULT_KEEP,
+    coverage: float | None = None,
+) -> Calibration:
+    """Calibrate. A `coverage` says that the images are separate from the enrolled ones."""
+    if len(known) < FEWEST_IMAGES:
+        return Calibration()
+    temperature = fit_temperature(known)
+    # With one or two classes, a head's scores may say nothing but which is closer.
+    score = "contrast" if classes > 2 else "image"
+    if strangers:
+        areas = {
+            name: auroc(_scores(known, name), _scores(strangers, name))
+            for name in known[0].familiarity
+        }
+        areas[score] += 0.25 / min(len(known), len(strangers)) ** 0.5  # A rival must win clearly.
+        score = max(areas, key=areas.__getitem__)
+    threshold = _threshold(_scores(known, score), keep)
+    cutoff = None
+    if coverage is not None:
+        truths = [np.append(np.exp(log_softmax(o.logits / temperature)), 0)[o.rank] for o in known]
+        cutoff = _conformal(np.array(truths), coverage) or 0.0
+    rejected = float((_scores(strangers, score) < threshold).mean()) if strangers else None
+    kind: Literal["enrolled", "separate"] = "enrolled" if coverage is None else "separate"
+    return Calibration(
+        kind, len(known), temperature, score, keep, threshold, coverage, cutoff, rejected
+    )
+
+
+def fit_temperature(outcomes: Sequence[Outcome]) -> float:
+    """Minimise the log loss, as if one answer more had been wrong (Platt's correction).
+
+    Without that, a few right answers in a row would drive every confidence to 1.
+    """
+    width = max((len(o.logits) for o in outcomes), default=0)
+    if width < 2:
+        return 1.0
+    logits = np.array(
+        [np.pad(o.logits, (0, width - len(o.logits)), "edge") for o in outcomes], float
+    )
+    logits -= logits[:, :1]
+    ranks = np.minimum([o.rank for o in outcomes], width - 1)
+    rows, doubt = np.arange(len(logits)), 1 / (len(logits) + 2)
+    wanted = ((1 - doubt) * logits[rows, ranks] + doubt * logits[rows, (ranks == 0) * 1]).mean()
+    middle = np.log(max(-logits[:, 1].mean(), 1e-9))
+    low, high = middle - 8, middle + 8
+    for _ in range(24):  # The loss is convex, so bisect for where its slope is zero.
+        middle = (low + high) / 2
+        expected = (np.exp(log_softmax(logits / np.exp(middle))) * logits).sum(1).mean()
+        low, high = (middle, high) if expected > wanted else (low, middle)
+    return float(np.exp(middle))
+
+
+def _scores(outcomes: Sequence[Outcome], name: str) -> np.ndarray:
+    return np.array([o.familiarity[name] for o in outcomes])
+
+
+def _conformal(values: np.ndarray, share: float) -> float | None:
+    """Return a bound that a new value reaches with probability `share`, if there are enough."""
+    rank = int((1 - share) * (len(values) + 1) + 1e-9)
+    return float(np.sort(values)[min(rank, len(values)) - 1]) if rank else None
+
+
+def _threshold(scores: np.ndarray, keep: float) -> float:
+    if (bound := _conformal(scores, keep)) is not None:
+        return bound
+    from scipy.special import stdtrit
+
+    # Too few images to see the tail, so take it from Student's prediction interval.
+    reach = stdtrit(len(scores) - 1, keep) * scores.std(ddof=1) * (1 + 1 / len(scores)) ** 0.5
+    return float(min(scores.min(), scores.mean() - reach))

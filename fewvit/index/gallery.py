@@ -1,0 +1,82 @@
+"""A memory with its classes' names, ready to score queries."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from fewvit.index.store import Store, from_blobs
+from fewvit.scoring import Memory, project, unit
+
+ROWS = "SELECT class, label, vector, bias FROM refs JOIN classes ON classes.id = class"
+SCORES_AT_ONCE = 2**25
+
+
+@dataclass(frozen=True)
+class Match:
+    """One query's logits for some classes."""
+
+    ids: np.ndarray
+    labels: Sequence[str]
+    logits: np.ndarray
+    scale: float
+
+    def best(self, count: int) -> np.ndarray:
+        """Return the positions of the highest logits, highest first."""
+        chosen = np.arange(len(self.logits))
+        if len(chosen) > 4 * count:
+            chosen = np.flatnonzero(self.logits >= np.partition(self.logits, -count)[-count])
+        return chosen[np.argsort(-self.logits[chosen], kind="stable")[:count]]
+
+
+class Gallery:
+    def __init__(self, memory: Memory, ids: np.ndarray, labels: Sequence[str] = ()) -> None:
+        self.memory, self.ids, self.labels = memory, ids, labels
+        # Every metric is a dot product once the references' norms are dealt with, here and once.
+        references, bias = searchable(memory, memory.references), memory.bias
+        if memory.metric == "euclidean":
+            bias = (0 if bias is None else bias) - memory.scale * np.einsum(
+                "ij,ij->i", references, references
+            )
+        self._dot = Memory(references, memory.classes, "dot", memory.scale, bias)
+
+    @classmethod
+    def from_rows(cls, template: Memory, rows: Iterable[tuple[Any, ...]]) -> Self:
+        """Make a gallery from rows of `ROWS`, and the rest of a memory."""
+        owners, labels, blobs, biases = zip(*rows, strict=True)
+        names = dict(zip(owners, labels, strict=True))
+        position = {owner: i for i, owner in enumerate(names)}
+        memory = replace(
+            template,
+            references=from_blobs(blobs, template.references.shape[1]),
+            classes=np.array([position[o] for o in owners]) if len(owners) > len(names) else None,
+            bias=None if biases[0] is None else np.array(biases, np.float32),
+        )
+        return cls(memory, np.array(list(names)), list(names.values()))
+
+    @classmethod
+    def whole(cls, store: Store, template: Memory) -> Self:
+        return cls.from_rows(template, store.run(f"{ROWS} ORDER BY refs.id"))
+
+    def match(self, vector: np.ndarray) -> Match:
+        return next(self.matches(vector[None]))
+
+    def matches(self, vectors: np.ndarray) -> Iterator[Match]:
+        memory = self.memory
+        step = max(1, SCORES_AT_ONCE // len(memory.references))
+        for start in range(0, len(vectors), step):
+            queries = searchable(memory, project(memory, vectors[start : start + step]))
+            if memory.metric == "euclidean":
+                logits = (
+                    self._dot.logits(2 * queries)
+                    - memory.scale * np.square(queries).sum(1)[:, None]
+                )
+            else:
+                logits = self._dot.logits(queries)
+            yield from (Match(self.ids, self.labels, row, memory.scale) for row in logits)
+
+
+def searchable(memory: Memory, projected: np.ndarray) -> np.ndarray:
+    """Return vectors whose Euclidean neighbours are the memory's own."""
+    return unit(projected) if memory.metric == "cosine" else projected

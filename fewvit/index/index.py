@@ -1,0 +1,168 @@
+"""`fewvit.Index`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fewvit import ranks as processes
+from fewvit import registry
+from fewvit.answers import Prediction, predict_one, require_top
+from fewvit.data.dataset import Data, first_of_each, load_examples, load_strangers
+from fewvit.data.example import Example, ImageLike, clean_label
+from fewvit.data.folders import gather
+from fewvit.devices import choose_device
+from fewvit.errors import FewvitError, log
+from fewvit.files import PathLike, claim_file
+from fewvit.index import edits, records
+from fewvit.index.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP
+from fewvit.index.store import MARK, reading, writing
+from fewvit.index.view import View
+from fewvit.runtime.embedding import embed, embed_examples
+
+if TYPE_CHECKING:
+    from fewvit.head import Head
+    from fewvit.model import Model
+
+
+class Index:
+    """Enrolled classes in one file. Threads and processes may share it, and see each other's edits.
+
+    `head` supplies the class of a head that is not installed, which only edits need.
+    """
+
+    def __init__(
+        self, path: PathLike, *, head: str | type[Head] | None = None, device: str = "auto"
+    ) -> None:
+        if head is not None:
+            registry.find(head)
+        if device not in ("auto", "cpu"):
+            choose_device(device)
+        self.path = Path(path)
+        self._view = View(self.path.absolute() if self.path.is_file() else self.path, device)
+
+    @classmethod
+    def build(
+        cls,
+        data: Data,
+        out: PathLike,
+        *,
+        model: Model | PathLike | None = None,
+        head: str | type[Head] | None = None,
+        shots: int | None = None,
+        precision: str = "auto",
+        thumbnails: bool = True,
+        force: bool = False,
+        strict: bool = False,
+        device: str = "auto",
+        **options: Any,
+    ) -> Index:
+        """Enrol every class of `data`, or the first `shots` images of each. Nothing trains.
+
+        `options` are backbone settings (`backbone`, `size`, ...) and the head's own options.
+        """
+        path = claim_file(out, force, MARK)
+        if shots is not None and shots < 1:
+            raise FewvitError(f"--shots must be at least 1, not {shots}.")
+        examples = load_examples(data, strict)
+        examples = first_of_each(examples, shots) if shots else examples
+        from fewvit.index.build import build, prepare
+
+        ranks = processes.join(choose_device(device))
+        prepared = prepare(examples, model, head, precision, device, options, ranks)
+        build(path, examples, prepared, thumbnails, strict, ranks)
+        index = cls(path, device=device)
+        if index._view.calibration().kind == "none":
+            log.warning(UNCALIBRATED)
+        return index
+
+    def predict(self, image: ImageLike, *, top: int = 5) -> Prediction:
+        """Name one image: a path, a PIL image or an array."""
+        return predict_one(self.predict_many, image, top)
+
+    def predict_many(
+        self, images: ImageLike | Iterable[ImageLike], *, top: int = 5
+    ) -> Iterator[Prediction]:
+        """Yield an answer for each image or folder's image. An unreadable one has an `error`."""
+        require_top(top)
+        images = gather(images)
+        for result in embed(self._view.embedder(len(images)), images, keep=False):
+            yield self._view.judge(result, top)[0]
+
+    def add(
+        self, label: str, images: ImageLike | Iterable[ImageLike], *, strict: bool = False
+    ) -> int:
+        """Enrol images in a new or an existing class. Return how many it did not have yet."""
+        label = clean_label(str(label))
+        if not (examples := [Example(image, label) for image in gather(images)]):
+            raise FewvitError(f"There are no images to add to {label!r}.")
+        return edits.add(
+            self._view, embed_examples(self._view.embedder(len(examples)), examples, strict)
+        )
+
+    def remove(self, label: str) -> None:
+        edits.remove(self._view, clean_label(str(label)))
+
+    def rename(self, old: str, new: str) -> None:
+        old, new = clean_label(str(old)), clean_label(str(new))
+        with writing(self._view.path) as store:
+            owner = records.require_class(store, old)
+            if records.class_id(store, new) not in (None, owner):
+                raise FewvitError(
+                    f"The index already has a class {new!r}. Choose another name, or remove it."
+                )
+            store.run("UPDATE classes SET label = ? WHERE id = ?", new, owner)
+
+    def refit(self) -> None:
+        """Fit the memory and the calibration afresh. Only a large index ever needs it."""
+        edits.refit(self._view)
+
+    def calibrate(
+        self,
+        data: Data,
+        *,
+        unknown: Data | None = None,
+        keep: float = DEFAULT_KEEP,
+        coverage: float = DEFAULT_COVERAGE,
+        strict: bool = False,
+    ) -> dict[str, Any]:
+        """Calibrate on photos that are not enrolled, and start giving shortlists.
+
+        `keep` is the share of known images not to call unknown, and `coverage` the share of
+        shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
+        """
+        for name, share in (("keep", keep), ("coverage", coverage)):
+            if not 0 < share < 1:
+                raise FewvitError(f"--{name} must be above 0 and below 1, not {share}.")
+        parts = load_examples(data, strict), load_strangers(unknown, strict)
+        embedder = self._view.embedder(sum(map(len, parts)))
+        known, strangers = (embed_examples(embedder, part, strict) for part in parts)
+        edits.calibrate(self._view, known, strangers, {"keep": keep, "coverage": coverage}, strict)
+        return self._view.get("calibration")
+
+    def info(self) -> dict[str, Any]:
+        with reading(self._view.path) as store:
+            classes, embedder, search = (
+                records.class_sizes(store),
+                store.get("embedder"),
+                store.get("search"),
+            )
+            return {
+                "classes": classes,
+                "images": sum(classes.values()),
+                "head": store.get("head")["spec"]["name"],
+                "backbone": embedder["backbone"],
+                "precision": embedder["precision"],
+                "precision_reason": embedder["reason"],
+                "approximate": search["approximate"],
+                "edits_since_refit": search["edits"],
+                "calibration": store.get("calibration"),
+                "format": store.one("PRAGMA user_version"),
+            }
+
+
+UNCALIBRATED = (
+    'Too few classes have a second image to calibrate on, so this index never says "unknown" and '
+    "its confidence is a guess. Add photos, or run `fewvit index calibrate`."
+)

@@ -1,0 +1,56 @@
+"""Queries against the stored memory: exactly, or through compressed candidates."""
+
+import numpy as np
+
+from fewvit.index import records
+from fewvit.index.gallery import ROWS, Gallery, Match, searchable
+from fewvit.index.search import Compressed, nearest
+from fewvit.index.store import Store, from_blobs
+from fewvit.scoring import project
+
+CANDIDATES = 100
+
+
+class Matcher:
+    """What one revision of an index keeps in memory."""
+
+    def __init__(self, store: Store, previous: "Matcher | None" = None) -> None:
+        self.template = records.read_template(store)
+        self.search = store.get("search")
+        self._gallery = self._compressed = None
+        if not self.search["approximate"]:
+            self._gallery = Gallery.whole(store, self.template)
+            return
+        if previous and previous._compressed and previous.search["fit"] == self.search["fit"]:
+            self._compressed = previous._compressed
+        else:
+            self._compressed = Compressed.from_bytes(store.blob("codes"))
+        # References added since the codes were made are searched exactly.
+        late = store.run(
+            "SELECT id, vector FROM refs WHERE id >= ?", len(self._compressed)
+        ).fetchall()
+        self._late_ids = np.array([row[0] for row in late], dtype=int)
+        vectors = from_blobs((row[1] for row in late), self.template.references.shape[1])
+        self._late = searchable(self.template, vectors)
+
+    def match(self, store: Store, vector: np.ndarray, classes: int = 1) -> Match:
+        """Score at least `classes` classes, if there are so many."""
+        if self._gallery:
+            return self._gallery.match(vector)
+        assert self._compressed
+        query = searchable(self.template, project(self.template, vector))
+        late = self._late_ids[nearest(query, self._late, CANDIDATES)] if len(self._late) else []
+        count = max(CANDIDATES, classes)
+        while True:
+            # A removed reference keeps its code but has no row, so it drops out here.
+            rows = store.run(
+                f"{ROWS} WHERE class IN (SELECT class FROM refs WHERE id IN (SELECT value FROM json_each(?)))",
+                records.as_list([*self._compressed.search(query, count), *late]),
+            ).fetchall()
+            enough = (
+                len(rows) - len(late) >= CANDIDATES // 2
+                and len({row[0] for row in rows}) >= classes
+            )
+            if enough or count >= len(self._compressed):
+                return Gallery.from_rows(self.template, rows).match(vector)
+            count *= 4
