@@ -38,7 +38,8 @@ def choose_device(name: str = "auto") -> torch.device:
     index = int(number or os.environ.get("LOCAL_RANK", 0))
     if index >= present[kind]:
         raise FewvitError(
-            f"There is no GPU {name!r}: torch sees {present[kind]} {kind} devices. Use --device cpu."
+            f"There is no GPU {name!r}: torch sees {present[kind]} {kind} devices. "
+            "Use --device cpu."
         )
     return torch.device(kind, index)
 

@@ -25,7 +25,8 @@ def scratch_beside(path: Path) -> Iterator[Path]:
                 scratch.unlink()
     except OSError as error:
         raise FewvitError(
-            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another place."
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose "
+            "another place."
         ) from None
 
 

@@ -142,15 +142,17 @@ def embedder_of(model: Model, keyed: bool = True) -> Embedder:
     return Embedder(run, preprocess_of(model), key, batch_size(model))
 
 
+@torch.no_grad()
 def fingerprint(model: Model) -> str:
-    """Hash all that decides an embedding. Heads that keep the default `embed` share one."""
+    """Hash all that decides an embedding. Heads that embed as the class token share one."""
     settings = model.settings.to_json()
     parts = [
         [settings[name] for name in BACKBONE_SETTINGS],
         model.backbone.architecture,
         hash_tensors(model.backbone.state_dict()),
     ]
-    if type(model.head).embed is not Head.embed:
+    tokens = model.backbone(blank_pixels(model))
+    if model.head.embed(tokens) is not tokens.cls:
         owners = [kind for kind in type(model.head).__mro__ if issubclass(kind, Head)]
         try:
             code = [inspect.getsource(inspect.getmodule(kind) or kind) for kind in owners]
@@ -165,7 +167,8 @@ def require_reader(model: Model) -> Reading:
     """Return what the head reads in a blank image, which shows its positions and symbols."""
     if (reading := model.head.decode(model(blank_pixels(model)))) is None:
         raise FewvitError(
-            f"A {model.spec.name} model has no classes of its own: it compares photos with enrolled "
+            f"A {model.spec.name} model has no classes of its own: it compares photos "
+            "with enrolled "
             "ones. Run `fewvit index build DATA --model MODEL --out INDEX`, and use the index."
         )
     return reading

@@ -50,7 +50,8 @@ class Plugin:
         options = declared(self.load().__init__)
         if clashes := sorted(SETTING_NAMES & options.keys()):
             raise FewvitError(
-                f"The head {self.name!r} must rename its option {clashes[0]!r}: a setting has that name."
+                f"The head {self.name!r} must rename its option {clashes[0]!r}: a setting "
+                "has that name."
             )
         return options
 

@@ -67,7 +67,10 @@ def new(name: str, out: str, force: bool, as_json: bool) -> None:
     from fewvit.authoring.scaffold import write_package
 
     module = write_package(name, out, force)
-    text = f"Wrote {module}. Next: pip install -e {module.absolute().parent} && fewvit heads check {name}"
+    text = (
+        f"Wrote {module}. Next: pip install -e {module.absolute().parent} && fewvit "
+        f"heads check {name}"
+    )
     report(as_json, {"name": name, "module": str(module)}, text)
 
 

@@ -175,7 +175,10 @@ def _holds(images: int, classes: int) -> str:
 def _calibration(state: dict[str, Any]) -> str:
     if state["kind"] == "none":
         return "none: too few classes have a second image"
-    text = f"on {plural(state['images'], state['kind'] + ' image')}, to keep {state['keep']:.0%} of known images"
+    text = (
+        f"on {plural(state['images'], state['kind'] + ' image')}, to keep {state['keep']:.0%} "
+        "of known images"
+    )
     if state["kind"] == "enrolled":
         return f"{text} (enrolled photos flatter: see `index calibrate`)"
     text += f" and cover {state['coverage']:.0%}"

@@ -26,7 +26,8 @@ def demo(out: str, force: bool, device: str, as_json: bool) -> None:
     say(result["verdict"])
     say(f"{result['example']['path']}: {result['example']['label']}")
     say(
-        f"Accuracy on {result['images']} images of digits that it never trained on: {result['accuracy']:.1%}"
+        f"Accuracy on {result['images']} images of digits that it never trained on: "
+        f"{result['accuracy']:.1%}"
     )
     say(f"Next: fewvit predict {result['index']} {result['example']['path']}")
 

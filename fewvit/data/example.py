@@ -38,7 +38,8 @@ def clean_label(label: str) -> str:
         raise FewvitError("A label is empty. Give every class a name.")
     if len(text) > MAX_LABEL_LENGTH:
         raise FewvitError(
-            f"The label {text[:30]!r}... is longer than the limit of {MAX_LABEL_LENGTH:,} characters."
+            f"The label {text[:30]!r}... is longer than the limit of "
+            f"{MAX_LABEL_LENGTH:,} characters."
         )
     try:
         text.encode()

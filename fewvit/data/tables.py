@@ -98,7 +98,8 @@ def _csv_body(
             cells, where = [cell.strip() for cell in raw], f"line {skipped + reader.line_num}"
             if any(cells[width:]):
                 raise ValueError(
-                    f"{where} has more cells than the header. Quote a value that holds {delimiter!r}."
+                    f"{where} has more cells than the header. Quote a value that holds "
+                    f"{delimiter!r}."
                 )
             if any(cells) and cells != header:
                 row = Row(

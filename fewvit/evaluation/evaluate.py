@@ -120,7 +120,10 @@ def _warnings(subject: Subject, trial: Trial, figures: dict[str, Any]) -> Iterat
     if seen := sorted(
         {c.image.label for c in trial.known if _same(c.image.label, trained_labels, trained)}
     ):
-        yield f"The model was trained on {plural(len(seen), 'class')} of these, so they are not new: {listing(seen, 5)}."
+        yield (
+            f"The model was trained on {plural(len(seen), 'class')} of these, so they are not "
+            f"new: {listing(seen, 5)}."
+        )
     enrolled = subject.view.classes().keys()
     leaves = {_leaf(label) for label in enrolled}
     if both := sorted(
@@ -150,7 +153,10 @@ def _warnings(subject: Subject, trial: Trial, figures: dict[str, Any]) -> Iterat
 
 def _repeat_warning(paths: list[str | None], kind: str) -> str:
     names = listing([path or "(in memory)" for path in paths], 3)
-    return f"{plural(len(paths), 'test image')} duplicate {kind} images, which flatters the figures: {names}."
+    return (
+        f"{plural(len(paths), 'test image')} duplicate {kind} images, which flatters the "
+        f"figures: {names}."
+    )
 
 
 def _leaf(label: str) -> str:

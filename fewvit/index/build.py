@@ -79,7 +79,8 @@ def write_index(
         _, repeated = records.insert_images(store, images, thumbnails)
         if repeated:
             log.warning(
-                f"Leaving out {plural(repeated, 'exact duplicate')} of another image in the same class."
+                f"Leaving out {plural(repeated, 'exact duplicate')} of another image in "
+                "the same class."
             )
         manifest, weights = pack(model, whole=False)
         head, head_weights = prepared.fitter.pack()

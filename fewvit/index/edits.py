@@ -22,7 +22,10 @@ def add(view: View, images: list[Embedded]) -> int:
         view.require_same_build(store)
         added, _ = records.insert_images(store, images, store.get("embedder")["thumbnails"])
         owner = records.require_class(store, images[0].label)
-        rivals = "SELECT label FROM images JOIN classes ON classes.id = class WHERE hash = ? AND class != ?"
+        rivals = (
+            "SELECT label FROM images JOIN classes ON classes.id = class WHERE hash = ? "
+            "AND class != ?"
+        )
         for image in images:
             if other := store.one(rivals, image.hash, owner):
                 log.warning(f"{image.path or 'An image'} is also enrolled as {other!r}.")
@@ -60,7 +63,8 @@ def calibrate(
         }
         if absent := sorted(label for label, owner in owners.items() if owner is None):
             complain(
-                f"Leaving out classes that are not enrolled: {listing(absent)}. Strangers go in --unknown.",
+                f"Leaving out classes that are not enrolled: {listing(absent)}. Strangers "
+                "go in --unknown.",
                 strict,
             )
         enrolled = {
@@ -74,12 +78,14 @@ def calibrate(
         usable = {i.hash: i for i in known if owners[i.label] and i.hash not in enrolled}
         if len(usable) < FEWEST_IMAGES:
             raise FewvitError(
-                f"Calibration needs at least {FEWEST_IMAGES} images of enrolled classes that are not "
+                f"Calibration needs at least {FEWEST_IMAGES} images of enrolled "
+                "classes that are not "
                 f"themselves enrolled, and found {len(usable)}."
             )
         if len(usable) + 1 < (needed := round(1 / (1 - max(request.values())))):
             log.warning(
-                f"{plural(len(usable), 'image')} cannot vouch for these rates, so the shortlists may "
+                f"{plural(len(usable), 'image')} cannot vouch for these rates, so the "
+                "shortlists may "
                 f"be long and the threshold rough. Give at least {needed - 1}."
             )
         if both := sorted({i.label for i in strangers if records.class_id(store, i.label)}):

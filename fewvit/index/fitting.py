@@ -79,7 +79,8 @@ def update_class(store: Store, owner: int) -> None:
 def calibrate_on_probes(store: Store) -> bool:
     """Calibrate on the images that `index calibrate` kept. Say whether there were enough."""
     rows = store.run(
-        "SELECT class, embedding FROM probes WHERE hash NOT IN (SELECT hash FROM images) ORDER BY hash"
+        "SELECT class, embedding FROM probes WHERE hash NOT IN (SELECT hash FROM "
+        "images) ORDER BY hash"
     ).fetchall()
     if sum(owner is not None for owner, _ in rows) < calibration.FEWEST_IMAGES:
         return False

@@ -44,7 +44,8 @@ class Matcher:
         while True:
             # A removed reference keeps its code but has no row, so it drops out here.
             rows = store.run(
-                f"{ROWS} WHERE class IN (SELECT class FROM refs WHERE id IN (SELECT value FROM json_each(?)))",
+                f"{ROWS} WHERE class IN (SELECT class FROM refs WHERE id IN (SELECT value FROM "
+                "json_each(?)))",
                 records.as_list([*self._compressed.search(query, count), *late]),
             ).fetchall()
             enough = (

@@ -39,7 +39,8 @@ def insert_images(store: Store, images: Iterable[Embedded], thumbnails: bool) ->
             (image.path or f"sha256:{image.hash[:16]}").encode(errors="backslashreplace").decode()
         )
         new = store.run(
-            "INSERT OR IGNORE INTO images (class, hash, path, embedding, thumbnail) VALUES (?, ?, ?, ?, ?)",
+            "INSERT OR IGNORE INTO images (class, hash, path, embedding, thumbnail) VALUES "
+            "(?, ?, ?, ?, ?)",
             *(
                 owner,
                 image.hash,
@@ -88,5 +89,8 @@ def as_list(numbers: Iterable[int]) -> str:
 
 
 def class_sizes(store: Store) -> dict[str, int]:
-    query = "SELECT label, (SELECT count(*) FROM images WHERE class = classes.id) FROM classes ORDER BY label"
+    query = (
+        "SELECT label, (SELECT count(*) FROM images WHERE class = classes.id) FROM classes "
+        "ORDER BY label"
+    )
     return dict(store.run(query))

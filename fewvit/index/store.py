@@ -178,7 +178,9 @@ def _explaining(path: Path) -> Iterator[None]:
         remedies = {
             sqlite3.SQLITE_FULL: "is unchanged, because the disk is full. Free some space",
             sqlite3.SQLITE_IOERR: "is unchanged, because the disk failed or is full. Check it",
-            sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or edit a copy",
+            sqlite3.SQLITE_READONLY: (
+                "is read-only. Make it and its folder writable, or edit a copy"
+            ),
             sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check its permissions and its folder's",
             sqlite3.SQLITE_BUSY: "is locked by another process. Try again when that ends",
             sqlite3.SQLITE_NOTADB: "is not a fewvit index. Make one with `fewvit index build`",

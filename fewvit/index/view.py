@@ -147,7 +147,10 @@ class View:
     def neighbours(self, vector: np.ndarray, count: int) -> list[Neighbour]:
         with self._current() as (store, matcher):
             ids, _, vectors = self._enrolled(store, matcher.match(store, vector), len(vector))
-            query = "SELECT path, label, thumbnail FROM images JOIN classes ON classes.id = class WHERE images.id = ?"
+            query = (
+                "SELECT path, label, thumbnail FROM images JOIN classes ON classes.id = class "
+                "WHERE images.id = ?"
+            )
             closest = ids[_closest(matcher, vector, vectors, count)].tolist()
             return [Neighbour(*store.run(query, image).fetchone()) for image in closest]
 
@@ -178,7 +181,8 @@ class View:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the ids, classes and embeddings of the likeliest classes' images."""
         rows = store.run(
-            "SELECT id, class, embedding FROM images WHERE class IN (SELECT value FROM json_each(?)) ORDER BY hash",
+            "SELECT id, class, embedding FROM images WHERE class IN (SELECT value FROM "
+            "json_each(?)) ORDER BY hash",
             records.as_list(match.ids[match.best(NEIGHBOUR_CLASSES)]),
         )
         ids, owners, blobs = zip(*rows, strict=True)

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,6 +15,27 @@ TURNS = 8  # Four quarter turns, each also mirrored.
 def turn(pixels: Tensor, turns: list[int]) -> Tensor:
     turned = [image.rot90(k % 4) for image, k in zip(pixels, turns, strict=True)]
     return torch.stack([im.flip(1) if k >= 4 else im for im, k in zip(turned, turns, strict=True)])
+
+
+def join(pixels: Tensor, labels: np.ndarray, chance: float, seed: int) -> Tensor:
+    """Make up classes: put each image of some classes beside, above or over one of the next class.
+
+    Classes must have equally many images. It suits characters, where more classes is what helps.
+    """
+    rng = np.random.default_rng(seed)
+    table = np.argsort(labels, kind="stable").reshape(labels.max() + 1, -1)
+    partners = np.empty_like(labels)
+    partners[table] = np.roll(table, 1, axis=0)
+    first = pixels.permute(0, 3, 1, 2).float()
+    second, paper = first[partners], first[..., :1, :1]
+    layouts = [
+        functional.avg_pool2d(torch.cat([first, second], 2), (2, 1)),
+        functional.avg_pool2d(torch.cat([first, second], 3), (1, 2)),
+        torch.where((first - paper).abs() > (second - paper).abs(), first, second),
+        first,
+    ]
+    chosen = rng.choice(4, len(table), p=[chance / 4, chance / 4, chance / 2, 1 - chance])
+    return torch.stack(layouts)[chosen[labels], np.arange(len(labels))].permute(0, 2, 3, 1)
 
 
 def augment(pixels: Tensor, settings: Settings, seed: int) -> Tensor:

@@ -16,7 +16,8 @@ from fewvit.devices import autocast
 from fewvit.errors import FewvitError
 from fewvit.model import Model, batch_size, blank_pixels, device_of
 from fewvit.progress import progress_bar
-from fewvit.training.augment import augment, turn
+from fewvit.training.augment import augment, join, turn
+from fewvit_episodes import Draw
 
 IN_MEMORY_BYTES = 2 * 2**30
 
@@ -97,14 +98,17 @@ class LiveFeed:
     def __init__(self, model: Model, pixels: Rows) -> None:
         self._model, self._pixels = model, pixels
 
-    def inputs(self, numbers: np.ndarray, episode: int | None) -> Tensor:
-        """Return the inputs for an episode, or plain ones for None."""
-        turns, rows = np.divmod(numbers, len(self._pixels.filled))
-        pixels = self._to_device(self._pixels.get(rows))
-        if episode is None:
-            return pixels
+    def plain(self, numbers: np.ndarray) -> Tensor:
+        return self._to_device(self._pixels.get(numbers))
+
+    def augmented(self, draw: Draw, episode: int) -> Tensor:
+        """Return the inputs of the support, and then of the queries."""
         settings = self._model.settings
-        pixels = turn(pixels, turns.tolist()) if settings.turns else pixels
+        turns, rows = np.divmod(np.append(draw.support, draw.query), len(self._pixels.filled))
+        pixels = turn(self.plain(rows), turns.tolist()) if settings.turns else self.plain(rows)
+        if settings.join:
+            labels = np.append(draw.support_labels, draw.query_labels)
+            pixels = join(pixels, labels, settings.join, seed_from(settings.seed, 4, episode))
         return augment(pixels, settings, seed_from(settings.seed, 1, episode))
 
     def tokens(self, inputs: Tensor) -> Tokens:
@@ -120,27 +124,30 @@ class LiveFeed:
 class CachedFeed(LiveFeed):
     """The frozen trunk's output for a few seeded views of each image, computed on first use."""
 
-    def __init__(self, model: Model, pixels: Rows, folder: Path | None, epoch: float) -> None:
+    def __init__(self, model: Model, pixels: Rows, folder: Path | None) -> None:
         super().__init__(model, pixels)
         with torch.no_grad():
             shape = model.backbone.trunk(blank_pixels(model)).shape[1:]
         self._states = Rows(len(pixels.filled) * model.settings.views, shape, np.float16, folder)
-        self._epoch = epoch
 
-    def inputs(self, numbers: np.ndarray, episode: int | None) -> Tensor:
-        settings = self._model.settings
-        rows = numbers  # View 0 is the plain image.
-        if episode is not None:
-            # A new view every few epochs, so that a short run is not all trunk.
-            views = min(settings.views, 1 + int(episode / (3 * self._epoch)))
-            rng = np.random.default_rng([settings.seed, 2, episode])
-            rows = numbers + rng.integers(views, size=len(numbers)) * len(self._pixels.filled)
-        missing = np.unique(rows[~self._states.filled[rows]])
+    def augmented(self, draw: Draw, episode: int) -> Tensor:
+        settings, numbers = self._model.settings, np.append(draw.support, draw.query)
+        # A new view every few epochs, so that a short run is not all trunk.
+        epochs = episode * len(numbers) // len(self._pixels.filled)
+        views = min(settings.views, 1 + epochs // 2)
+        rng = np.random.default_rng([settings.seed, 2, episode])
+        return self.plain(
+            numbers + rng.integers(views, size=len(numbers)) * len(self._pixels.filled)
+        )
+
+    def plain(self, numbers: np.ndarray) -> Tensor:
+        """Number `i + k * images` is view k of image i, and view 0 is the image as it is."""
+        missing = np.unique(numbers[~self._states.filled[numbers]])
         # One at a time on a CPU: rounding would otherwise depend on where a run resumed.
         step = 1 if device_of(self._model).type == "cpu" else batch_size(self._model)
         for start in range(0, len(missing), step):
             self._compute(missing[start : start + step].tolist())
-        return self._to_device(self._states.get(rows))
+        return self._to_device(self._states.get(numbers))
 
     def tokens(self, inputs: Tensor) -> Tokens:
         return self._model.backbone.after_trunk(inputs)

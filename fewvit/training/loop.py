@@ -126,7 +126,7 @@ class Loop:
         for episode in mine:
             torch.manual_seed(seed_from(settings.seed, 0, episode))
             draw = self.plan.draw(episode)
-            inputs = self.feed.inputs(np.concatenate([draw.support, draw.query]), episode)
+            inputs = self.feed.augmented(draw, episode)
             with self.step.no_sync() if ranks.count > 1 and episode != mine[-1] else nullcontext():
                 loss = self.step(inputs, draw)
                 if not loss.requires_grad:

@@ -50,9 +50,11 @@ def make_plan(
         train, val, settings = _split(examples, train, settings, chosen)
     labels, groups = _columns(examples, train)
     pool = np.array(train)
+    if (settings.turns or settings.join) and settings.sampling != "episodes":
+        raise FewvitError("Options turns and join make up classes, so they need sampling=episodes.")
     if settings.turns:
-        if settings.sampling != "episodes" or settings.size.height != settings.size.width:
-            raise FewvitError("Option turns needs sampling=episodes and a square size.")
+        if settings.size.height != settings.size.width:
+            raise FewvitError(f"Option turns needs a square size, not {settings.size}.")
         labels = [f"{label} (turn {k})" if k else label for k in range(TURNS) for label in labels]
         groups = groups * TURNS
         pool = np.concatenate([pool + k * len(examples) for k in range(TURNS)])

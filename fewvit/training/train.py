@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from fewvit import ranks as processes
@@ -25,7 +24,7 @@ from fewvit.training import budget, checkpoint
 from fewvit.training.curves import draw_curves
 from fewvit.training.feed import CachedFeed, LiveFeed, Rows, decode_all
 from fewvit.training.loop import LOG, Loop, learns_nothing
-from fewvit.training.plan import Plan, make_plan
+from fewvit.training.plan import make_plan
 from fewvit.training.step import Step
 from fewvit.training.validation import Validator
 
@@ -76,8 +75,8 @@ def train(
         changed = "images, labels or --val" if run.data != identity else "pretrained weights"
         raise FewvitError(f"Cannot resume: the {changed} have changed. Start again with --force.")
     _unfreeze(model)
-    feed = _feed(model, pixels, plan, folder)
-    step = Step(model, feed, feed.inputs(plan.train[:1], None))
+    feed = _feed(model, pixels, folder)
+    step = Step(model, feed, feed.plain(plan.train[:1]))
     validator = Validator(examples, plan, feed, step) if len(plan.held_out) else None
     log.info(
         f"Training {spec.name} on {plural(len(plan.train), 'image')} of "
@@ -163,12 +162,11 @@ def _unfreeze(model: Model) -> None:
         raise learns_nothing("the backbone is frozen, and the head has no weights to train")
 
 
-def _feed(model: Model, pixels: Rows, plan: Plan, folder: Path | None) -> LiveFeed:
-    settings, first = model.settings, plan.draw(0)
-    if not (model.backbone.frozen and settings.views) or settings.turns:
-        return LiveFeed(model, pixels)
-    epoch = len(plan.train) / len(np.concatenate([first.support, first.query]))
-    return CachedFeed(model, pixels, folder, epoch)
+def _feed(model: Model, pixels: Rows, folder: Path | None) -> LiveFeed:
+    settings = model.settings
+    if model.backbone.frozen and settings.views and not (settings.turns or settings.join):
+        return CachedFeed(model, pixels, folder)
+    return LiveFeed(model, pixels)
 
 
 def _summarise(run: checkpoint.Run, validation: str | None) -> dict[str, Any]:

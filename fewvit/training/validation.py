@@ -86,4 +86,4 @@ class Validator:
     def _embed(self, numbers: np.ndarray) -> torch.Tensor:
         size = batch_size(self._step.model)
         pieces = (numbers[start : start + size] for start in range(0, len(numbers), size))
-        return torch.cat([self._step.embed(self._feed.inputs(piece, None)) for piece in pieces])
+        return torch.cat([self._step.embed(self._feed.plain(piece)) for piece in pieces])

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from fewvit import FewvitError, Head, Memory
 
-INSTALL = """The anil head needs learn2learn, which a plain pip install cannot build. With a C compiler, run:
+INSTALL = """\
+The anil head needs learn2learn, which a plain pip install cannot build. With a C compiler, run:
   pip install --no-deps --use-pep517 --config-settings=--build-option=build_ext learn2learn==0.2.0
   pip install gym==0.26.2 requests"""
 

@@ -37,7 +37,11 @@ class MultiDigit(Head):
         "rotate": 3,
         "shift": 0.03,
         "skew": 0.05,
-        "episodes": 1500,
+        "blur": 0.3,
+        "jitter": 0.4,
+        "lr": 1e-4,
+        "head_lr": 3e-3,
+        "episodes": 1000,
     }
 
     def __init__(

@@ -12,6 +12,7 @@ from fewvit import Head, Memory, class_means
 # own verdict would always go lower than serves; the last candidate is a floor.
 SHRINKAGES = (10.0, 3.0, 1.0, 0.3)
 ONE_SHOT_SHRINKAGE = 30.0
+LEAST_GAIN = 0.005
 MOST_TRIALS = 1000
 
 
@@ -54,7 +55,7 @@ class Whitened(Head):
         shrinkage = self.shrinkage or (ONE_SHOT_SHRINKAGE if one_shot else None)
         if shrinkage is None:
             trial = LeaveOneOut(features, labels, means)
-            scores = {None: trial.plain()} | {
+            scores = {None: trial.plain() + LEAST_GAIN} | {
                 s: trial.whitened(factor(values, vectors, s * unit), s * unit) for s in SHRINKAGES
             }
             if (shrinkage := max(scores, key=scores.__getitem__)) is None:

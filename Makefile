@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: demo test test-gpu lint reference
+
+demo: .venv/.installed
+	$(BIN)/fewvit demo --force
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/python benchmarks/gpu.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+reference: .venv/.installed
+	$(BIN)/python -m fewvit.cli.reference > docs/reference.md
+
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: .venv/.installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --use-pep517 --config-settings=--build-option=build_ext learn2learn==0.2.0
+	$(BIN)/pip install --quiet gym==0.26.2 requests
+	touch $@

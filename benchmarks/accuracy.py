@@ -1,0 +1,129 @@
+"""Accuracy on real images: python benchmarks/accuracy.py [PART...]"""
+
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import fewvit as api
+from common import DATA, GROCERY, WORK, fewvit, indexed, main, show, trained
+from fewvit.metrics import wilson_interval
+
+FEW_SHOT_HEADS = ("protonet", "matching", "whitened", "ridge", "metric", "anil")
+
+
+def score(source: Path, test: Path, *keys: str) -> dict[str, Any]:
+    figures = fewvit("evaluate", source, test)
+    return {key: figures[key] for key in ("accuracy", "interval", *keys)}
+
+
+def novel(*arguments: object) -> dict[str, Any]:
+    return score(indexed(GROCERY / "train/novel", *arguments), GROCERY / "test/novel")
+
+
+def untrained() -> None:
+    for shots in (1, 5, 10):
+        index = indexed(GROCERY / "train", "--shots", shots)
+        precision = fewvit("index", "info", index)["precision"]
+        show(
+            f"untrained, 81 classes, {shots} photos",
+            precision=precision,
+            **score(index, GROCERY / "test"),
+        )
+    for shots in (1, 5):
+        show(
+            f"untrained protonet, novel, {shots} photos",
+            **novel("--head", "protonet", "--shots", shots),
+        )
+
+
+def episodic(head: str, seeds: range) -> None:
+    found: dict[int, list[float]] = {1: [], 5: []}
+    for seed in seeds:
+        model = trained(
+            f"{head}-{seed}", GROCERY / "train/base", "--head", head, "--minutes", 8, "--seed", seed
+        )
+        for shots, accuracies in found.items():
+            accuracies.append(novel("--model", model, "--shots", shots)["accuracy"])
+    for shots, accuracies in found.items():
+        show(f"{head}, novel, {shots} photos", mean=mean(accuracies), seeds=accuracies)
+
+
+def protonet() -> None:
+    episodic("protonet", range(3))
+
+
+def matching() -> None:
+    episodic("matching", range(1))
+
+
+def omniglot() -> None:
+    model = trained(
+        "omniglot", DATA / "omniglot/background", "--recipe", "omniglot", "--minutes", 10
+    )
+    right = total = 0
+    for run in sorted((DATA / "omniglot/runs").iterdir()):
+        index = api.Index.build(run / "support", WORK / "scratch.fv", model=model, force=True)
+        figures = api.evaluate(index, run / "query")
+        right, total = (
+            right + round(figures["accuracy"] * figures["images"]),
+            total + figures["images"],
+        )
+    show("omniglot, 20 runs", accuracy=right / total, interval=wilson_interval(right, total))
+
+
+def plates() -> None:
+    model = trained("plates", DATA / "plates/train", "--recipe", "plates", "--minutes", 10)
+    show("plates", **score(model, DATA / "plates/test", "character_accuracy", "position_accuracy"))
+
+
+def transfg() -> None:
+    model = trained("transfg", GROCERY / "train", "--recipe", "fine-grained", "--minutes", 25)
+    show("transfg", **score(model, GROCERY / "test"))
+
+
+def ablation() -> None:
+    """Add TransFG's parts one at a time, at equal time."""
+    steps = {
+        "plain": ("parts=false", "contrastive=false", "stride=none"),
+        "contrastive": ("parts=false", "contrastive=true", "stride=none"),
+        "parts": ("parts=true", "contrastive=true", "stride=none"),
+        "overlap": ("parts=true", "contrastive=true", "stride=12"),
+    }
+    for name, options in steps.items():
+        flags = [word for option in (*options, "validations=2") for word in ("-o", option)]
+        model = trained(
+            f"ablation-{name}",
+            GROCERY / "train",
+            "--recipe",
+            "fine-grained",
+            "--minutes",
+            2.5,
+            *flags,
+        )
+        show(f"ablation, {name}", **score(model, GROCERY / "test"))
+
+
+def heads() -> None:
+    """Every few-shot head, before and after the same episodes of training."""
+    for head in FEW_SHOT_HEADS:
+        model = trained(f"heads-{head}", GROCERY / "train/base", "--head", head, "--episodes", 40)
+        for state, source in (("untrained", None), ("trained", model)):
+            accuracies = {}
+            for shots in (1, 5):
+                index = api.Index.build(
+                    GROCERY / "train/novel",
+                    WORK / "scratch.fv",
+                    model=source,
+                    head=head,
+                    shots=shots,
+                    precision="int8",
+                    force=True,
+                )
+                accuracies[f"{shots} photos"] = api.evaluate(index, GROCERY / "test/novel")[
+                    "accuracy"
+                ]
+            show(f"{head}, {state}", **accuracies)
+
+
+if __name__ == "__main__":
+    main(untrained, protonet, matching, omniglot, plates, transfg, ablation, heads)

@@ -1,0 +1,70 @@
+"""What the benchmarks share. Each runs the real command line, as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+DATA = Path(os.environ.get("FEWVIT_DATA", "../shared/data")).absolute()
+GROCERY = DATA / "grocery"
+WORK = Path(os.environ.get("FEWVIT_WORK", Path(__file__).parent / "work")).absolute()
+WORK.mkdir(parents=True, exist_ok=True)
+FEWVIT = [sys.executable, "-m", "fewvit"]
+
+
+class Finished(NamedTuple):
+    output: str
+    seconds: float
+    megabytes: float  # Peak resident memory.
+
+
+def run(*command: object, **environment: object) -> Finished:
+    began = time.perf_counter()
+    variables = os.environ | {name: str(value) for name, value in environment.items()}
+    process = subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, text=True, env=variables
+    )
+    assert process.stdout
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"Failed: {' '.join(map(str, command))}")
+    return Finished(output, time.perf_counter() - began, usage.ru_maxrss / 1024)
+
+
+def fewvit(*arguments: object) -> Any:
+    """Run a command, and return its JSON: one value, or a list for several lines."""
+    values = [json.loads(line) for line in run(*FEWVIT, *arguments, "--json").output.splitlines()]
+    return values[0] if len(values) == 1 else values
+
+
+def trained(name: str, data: Path, *arguments: object) -> Path:
+    """Train into the work folder, unless a finished model is there. Delete it to train afresh."""
+    model = WORK / name
+    if not (model / "model.json").exists():
+        fewvit("episode-train", data, "--out", model, "--resume", *arguments)
+    show(f"{name} training", **json.loads((model / "model.json").read_text())["summary"])
+    return model
+
+
+def indexed(data: Path, *arguments: object) -> Path:
+    index = WORK / "scratch.fv"
+    fewvit("index", "build", data, "--out", index, "--force", *arguments)
+    return index
+
+
+def show(work: str, **figures: Any) -> None:
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 4))
+    print(json.dumps({"work": work, **rounded}), flush=True)
+
+
+def main(*parts: Any) -> None:
+    """Run the parts that the command line names, or all of them."""
+    named = {part.__name__: part for part in parts}
+    if unknown := set(sys.argv[1:]) - named.keys():
+        raise SystemExit(f"Unknown part {unknown.pop()}. Choose from: {', '.join(named)}")
+    for name in sys.argv[1:] or named:
+        named[name]()

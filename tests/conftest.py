@@ -1,0 +1,83 @@
+import json
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import fewvit
+from fewvit.cli import main
+from helpers import TINY, write_classes
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEWVIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def plain_logging():
+    """Undo what the command line does to the logger."""
+    logger = logging.getLogger("fewvit")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def private_registry(monkeypatch):
+    monkeypatch.setattr("fewvit.registry._registered", {})
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Six classes of eight images."""
+    return write_classes(tmp_path_factory.mktemp("photos"), "abcdef", 8)
+
+
+@pytest.fixture(scope="session")
+def later(tmp_path_factory):
+    """Other images of the same six classes."""
+    return write_classes(tmp_path_factory.mktemp("later"), "abcdef", 10, seed=1)
+
+
+@pytest.fixture(scope="session")
+def strangers(tmp_path_factory):
+    return write_classes(tmp_path_factory.mktemp("strangers"), "wxyz", 5)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    fewvit.train(
+        write_classes(folder / "data", "ghijklmn", 5), folder / "model", episodes=10, **TINY
+    )
+    return folder / "model"
+
+
+@pytest.fixture
+def index(tmp_path, photos):
+    return fewvit.Index.build(photos, tmp_path / "shop.fv", **TINY)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("FEWVIT_DATA"):
+        pytest.skip("set FEWVIT_DATA to the folder of real images")
+    return Path(os.environ["FEWVIT_DATA"])
+
+
+@pytest.fixture
+def cli():
+    """Run a command in this process. Any traceback fails the test."""
+
+    def run(*arguments, ok=True):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert (result.exit_code == 0) == ok, result.output
+        if "--json" in arguments:
+            result.records = [json.loads(line) for line in result.stdout.splitlines()]
+        return result
+
+    return run

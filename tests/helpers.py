@@ -1,0 +1,55 @@
+"""Made-up images and other things that tests share."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+FEWVIT = [sys.executable, "-m", "fewvit"]
+TINY = {"backbone": "scratch-vit", "size": 16, "patch": 4, "width": 32, "depth": 2}
+TINY_FLAGS = [word for key, value in TINY.items() for word in ("-o", f"{key}={value}")][2:]
+TINY_FLAGS += ["--backbone", "scratch-vit"]
+
+needs_learn2learn = pytest.mark.skipif(
+    not os.environ.get("CI") and importlib.util.find_spec("learn2learn") is None,
+    reason="learn2learn is not installed; `make test` installs it",
+)
+HEADS = ["protonet", "matching", "whitened", "ridge", "metric", "transfg", "multidigit"]
+HEADS += [pytest.param("anil", marks=needs_learn2learn)]
+
+
+def picture(label, number=0, seed=0, noise=25):
+    """A blotchy pattern that belongs to the label, with noise that belongs to the image."""
+    code = zlib.crc32(label.encode())
+    pattern = np.random.default_rng(code).uniform(0, 255, (2, 2, 3))
+    noisy = pattern + np.random.default_rng([code, number, seed]).normal(0, noise, pattern.shape)
+    return Image.fromarray(noisy.clip(0, 255).astype("uint8")).resize((24, 24))
+
+
+def write_classes(folder, labels, each, **how):
+    for label in labels:
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        for number in range(each):
+            picture(label, number, **how).save(folder / label / f"{number:02}.png")
+    return folder
+
+
+def probabilities(source, images):
+    """Return each image's probabilities, in label order."""
+    return np.array([[p for _, p in sorted(a.top)] for a in source.predict_many(images, top=99)])
+
+
+def process(*command, ok=True, **how):
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=600, **how
+    )
+    assert (result.returncode == 0) == ok, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return result

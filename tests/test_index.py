@@ -1,0 +1,218 @@
+import shutil
+import sqlite3
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import fewvit
+from fewvit.index import fitting, precision
+from fewvit.index.search import nearest
+from fewvit.runtime import embedding
+from fewvit.runtime.cache import Cache
+from helpers import HEADS, TINY, picture, probabilities, process
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_the_index_answers_as_the_evaluator_does(head, photos, later, tmp_path):
+    model = fewvit.train(photos, head=head, episodes=2, **TINY)
+    index = fewvit.Index.build(photos, tmp_path / "i.fv", model=model)
+    support, query = (torch.tensor(model.embed(folder)) for folder in (photos, later))
+    with torch.no_grad():
+        logits = model.head.fit(support, torch.arange(6).repeat_interleave(8)).logits(query)
+    expected = (logits / index.info()["calibration"]["temperature"]).softmax(1)
+    np.testing.assert_allclose(probabilities(index, later), expected, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("seed", "head"), list(enumerate(["whitened", "matching", "ridge", "protonet"]))
+)
+def test_any_sequence_of_edits_equals_a_fresh_build(seed, head, model_folder, tmp_path):
+    rng, queries = np.random.default_rng(seed), [picture(kind, 99) for kind in "abcdxy"]
+    truth = {kind: [picture(kind, n) for n in range(3)] for kind in "ab"}
+    index = fewvit.Index.build(truth, tmp_path / "edited.fv", model=model_folder, head=head)
+    for step in range(12):
+        label, action = (
+            str(rng.choice(sorted(truth))),
+            rng.choice(["new", "new", "more", "remove", "rename"]),
+        )
+        if action == "rename":
+            index.rename(label, f"r{step}")
+            truth[f"r{step}"] = truth.pop(label)
+        elif action == "remove" and len(truth) > 1:
+            index.remove(label)
+            del truth[label]
+        else:
+            label = f"n{step}" if action == "new" else label
+            images = [picture(label, n, seed=step + 1) for n in range(rng.integers(1, 5))]
+            assert index.add(label, images) == len(images)
+            truth.setdefault(label, []).extend(images)
+        assert index.info()["classes"] == {name: len(images) for name, images in truth.items()}
+        if step % 4 == 3:
+            fresh = fewvit.Index.build(
+                truth, tmp_path / "fresh.fv", model=model_folder, head=head, force=True
+            )
+            assert list(index.predict_many(queries)) == list(fresh.predict_many(queries))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Count the images that are embedded, by the thumbnails that are made."""
+    made, thumbnail = [], embedding.thumbnail
+    monkeypatch.setattr(embedding, "thumbnail", lambda image: made.append(1) or thumbnail(image))
+    return made
+
+
+def test_nothing_is_embedded_twice(decoded, photos, strangers, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / "cache"))
+    index = fewvit.Index.build(photos, tmp_path / "a.fv", **TINY)
+    fewvit.Index.build(
+        shutil.copytree(photos, tmp_path / "moved"), tmp_path / "b.fv", head="ridge", **TINY
+    )
+    assert len(decoded) == 48
+    shutil.rmtree(tmp_path / "cache")
+    assert index.add("x", strangers / "x") == 5 and len(decoded) == 53
+    assert index.add("x", strangers / "x") == 0
+    fewvit.Index.build(strangers / "x", tmp_path / "c.fv", seed=1, **TINY)
+    assert len(decoded) == 58  # Other weights give other vectors.
+
+
+def test_the_cache_is_bounded_and_forgets_the_oldest_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
+    cache = Cache("test", limit=1000, shard_digits=0)
+    for number in range(50):
+        cache.put(f"key{number}", bytes(196))
+    assert sum(path.stat().st_size for path in (tmp_path / "test").iterdir()) <= 1000
+    assert cache.get("key0") is None
+
+
+def test_an_index_stands_alone(model_folder, photos, later, tmp_path):
+    model, data = (
+        shutil.copytree(model_folder, tmp_path / "m"),
+        shutil.copytree(photos, tmp_path / "d"),
+    )
+    before = probabilities(fewvit.Index.build(data, tmp_path / "i.fv", model=model), later)
+    shutil.rmtree(model)
+    shutil.rmtree(data)
+    moved = fewvit.Index((tmp_path / "i.fv").rename(tmp_path / "写真 #1?.fv"))
+    assert np.array_equal(probabilities(moved, later), before)
+    assert moved.add("new", picture("new")) == 1 and moved.info()["head"] == "protonet"
+
+
+def test_one_class_one_image_and_a_large_top(tmp_path, caplog):
+    index = fewvit.Index.build({"007": picture("a")}, tmp_path / "i.fv", **TINY)
+    answer = index.predict(np.array(picture("b")), top=9)
+    assert (answer.label, answer.unknown, len(answer.top)) == ("007", None, 1)
+    assert index.info()["calibration"]["kind"] == "none" and "never says" in caplog.text
+    index.remove("007")
+    with pytest.raises(fewvit.FewvitError, match="has no classes"):
+        index.predict(picture("a"))
+    index.add("7", picture("b"))
+    assert index.predict(picture("a")).label == "7"
+
+
+def test_shots_take_the_first_by_name_and_nearest_is_an_enrolled_image(photos, tmp_path):
+    index = fewvit.Index.build(photos, tmp_path / "i.fv", shots=2, **TINY)
+    assert {answer.nearest[-6:] for answer in index.predict_many(photos)} == {"00.png", "01.png"}
+    assert index.predict(photos / "c/01.png").nearest == str(photos / "c/01.png")
+
+
+def test_mistaken_edits_change_nothing(index, tmp_path):
+    before = index.path.read_bytes()
+    for edit, message in [
+        (lambda: index.remove("aa"), "Did you mean 'a'"),
+        (lambda: index.rename("a", "b"), "already has a class 'b'"),
+        (lambda: index.rename("a", " "), "empty"),
+        (lambda: index.add("x" * 1001, picture("x")), "limit of 1,000"),
+        (lambda: index.add("x", tmp_path / "absent.jpg"), "absent.jpg"),
+        (
+            lambda: index.add("x", [picture("x"), tmp_path / "absent.jpg"], strict=True),
+            "absent.jpg",
+        ),
+    ]:
+        with pytest.raises(fewvit.FewvitError, match=message):
+            edit()
+    assert index.path.read_bytes() == before
+
+
+def test_int8_is_chosen_only_if_it_agrees_and_is_faster(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "SMALL_GRAPH", 0)
+    for number, (measured, expected) in enumerate(
+        [((0.01, 2), "int8"), ((0.2, 2), "fp32"), ((0.01, 1), "fp32")]
+    ):
+        monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / str(number)))
+        monkeypatch.setattr(precision.Compiler, "_measure", lambda *_, measured=measured: measured)
+        assert (
+            fewvit.Index.build(photos, tmp_path / f"{number}.fv", **TINY).info()["precision"]
+            == expected
+        )
+
+
+def test_int8_answers_do_not_depend_on_batch_neighbours(index, photos, later, tmp_path):
+    small = fewvit.Index.build(photos, tmp_path / "int8.fv", precision="int8", **TINY)
+    together = list(small.predict_many(later))
+    assert together == [small.predict(answer.path) for answer in together]
+    assert 0 < np.abs(probabilities(small, later) - probabilities(index, later)).mean() < 0.02
+
+
+def test_predicting_imports_no_torch_and_asking_imports_nothing_heavy(index, photos):
+    script = """if True:
+        import sys
+        from fewvit.cli import main
+        main(["--help"], standalone_mode=False)
+        main(["index", "info", sys.argv[1]], standalone_mode=False)
+        assert not {"torch", "faiss", "onnxruntime"} & set(sys.modules)
+        main(["predict", *sys.argv[1:], "--device", "cpu"], standalone_mode=False)
+        assert not {"torch", "timm", "fewvit_heads"} & set(sys.modules)
+    """
+    assert (
+        "00.png  a" in process(sys.executable, "-c", script, index.path, photos / "a/00.png").stdout
+    )
+
+
+@pytest.mark.parametrize("head", ["whitened", "protonet", "matching"])
+def test_a_large_index_is_compressed_and_edited_in_place(head, tmp_path, monkeypatch):
+    data = {f"c{c}": [picture(f"c{c}", n, noise=4) for n in range(2)] for c in range(250)}
+    queries = [picture(f"c{c}", 9, noise=4) for c in range(40)]
+    exact = fewvit.Index.build(data, tmp_path / "exact.fv", head=head, **TINY)
+    monkeypatch.setattr(fitting, "LARGE", 200)
+    index = fewvit.Index.build(data, tmp_path / "large.fv", head=head, **TINY)
+    assert index.info()["approximate"] and not exact.info()["approximate"]
+    assert [a.label for a in index.predict_many(queries)] == [
+        a.label for a in exact.predict_many(queries)
+    ]
+    calibration = index.info()["calibration"]
+    index.remove("c0")
+    index.add("new", picture("new"))
+    index.add("c1", picture("c1", 9, noise=4))
+    assert (
+        "c0" not in dict(index.predict(queries[0], top=999).top)
+        and len(index.predict(queries[0], top=999).top) == 250
+    )
+    assert index.predict(picture("new")).label == "new" and index.predict(queries[1]).label == "c1"
+    assert (index.info()["edits_since_refit"], index.info()["calibration"]) == (3, calibration)
+    index.refit()
+    assert index.info()["edits_since_refit"] == 0 and index.info()["calibration"] != calibration
+    assert index.predict(picture("new")).label == "new"
+
+
+def test_the_numpy_search_equals_faiss(monkeypatch):
+    vectors = np.random.default_rng(0).normal(size=(50, 8)).astype("float32")
+    expected = nearest(vectors[0], vectors, 99).tolist()
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert nearest(vectors[0], vectors, 99).tolist() == expected and len(expected) == 50
+
+
+def test_real_photos_with_the_default_backbone(real_data, tmp_path):
+    novel = real_data / "grocery/train/novel"
+    names = ["Banana", "Cabbage", "Oatly-Oat-Milk"]
+    index = fewvit.Index.build({name: novel / name for name in names}, tmp_path / "i.fv", shots=3)
+    assert [index.predict(novel / name / "10.jpg").label for name in names] == names
+    with sqlite3.connect(index.path) as database:
+        database.execute(
+            """UPDATE meta SET value = json_set(value, '$.pinned', 'other') WHERE key = 'model'"""
+        )
+    with pytest.raises(fewvit.FewvitError, match="pretrained weights .* have changed"):
+        fewvit.explain(index.path, novel / "Banana/10.jpg", tmp_path / "x.png")
+    assert fewvit.Index(index.path).predict(novel / "Banana/10.jpg").label == "Banana"

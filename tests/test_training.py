@@ -1,0 +1,310 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import fewvit
+from fewvit.backbone.vit import ViT
+from fewvit.settings import Settings, resolve
+from fewvit.training import feed, loop
+from fewvit.training.augment import augment
+from fewvit.training.optimise import rate_at
+from helpers import FEWVIT, TINY, TINY_FLAGS, needs_learn2learn, picture, process, write_classes
+
+
+def weights(model):
+    return torch.cat([value.flatten().float() for value in model.state_dict().values()])
+
+
+def test_training_helps_on_held_out_classes_and_leaves_a_record(tmp_path):
+    data = write_classes(tmp_path / "data", [f"c{i}" for i in range(30)], 6, noise=45)
+    model = fewvit.train(
+        data, tmp_path / "m", episodes=80, crop=1, mirror=False, jitter=0, val_share=0.3, **TINY
+    )
+    assert model.summary["after"] > model.summary["before"] and "helped" in model.summary["verdict"]
+    assert len(model.labels) == 21
+    log = [json.loads(line) for line in (tmp_path / "m/metrics.jsonl").read_text().splitlines()]
+    assert model.summary["after"] == max(line.get("accuracy", 0) for line in log)
+    assert sorted(path.suffix for path in (tmp_path / "m").iterdir()) == [
+        ".json",
+        ".jsonl",
+        ".png",
+        ".safetensors",
+    ]
+    assert torch.equal(weights(fewvit.Model.load(tmp_path / "m")), weights(model))
+
+
+def test_the_best_checkpoint_is_kept_even_if_it_is_the_untrained_one(photos, monkeypatch):
+    seen = []
+
+    def falling(validator):
+        seen.append(weights(validator._step.model))
+        return 1 / len(seen)
+
+    monkeypatch.setattr(loop.Validator, "__call__", falling)
+    model = fewvit.train(photos, episodes=5, **TINY)
+    assert torch.equal(weights(model), seen[0]) and not torch.equal(seen[0], seen[-1])
+    assert "did not help" in model.summary["verdict"]
+
+
+def interrupt_at(monkeypatch, episode):
+    update = loop.Loop._update
+
+    def interrupted(self, progress):
+        update(self, progress)
+        if self.run.episode == episode:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(loop.Loop, "_update", interrupted)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"backbone": "scratch-hybrid", "turns": True},
+        {"train_blocks": 1, "optimizer": "sgd"},
+        {"head": "metric", "loss": "ArcFaceLoss", "val_share": 0},
+        {"head": "transfg"},
+    ],
+)
+def test_resuming_after_ctrl_c_is_exact(how, photos, tmp_path, monkeypatch):
+    how = TINY | {"episodes": 14} | how
+    whole = fewvit.train(photos, **how)
+    interrupt_at(monkeypatch, 9)
+    with pytest.raises(KeyboardInterrupt):
+        fewvit.train(photos, tmp_path, **how)
+    with pytest.raises(fewvit.FewvitError, match="Add --resume"):
+        fewvit.train(photos, tmp_path, **how)
+    with pytest.raises(fewvit.FewvitError, match="seed was 0"):
+        fewvit.train(photos, tmp_path, resume=True, seed=1)
+    assert torch.equal(weights(fewvit.train(photos, tmp_path, resume=True)), weights(whole))
+
+
+def test_resuming_refuses_other_images(photos, later, tmp_path, monkeypatch):
+    interrupt_at(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt):
+        fewvit.train(photos, tmp_path, **TINY)
+    with pytest.raises(fewvit.FewvitError, match="have changed"):
+        fewvit.train(later, tmp_path, resume=True)
+
+
+def test_minutes_are_one_budget_across_a_resume(photos, tmp_path, monkeypatch):
+    now, update = [0.0], loop.Loop._update
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def one_second(self, progress):
+        update(self, progress)
+        now[0] += 1
+
+    monkeypatch.setattr(loop.Loop, "_update", one_second)
+    interrupt_at(monkeypatch, 12)
+    with pytest.raises(KeyboardInterrupt):
+        fewvit.train(photos, tmp_path, minutes=0.5, **TINY)
+    now[0] += 1000
+    summary = fewvit.train(photos, tmp_path, minutes=0.5, resume=True, **TINY).summary
+    assert summary["episodes"] == summary["seconds"] == 30 - loop.CLOSING_SECONDS
+
+
+def test_resuming_after_a_real_kill_is_exact(photos, tmp_path):
+    command = [*FEWVIT, "episode-train", photos, "--out", tmp_path, "--episodes", "80", *TINY_FLAGS]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as running:
+        while not (tmp_path / "checkpoint.safetensors").exists() and running.poll() is None:
+            time.sleep(0.01)
+        running.kill()
+    resumed = fewvit.train(photos, tmp_path, resume=True)
+    assert torch.equal(weights(resumed), weights(fewvit.train(photos, episodes=80, **TINY)))
+
+
+PLAIN_STEPS = TINY | {"optimizer": "sgd", "lr": 0.1, "amp": False, "val_share": 0, "clip": 0}
+
+
+@pytest.mark.parametrize("head", ["protonet", "matching", "transfg"])
+def test_chunks_give_the_gradients_of_the_whole_episode(head, photos):
+    start, whole, chunked = (
+        weights(fewvit.train(photos, head=head, episodes=2, **PLAIN_STEPS | how))
+        for how in ({"lr": 1e-12}, {"chunk": 1000}, {"chunk": 5})
+    )
+    assert (whole - start).abs().max() > 1e-3
+    torch.testing.assert_close(chunked, whole, atol=1e-5, rtol=0)
+
+
+def test_a_frozen_trunk_runs_once_a_view_and_may_spill_to_disk(photos, monkeypatch):
+    trunk, images = ViT.trunk, []
+    monkeypatch.setattr(
+        ViT, "trunk", lambda self, pixels: images.append(len(pixels)) or trunk(self, pixels)
+    )
+    how = TINY | {"train_blocks": 1, "views": 2, "episodes": 40, "val_share": 0}
+    in_memory = fewvit.train(photos, **how)
+    assert 48 < sum(images) <= 2 * 48 + 1  # One more finds the trunk's shape.
+    monkeypatch.setattr(feed, "IN_MEMORY_BYTES", 0)
+    assert torch.equal(weights(fewvit.train(photos, **how)), weights(in_memory))
+
+
+def two_ranks(*arguments):
+    """Start what torchrun would, on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    shared = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "WORLD_SIZE": "2",
+        "OMP_NUM_THREADS": "1",
+    }
+    shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    command = [*FEWVIT, *map(str, arguments), "--device", "cpu"]
+    return [subprocess.Popen(command, env=shared | {"RANK": rank}) for rank in "01"]
+
+
+def test_two_ranks_resume_and_make_the_update_of_one_process(photos, tmp_path):
+    extra = [word for k, v in PLAIN_STEPS.items() if k not in TINY for word in ("-o", f"{k}={v}")]
+    command = [
+        "episode-train",
+        photos,
+        "--out",
+        tmp_path,
+        "--episodes",
+        60,
+        *TINY_FLAGS,
+        *extra,
+        "-o",
+        "head_lr=0",
+    ]
+    command += ["-o", "lr=0.003"]
+    ranks = two_ranks(*command)
+    while not (tmp_path / "checkpoint.safetensors").exists() and ranks[0].poll() is None:
+        time.sleep(0.005)
+    ranks[1].terminate()
+    assert [rank.wait(120) for rank in ranks] == [130, 130]
+    assert [rank.wait(120) for rank in two_ranks(*command, "--resume")] == [0, 0]
+    alone = fewvit.train(
+        photos, episodes=60, accumulate=2, **PLAIN_STEPS | {"lr": 0.003, "head_lr": 0}
+    )
+    torch.testing.assert_close(
+        weights(fewvit.Model.load(tmp_path)), weights(alone), atol=1e-4, rtol=0
+    )
+
+
+def test_torchrun_shares_the_embedding_of_a_build(tmp_path):
+    data = write_classes(tmp_path / "data", "abc", 100)
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        launch.append(f"--master-port={probe.getsockname()[1]}")
+    environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    build = [
+        "-m",
+        "fewvit",
+        "index",
+        "build",
+        data,
+        "--out",
+        tmp_path / "two.fv",
+        *TINY_FLAGS,
+        "--device",
+        "cpu",
+        "--json",
+    ]
+    printed = json.loads(process(*launch, *build, env=environment).stdout)
+    alone = fewvit.Index.build(data, tmp_path / "one.fv", device="cpu", **TINY).info()
+    assert printed["classes"] == alone["classes"] and printed["calibration"] == pytest.approx(
+        alone["calibration"], rel=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ({"train_blocks": 0}, "would learn nothing"),
+        ({"lr": 0}, "would learn nothing"),
+        ({"ways": 1}, "teach nothing"),
+        ({"lr": 1e30, "clip": 0, "optimizer": "sgd"}, "turned NaN"),
+        ({"ways": 7}, "7-way episodes need 7 classes"),
+        ({"shots": 8}, "Too small: a, b, c"),
+        ({"lrr": 1}, "Did you mean 'lr'"),
+        ({"fit": "squash"}, "stretch or pad or crop"),
+        ({"minutes": 1}, "not both"),
+        ({"recipe": "plate"}, "Did you mean 'plates'"),
+        ({"device": "cuda:99"}, "no GPU 'cuda:99'"),
+    ],
+)
+def test_a_hopeless_run_stops_and_says_why(how, message, photos, tmp_path):
+    with pytest.raises(fewvit.FewvitError, match=message):
+        fewvit.train(photos, tmp_path / "m", **TINY | {"episodes": 6} | how)
+    assert not (tmp_path / "m/model.json").exists()
+
+
+def test_defaults_shrink_to_small_data_and_name_what_is_left_out(tmp_path, caplog):
+    write_classes(write_classes(tmp_path, "abc", 2), ["lonely"], 1)
+    model = fewvit.train(tmp_path, episodes=2, **TINY)
+    assert model.labels == ["a", "b", "c"] and "lonely" in caplog.text
+    with pytest.raises(fewvit.FewvitError, match="lonely"):
+        fewvit.train(tmp_path, episodes=2, strict=True, **TINY)
+
+
+def test_flags_beat_the_recipe_which_beats_the_head():
+    settings = resolve(
+        {"lr": 1, "clip": 1, "seed": 1},
+        {"clip": 2, "seed": 2, "minutes": 5},
+        {"seed": 3, "episodes": 9},
+    )
+    assert (settings.lr, settings.clip, settings.seed, settings.minutes) == (1, 2, 3, None)
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    rates = [rate_at(progress, Settings(warmup=0.2)) for progress in (0.1, 0.2, 0.6, 1)]
+    assert rates == pytest.approx([0.5, 1, 0.5, 0], abs=1e-6)
+
+
+def test_augmentation_is_seeded_and_can_be_switched_off():
+    pixels = torch.tensor(np.stack([picture("a")] * 8))
+    torch.testing.assert_close(
+        augment(pixels, Settings(crop=1, jitter=0, mirror=False), 0),
+        pixels.float(),
+        atol=0.01,
+        rtol=0,
+    )
+    wild = Settings(rotate=10, shift=0.1, skew=0.1, warp=0.1, blur=0.5, recolor=0.5)
+    assert torch.equal(augment(pixels, wild, 1), augment(pixels, wild, 1))
+    assert not torch.equal(augment(pixels, wild, 1), augment(pixels, wild, 2))
+
+
+def tensor_dataset():
+    images = np.stack([picture(str(i % 8), i) for i in range(40)])
+    return torch.utils.data.TensorDataset(
+        torch.tensor(images).permute(0, 3, 1, 2) / 255, torch.arange(40) % 8
+    )
+
+
+def test_a_torch_dataset_feeds_training():
+    assert fewvit.train(tensor_dataset(), episodes=1, val_share=0, **TINY).labels == list(
+        "01234567"
+    )
+
+
+@needs_learn2learn
+def test_a_taskset_feeds_training_with_only_the_labels_that_it_allows():
+    from learn2learn.data import MetaDataset, Taskset, transforms
+
+    data = MetaDataset(tensor_dataset())
+    steps = [
+        transforms.FilterLabels(data, [1, 3, 4, 6]),
+        transforms.NWays(data, 2),
+        transforms.KShots(data, 2),
+    ]
+    tasks = Taskset(data, [*steps, transforms.LoadData(data), transforms.RemapLabels(data)])
+    model = fewvit.train(tasks, episodes=1, val_share=0, **TINY)
+    assert model.labels == list("1346") and len(model.trained_on) == 20
