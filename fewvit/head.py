@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
-from fewvit.scoring import Memory
+from fewvit.scoring import Memory, class_count
 
 if TYPE_CHECKING:
     from fewvit.backbone.tokens import Tokens
@@ -52,9 +51,11 @@ class Reading:
 
 def class_means(embeddings: Tensor, labels: Tensor) -> Tensor:
     """Average by class: (images, width) -> (classes, width)."""
-    counts = torch.bincount(labels)
-    sums = embeddings.new_zeros(len(counts), embeddings.shape[1]).index_add(0, labels, embeddings)
-    return sums / counts[:, None]
+    sums = embeddings.new_zeros(class_count(labels), embeddings.shape[1]).index_add_(
+        0, labels, embeddings
+    )
+    ones = embeddings.new_ones(len(labels), 1)
+    return sums / embeddings.new_zeros(len(sums), 1).index_add_(0, labels, ones)
 
 
 class Head(nn.Module):

@@ -52,6 +52,11 @@ class Memory:
         return replace(self, **arrays | {"scale": float(arrays.get("scale", self.scale))})
 
 
+def class_count(labels: Array) -> int:
+    """Training notes the count on its labels, since asking a GPU for it would stall it."""
+    return getattr(labels, "class_count", 0) or int(labels.max()) + 1
+
+
 def unit(vectors: Array) -> Array:
     return vectors / (vectors * vectors).sum(-1)[..., None].clip(min=1e-24) ** 0.5
 
@@ -89,7 +94,7 @@ def _pool_numpy(scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def _pool_torch(scores: Array, classes: Array) -> Array:
-    blank = scores.new_zeros(len(scores), int(classes.max()) + 1)
+    blank = scores.new_zeros(len(scores), class_count(classes))
     index = classes.expand_as(scores)
     peak = blank.scatter_reduce(1, index, scores.detach(), "amax", include_self=False)
     return peak + blank.scatter_add(1, index, (scores - peak[:, classes]).exp()).log()

@@ -184,17 +184,20 @@ def test_a_large_index_is_compressed_and_edited_in_place(head, tmp_path, monkeyp
     ]
     calibration = index.info()["calibration"]
     index.remove("c0")
-    index.add("new", picture("new"))
+    index.add("new", [picture("new", n, noise=1) for n in range(4)])
     index.add("c1", picture("c1", 9, noise=4))
     assert (
         "c0" not in dict(index.predict(queries[0], top=999).top)
         and len(index.predict(queries[0], top=999).top) == 250
     )
-    assert index.predict(picture("new")).label == "new" and index.predict(queries[1]).label == "c1"
+    assert (
+        index.predict(picture("new", noise=0)).label == "new"
+        and index.predict(queries[1]).label == "c1"
+    )
     assert (index.info()["edits_since_refit"], index.info()["calibration"]) == (3, calibration)
     index.refit()
     assert index.info()["edits_since_refit"] == 0 and index.info()["calibration"] != calibration
-    assert index.predict(picture("new")).label == "new"
+    assert index.predict(picture("new", noise=0)).label == "new"
 
 
 def test_the_numpy_search_equals_faiss(monkeypatch):
@@ -213,6 +216,6 @@ def test_real_photos_with_the_default_backbone(real_data, tmp_path):
         database.execute(
             """UPDATE meta SET value = json_set(value, '$.pinned', 'other') WHERE key = 'model'"""
         )
-    with pytest.raises(fewvit.FewvitError, match="pretrained weights .* have changed"):
+    with pytest.raises(fewvit.FewvitError, match=r"pretrained weights .* have changed"):
         fewvit.explain(index.path, novel / "Banana/10.jpg", tmp_path / "x.png")
     assert fewvit.Index(index.path).predict(novel / "Banana/10.jpg").label == "Banana"

@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import fewvit
 from fewvit.backbone.vit import ViT
@@ -24,14 +25,20 @@ def weights(model):
 
 
 def test_training_helps_on_held_out_classes_and_leaves_a_record(tmp_path):
-    data = write_classes(tmp_path / "data", [f"c{i}" for i in range(30)], 6, noise=45)
+    data = write_classes(tmp_path / "data", [f"c{i}" for i in range(30)], 6, noise=5)
+    rng = np.random.default_rng(0)
+    for path in sorted(data.rglob("*.png")):  # A colour cast, which training can learn to ignore.
+        cast = np.asarray(Image.open(path)) / 2 + rng.uniform(0, 127, 3)
+        Image.fromarray(cast.astype("uint8")).save(path)
     model = fewvit.train(
-        data, tmp_path / "m", episodes=80, crop=1, mirror=False, jitter=0, val_share=0.3, **TINY
+        data, tmp_path / "m", episodes=150, crop=1, mirror=False, jitter=0, val_share=0.3, **TINY
     )
     assert model.summary["after"] > model.summary["before"] and "helped" in model.summary["verdict"]
     assert len(model.labels) == 21
     log = [json.loads(line) for line in (tmp_path / "m/metrics.jsonl").read_text().splitlines()]
-    assert model.summary["after"] == max(line.get("accuracy", 0) for line in log)
+    assert model.summary["after"] == pytest.approx(
+        max(line.get("accuracy", 0) for line in log), abs=0.07
+    )
     assert sorted(path.suffix for path in (tmp_path / "m").iterdir()) == [
         ".json",
         ".jsonl",
@@ -52,6 +59,13 @@ def test_the_best_checkpoint_is_kept_even_if_it_is_the_untrained_one(photos, mon
     model = fewvit.train(photos, episodes=5, **TINY)
     assert torch.equal(weights(model), seen[0]) and not torch.equal(seen[0], seen[-1])
     assert "did not help" in model.summary["verdict"]
+
+
+@pytest.mark.parametrize(("last", "kept"), [(0.85, 0.85), (0.7, 0.9)])
+def test_a_later_checkpoint_wins_within_the_standard_error(last, kept, photos, monkeypatch):
+    accuracies = iter([0.5, 0.9, last])  # On 16 images, whose standard error at 0.9 is 0.075.
+    monkeypatch.setattr(loop.Validator, "__call__", lambda _: next(accuracies))
+    assert fewvit.train(photos, episodes=4, validations=2, **TINY).summary["after"] == kept
 
 
 def interrupt_at(monkeypatch, episode):
@@ -131,8 +145,8 @@ def test_chunks_give_the_gradients_of_the_whole_episode(head, photos):
         weights(fewvit.train(photos, head=head, episodes=2, **PLAIN_STEPS | how))
         for how in ({"lr": 1e-12}, {"chunk": 1000}, {"chunk": 5})
     )
-    assert (whole - start).abs().max() > 1e-3
-    torch.testing.assert_close(chunked, whole, atol=1e-5, rtol=0)
+    assert (whole - start).abs().max() > 2e-4
+    torch.testing.assert_close(chunked, whole, atol=2e-6, rtol=0)
 
 
 def test_a_frozen_trunk_runs_once_a_view_and_may_spill_to_disk(photos, monkeypatch):
@@ -220,9 +234,7 @@ def test_torchrun_shares_the_embedding_of_a_build(tmp_path):
     ]
     printed = json.loads(process(*launch, *build, env=environment).stdout)
     alone = fewvit.Index.build(data, tmp_path / "one.fv", device="cpu", **TINY).info()
-    assert printed["classes"] == alone["classes"] and printed["calibration"] == pytest.approx(
-        alone["calibration"], rel=1e-3
-    )
+    assert printed["classes"] == alone["classes"] and printed["calibration"] == alone["calibration"]
 
 
 @pytest.mark.parametrize(
@@ -300,11 +312,7 @@ def test_a_taskset_feeds_training_with_only_the_labels_that_it_allows():
     from learn2learn.data import MetaDataset, Taskset, transforms
 
     data = MetaDataset(tensor_dataset())
-    steps = [
-        transforms.FilterLabels(data, [1, 3, 4, 6]),
-        transforms.NWays(data, 2),
-        transforms.KShots(data, 2),
-    ]
-    tasks = Taskset(data, [*steps, transforms.LoadData(data), transforms.RemapLabels(data)])
+    draw = transforms.FusedNWaysKShots(data, 2, 2, filter_labels=[1, 3, 4, 6])
+    tasks = Taskset(data, [draw, transforms.LoadData(data), transforms.RemapLabels(data)])
     model = fewvit.train(tasks, episodes=1, val_share=0, **TINY)
     assert model.labels == list("1346") and len(model.trained_on) == 20

@@ -174,7 +174,11 @@ class Loop:
         accuracy = self.ranks.gather(self.validator())[0]
         self._require_finite(accuracy)
         run.validation_seconds = time.monotonic() - began
-        if run.best is None or accuracy >= run.best:
+        # A small validation set peaks by chance, so a later checkpoint wins unless it is worse by
+        # more than the standard error. It must still equal the untrained model.
+        peak = max(line.get("accuracy", 0) for line in [*run.log, {}])
+        error = math.sqrt(max(peak * (1 - peak), 1 / self.validator.images) / self.validator.images)
+        if run.before is None or accuracy >= max(peak - error, run.before):
             run.best, run.best_episode = accuracy, run.episode
             self.best = checkpoint.changing_state(self.model)
         self._log(accuracy=accuracy)

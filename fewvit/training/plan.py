@@ -44,6 +44,9 @@ def make_plan(
     """Plan a run. Settings that the user has not `chosen` shrink to fit the data."""
     if len({examples[i].label for i in train}) < 2:
         raise FewvitError("Training would learn nothing from one class. Give it at least two.")
+    idle = {"batch"} if settings.sampling == "episodes" else {"ways", "shots", "queries"}
+    if ignored := sorted(idle.intersection(chosen)):
+        complain(f"Ignoring {listing(ignored)}: this run has sampling={settings.sampling}.", strict)
     if settings.sampling == "episodes":
         train, settings = _drop_small_classes(examples, train, settings, chosen, strict)
     if not val and settings.val_share:

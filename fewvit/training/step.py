@@ -47,6 +47,7 @@ class Step(nn.Module):
             torch.from_numpy(labels).to(inputs.device, non_blocking=True)
             for labels in (draw.support_labels, draw.query_labels)
         )
+        support_labels.class_count = len(draw.classes)  # type: ignore[attr-defined]
         return self.model.head.loss(
             Episode(support, support_labels, query, query_labels, draw.classes)
         )

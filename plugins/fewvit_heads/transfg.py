@@ -54,8 +54,8 @@ class TransFG(Head):
         return Reading(logits[:, None], list(self.numbers))
 
     def loss(self, episode: Episode) -> Tensor:
-        labels = episode.query_labels
-        targets = labels.new_tensor([self.numbers[name] for name in episode.classes])[labels]
+        numbers = torch.tensor([self.numbers[name] for name in episode.classes])
+        targets = numbers.to(episode.query.device, non_blocking=True)[episode.query_labels]
         logits = self.decode(episode.query).logits[:, 0]
         loss = nn.functional.cross_entropy(logits, targets, label_smoothing=self.smoothing)
         if self.contrastive:

@@ -1,0 +1,144 @@
+"""kill -9 at random moments of writing: python benchmarks/kills.py [KILLS]
+
+Each victim is forked from this process, so that no time goes on imports. It announces each change
+before it makes it. After the kill, the files must hold the announced state or the one before it.
+"""
+
+import json
+import logging
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
+from typing import Any
+
+os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork.
+
+import numpy as np
+
+import fewvit
+from common import WORK, show
+from fewvit.training import checkpoint, loop
+
+FOLDER = WORK / "kills"
+INDEX, MODEL = FOLDER / "index.fv", FOLDER / "model"
+TINY: dict[str, Any] = {
+    "backbone": "scratch-vit",
+    "size": 16,
+    "width": 32,
+    "depth": 1,
+    "device": "cpu",
+}
+Changes = Iterator[tuple[Any, Callable[[], object]]]
+
+
+def images(seed: int, number: int = 3) -> list[np.ndarray]:
+    return list(np.random.default_rng(seed).integers(256, size=(number, 16, 16, 3), dtype=np.uint8))
+
+
+def classes(start: int, number: int) -> dict[str, list[np.ndarray]]:
+    return {f"c{i}": images(i) for i in range(start, start + number)}
+
+
+def labels() -> list[str]:
+    index = fewvit.Index(INDEX)
+    answered = sorted(dict(index.predict(images(0)[0], top=9999).top))
+    assert index.info()["classes"] == dict.fromkeys(answered, 3)
+    return answered
+
+
+def build() -> Changes:
+    for step in count():
+        data = classes(step, 3)
+        yield sorted(data), partial(fewvit.Index.build, data, INDEX, force=True, **TINY)
+
+
+def add() -> Changes:
+    index = fewvit.Index(INDEX)
+    for step in count(1000):
+        yield sorted([*labels(), f"c{step}"]), partial(index.add, f"c{step}", images(step))
+
+
+def remove() -> Changes:
+    while len(now := labels()) > 1:
+        yield now[1:], partial(fewvit.Index(INDEX).remove, now[0])
+
+
+def keep() -> float:
+    labels()
+    return fewvit.Index(INDEX).info()["calibration"]["keep"]
+
+
+def calibrate() -> Changes:
+    for step in count():
+        share = 0.5 + step % 400 / 1000
+        yield share, partial(fewvit.Index(INDEX).calibrate, {"c0": images(9999, 20)}, keep=share)
+
+
+def weights(model: fewvit.Model) -> list[float]:
+    return [value.double().sum().item() for value in model.state_dict().values()]
+
+
+def train(**how: Any) -> fewvit.Model:
+    return fewvit.train(classes(0, 6), episodes=25, validations=1, **TINY, **how)
+
+
+def training() -> Changes:
+    yield None, partial(train, out=MODEL)
+
+
+def kill_during(changes: Callable[[], Changes], delay: float) -> list[Any]:
+    """Return the states that the victim announced."""
+    reader, writer = os.pipe()
+    if not (victim := os.fork()):
+        try:
+            for state, change in changes():
+                os.write(writer, json.dumps(state).encode() + b"\n")
+                change()
+            time.sleep(60)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    os.close(writer)
+    with os.fdopen(reader) as pipe:
+        first = pipe.readline()
+        time.sleep(delay)
+        os.kill(victim, signal.SIGKILL)
+        assert os.waitpid(victim, 0)[1] == signal.SIGKILL, "the victim failed by itself"
+        return [json.loads(line) for line in (first, *pipe)]
+
+
+def main(kills: int) -> None:
+    logging.getLogger("fewvit").setLevel(logging.ERROR)
+    loop.CHECKPOINT_SECONDS = 0  # So that a kill is likely to land in the middle of one.
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    pristine = fewvit.Index.build(classes(0, 30), FOLDER / "pristine.fv", **TINY).path
+    uninterrupted, rng, outcomes = weights(train(out=MODEL)), random.Random(0), Counter[str]()
+    for number in range(kills):
+        changes = (build, add, remove, calibrate, training)[number % 5]
+        if changes is training:
+            shutil.rmtree(MODEL)
+            kill_during(training, rng.uniform(0, 0.6))
+            outcomes["resumed from a checkpoint"] += (MODEL / checkpoint.NAME).exists()
+            assert weights(train(out=MODEL, resume=True)) == uninterrupted
+            continue
+        shutil.copy(pristine, INDEX)
+        read = keep if changes is calibrate else labels
+        states = [read(), *kill_during(changes, rng.uniform(0, 0.3))]
+        outcomes["left a journal"] += INDEX.with_name("index.fv-journal").exists()
+        assert read() in states[-2:], f"{changes.__name__} lost an acknowledged change"
+        outcomes["new state" if read() == states[-1] else "old state"] += 1
+        INDEX.with_name("index.fv-journal").unlink(missing_ok=True)
+    show("kill -9, nothing lost", kills=kills, **outcomes)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 200)

@@ -1,0 +1,110 @@
+"""Indexes of synthetic classes: python benchmarks/scale.py [CLASSES...]
+
+Classes cluster in families of a hundred. Each has one image, and one class in fifty has three.
+"""
+
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from statistics import median
+
+import numpy as np
+
+from common import WORK, run, show
+
+SIZES = (10_000, 100_000, 1_000_000)
+WIDTH, QUERIES, NOISE = 384, 300, 0.5
+
+
+def centres(family: int) -> np.ndarray:
+    rng = np.random.default_rng(family)
+    return rng.standard_normal(WIDTH, np.float32) + 0.7 * rng.standard_normal(
+        (100, WIDTH), np.float32
+    )
+
+
+def measure(classes: int) -> None:
+    import faiss
+
+    from fewvit.index import edits, records
+    from fewvit.index.build import prepare, write_index
+    from fewvit.index.gallery import searchable
+    from fewvit.index.store import from_blobs, reading
+    from fewvit.index.view import View
+    from fewvit.runtime.embedding import Embedded
+    from fewvit.scoring import project
+
+    rng, path = np.random.default_rng(0), WORK / "scale.fv"
+
+    def photo(label: str, centre: np.ndarray) -> Embedded:
+        vector = centre + NOISE * rng.standard_normal(WIDTH, np.float32)
+        return Embedded(None, rng.bytes(32).hex(), vector, label=label)
+
+    def photos() -> Iterator[Embedded]:
+        for family in range(classes // 100):
+            for number, centre in enumerate(centres(family)):
+                yield from (
+                    photo(f"{family}/{number}", centre) for _ in range(1 if number % 50 else 3)
+                )
+
+    # The model only makes the file whole: the vectors stand in for its embeddings.
+    prepared = prepare(
+        [], None, None, "fp32", "cpu", {"backbone": "scratch-vit", "width": WIDTH, "depth": 1}
+    )
+    path.unlink(missing_ok=True)
+    began = time.perf_counter()
+    write_index(path, photos(), prepared, thumbnails=False)
+    figures = {"build_seconds": time.perf_counter() - began}
+    figures["build_megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    with reading(path) as store:
+        memory = records.read_template(store)
+        flat = faiss.IndexFlatIP(WIDTH)
+        rows = store.run("SELECT vector FROM refs ORDER BY id")
+        while block := rows.fetchmany(10_000):
+            flat.add(searchable(memory, from_blobs((row[0] for row in block), WIDTH)))
+        names = [
+            row[0]
+            for row in store.run(
+                "SELECT label FROM refs JOIN classes ON classes.id = class ORDER BY refs.id"
+            )
+        ]
+    queries = [
+        photo("", centres(family)[7]) for family in rng.integers(classes // 100, size=QUERIES)
+    ]
+    projected = searchable(memory, project(memory, np.stack([query.vector for query in queries])))
+    exact = flat.search(projected, 1)[1][:, 0]
+    view, ours, theirs, agree = View(path, "cpu"), [], [], 0
+    for number, query in enumerate(queries):
+        if number % 20 == 0:
+            began = time.perf_counter()
+            flat.search(projected[number : number + 1], 1)
+            theirs.append(time.perf_counter() - began)
+        began = time.perf_counter()
+        agree += view.judge(query, 5)[0].label == names[exact[number]]
+        ours.append(time.perf_counter() - began)
+    figures |= {
+        "open_seconds": ours[0],
+        "query_ms": 1000 * median(ours),
+        "flat_ms": 1000 * median(theirs),
+    }
+    began = time.perf_counter()
+    edits.add(view, [new := photo("new", centres(classes)[0])])
+    figures["add_seconds"] = time.perf_counter() - began
+    assert view.judge(new, 1)[0].label == "new"
+    show(
+        f"{classes:,} classes",
+        approximate=view.get("search")["approximate"],
+        recall=agree / QUERIES,
+        **figures,
+    )
+    path.unlink()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 2:
+        measure(int(sys.argv[1]))
+    else:  # A process each, so that peak memory is each size's own.
+        for size in sys.argv[1:] or SIZES:
+            print(run(sys.executable, __file__, size).output, end="")

@@ -1,0 +1,207 @@
+"""fewvit against baseline.py, interleaved: python benchmarks/speed.py [PART...]
+
+Ratios are medians over ROUNDS pairs of runs (3 unless the variable is set).
+"""
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import torch
+from PIL import Image
+
+import baseline
+import fewvit as api
+from common import FEWVIT, GROCERY, WORK, Finished, fewvit, indexed, main, run, show
+from fewvit.backbone.create import create_backbone
+from fewvit.evaluation.episodes import episode_accuracies
+from fewvit.settings import Settings
+from fewvit.tensors import pack_tensors
+from fewvit_episodes import EpisodeSampler
+from fewvit_heads.protonet import ProtoNet
+
+ROUNDS = int(os.environ.get("ROUNDS", 3))
+BASELINE = [sys.executable, Path(baseline.__file__)]
+WEIGHTS, CACHE = WORK / "timm.safetensors", WORK / "speed-cache"
+
+
+def compare(work: str, theirs: Callable[[], float], ours: Callable[[], float]) -> None:
+    pairs = [(theirs(), ours()) for _ in range(ROUNDS)]
+    seconds = [median(side) for side in zip(*pairs, strict=True)]
+    show(
+        work,
+        ratio=median(a / b for a, b in pairs),
+        baseline=seconds[0],
+        fewvit=seconds[1],
+        rounds=ROUNDS,
+    )
+
+
+def linked(name: str, photos: list[Path]) -> Path:
+    """Gather photos in one flat set of class folders."""
+    folder = WORK / name
+    shutil.rmtree(folder, ignore_errors=True)
+    for photo in photos:
+        (folder / photo.parent.name).mkdir(parents=True, exist_ok=True)
+        (folder / photo.parent.name / f"{photo.parts[-4]}-{photo.name}").symlink_to(photo)
+    return folder
+
+
+def time_builds(work: str, folder: Path) -> None:
+    def ours() -> float:
+        shutil.rmtree(CACHE / "embeddings", ignore_errors=True)
+        return run(
+            *FEWVIT,
+            "index",
+            "build",
+            folder,
+            "--out",
+            WORK / "speed.fv",
+            "--force",
+            FEWVIT_CACHE=CACHE,
+        ).seconds
+
+    def theirs() -> float:
+        return run(*BASELINE, "build", WEIGHTS, folder, WORK / "flat").seconds
+
+    if not (CACHE / "graphs").exists():  # Steady state: the model has been compiled before.
+        run(
+            *FEWVIT,
+            "index",
+            "build",
+            min(folder.iterdir()),
+            "--out",
+            WORK / "speed.fv",
+            "--force",
+            FEWVIT_CACHE=CACHE,
+        )
+    compare(work, theirs, ours)
+
+
+def build() -> None:
+    time_builds("index build, 1,620 photos", linked("all", sorted(GROCERY.rglob("*.jpg"))))
+    # The same method on each side's embeddings: enrol train/, and name test/.
+    features, targets, paths = torch.load(WORK / "flat.features")
+    labels, test = (
+        torch.tensor(targets),
+        torch.tensor([Path(p).name.startswith("test") for p in paths]),
+    )
+    named = torch.cdist(features[test], api.class_means(features[~test], labels[~test])).argmin(1)
+    os.environ["FEWVIT_CACHE"] = str(CACHE)
+    ours = fewvit("evaluate", indexed(GROCERY / "train", "--head", "protonet"), GROCERY / "test")
+    show(
+        "ProtoNet accuracy",
+        baseline=(named == labels[test]).float().mean().item(),
+        fewvit=ours["accuracy"],
+    )
+
+
+def large_photos() -> None:
+    folder = linked("12mp", sorted((GROCERY / "train").rglob("0[1-3].jpg")))
+    for link in list(folder.rglob("*.jpg")):
+        photo = Image.open(link).resize((4000, 3000), Image.Resampling.BILINEAR)
+        link.unlink()
+        photo.save(link, quality=92)
+    time_builds("index build, 243 JPEGs of 12 MP", folder)
+
+
+def predict() -> None:
+    """Use the indexes of the last build."""
+    photo = next(GROCERY.rglob("*.jpg"))
+    pairs: list[tuple[Finished, Finished]] = [
+        (
+            run(*BASELINE, "predict", WEIGHTS, WORK / "flat", photo),
+            run(*FEWVIT, "predict", WORK / "speed.fv", photo),
+        )
+        for _ in range(max(ROUNDS, 3))
+    ]
+    for measure in ("seconds", "megabytes"):
+        theirs, ours = (
+            median(getattr(one, measure) for one in side) for side in zip(*pairs, strict=True)
+        )
+        show(f"one predict, {measure}", ratio=theirs / ours, baseline=theirs, fewvit=ours)
+
+
+def training() -> None:
+    """Seconds an episode: 16-way 1-shot 2-query, the last 2 blocks, trunk caching included."""
+
+    def theirs(episodes: int = 3) -> float:
+        model = baseline.network(WEIGHTS)
+        data = baseline.datasets.ImageFolder(GROCERY / "train/base", baseline.TRANSFORM)
+        sampler = EpisodeSampler(list(map(str, data.targets)), 16, 1, 2)
+        draws = [[*sampler[i].support, *sampler[i].query] for i in range(episodes)]
+        optimizer = torch.optim.AdamW(model.blocks[-2:].parameters(), 1e-4)
+        batches = list(
+            torch.utils.data.DataLoader(data, batch_sampler=draws)
+        )  # Decoding is not timed.
+        began = time.perf_counter()
+        for images, _ in batches:
+            with torch.no_grad():
+                state = model.blocks[:-2](model._pos_embed(model.patch_embed(images)))
+            features = model.norm(model.blocks[-2:](state))[:, 0]
+            logits = -torch.cdist(features[16:], features[:16]).square() / 100
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(
+                logits, torch.arange(16).repeat_interleave(2)
+            ).backward()
+            optimizer.step()
+        return (time.perf_counter() - began) / episodes
+
+    def ours(episodes: int = 60) -> float:
+        how: dict[str, Any] = {"ways": 16, "train_blocks": 2, "views": 2, "val_share": 0}
+        return (
+            api.train(GROCERY / "train/base", episodes=episodes, **how).summary["seconds"]
+            / episodes
+        )
+
+    compare("training, seconds an episode", theirs, ours)
+
+
+def evaluation() -> None:
+    from easyfsl.datasets import FeaturesDataset
+    from easyfsl.methods import PrototypicalNetworks
+    from easyfsl.samplers import TaskSampler
+    from easyfsl.utils import evaluate
+
+    features, labels = torch.randn(1620, 384), [i // 20 for i in range(1620)]
+    data = FeaturesDataset(labels, features)
+
+    def theirs() -> float:
+        began = time.perf_counter()
+        with mock.patch.object(torch.utils.data.Sampler, "__init__", lambda *_, **__: None):
+            sampler = TaskSampler(data, 5, 5, 15, 1000)  # It passes an argument that torch dropped.
+        loader = torch.utils.data.DataLoader(
+            data, batch_sampler=sampler, collate_fn=sampler.episodic_collate_fn
+        )
+        evaluate(PrototypicalNetworks(), loader, device="cpu", use_tqdm=False)
+        return time.perf_counter() - began
+
+    def ours() -> float:
+        began = time.perf_counter()
+        episode_accuracies(
+            [ProtoNet()], features, EpisodeSampler(list(map(str, labels)), 5, 5, 15), 1000
+        )
+        return time.perf_counter() - began
+
+    compare("1,000 episodes, 5-way 5-shot 15-query", theirs, ours)
+
+
+def memory() -> None:
+    folder = linked("twenty", sorted(GROCERY.glob("*/novel/[A-L]*/*.jpg")))
+    shape = ["--ways", 20, "--shots", 5, "--queries", 15, "--episodes", 1]
+    options = ["-o", "train_blocks=all", "-o", "val_share=0", "--out", WORK / "memory", "--force"]
+    finished = run(*FEWVIT, "episode-train", folder, *shape, *options)
+    show(
+        "a 400-image episode, all of ViT-S", megabytes=finished.megabytes, seconds=finished.seconds
+    )
+
+
+if __name__ == "__main__":
+    WEIGHTS.write_bytes(pack_tensors(create_backbone(Settings()).network.state_dict()))
+    main(build, predict, large_photos, training, evaluation, memory)

@@ -1,0 +1,47 @@
+"""`make test-gpu` runs these and the GPU benchmark."""
+
+import numpy as np
+import pytest
+import torch
+
+import fewvit
+from fewvit.devices import choose_device
+from fewvit.training import loop
+from helpers import HEADS, TINY, probabilities
+
+pytestmark = pytest.mark.skipif(choose_device().type == "cpu", reason="there is no GPU")
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_head_trains_on_the_gpu_and_answers_alike_on_the_cpu(head, photos, later, tmp_path):
+    model = fewvit.train(photos, tmp_path / "m", head=head, episodes=20, train_blocks=1, **TINY)
+    assert next(model.parameters()).device.type != "cpu"
+    fewvit.Index.build(photos, tmp_path / "i.fv", model=tmp_path / "m")
+    on_gpu, on_cpu = (
+        probabilities(fewvit.Index(tmp_path / "i.fv", device=d), later)
+        for d in (str(choose_device()), "cpu")
+    )
+    assert np.abs(on_gpu - on_cpu).mean() < 0.03
+
+
+@pytest.mark.parametrize("how", [{"chunk": 5}, {"compile": True}])
+def test_chunks_and_compiling_change_no_update(how, photos):
+    plain = TINY | {"episodes": 2, "optimizer": "sgd", "amp": False, "val_share": 0}
+    first, second = (fewvit.train(photos, **plain | extra).state_dict() for extra in ({}, how))
+    torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs CUDA")
+@pytest.mark.parametrize("head", ["protonet", "matching"])
+def test_an_update_never_waits_for_the_device(head, photos, monkeypatch):
+    update = loop.Loop._update
+
+    def watched(self, progress):
+        torch.cuda.set_sync_debug_mode("error" if self.run.episode else "default")
+        try:
+            update(self, progress)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(loop.Loop, "_update", watched)
+    assert fewvit.train(photos, head=head, episodes=4, **TINY).summary["episodes"] == 4

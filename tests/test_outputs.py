@@ -1,0 +1,59 @@
+"""export and explain."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fewvit
+from fewvit.runtime.session import open_session
+from helpers import HEADS, TINY
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_an_export_answers_as_fewvit_does(head, photos, later, tmp_path):
+    model = fewvit.train(photos, head=head, episodes=3, **TINY)
+    index = fewvit.Index.build(photos, tmp_path / "i.fv", model=model)
+    index.remove("b")
+    index.add("b", photos / "b/00.png")  # Classes of uneven size.
+    image = Image.open(later / "c/00.png")
+    for source in (index, model):
+        fewvit.export(source, tmp_path / "out", force=True)
+        config = json.loads((tmp_path / "out/config.json").read_text())
+        pixels = np.array(image.resize((config["width"], config["height"])))[None]
+        outputs = open_session((tmp_path / "out/model.onnx").read_bytes()).run(
+            None, {"pixels": pixels}
+        )
+        np.testing.assert_allclose(outputs[0], model.embed(image), atol=1e-4)
+        assert (tmp_path / "out/memory.npz").exists() == (source is index)
+        if source is index or head in ("transfg", "multidigit"):
+            found = dict(zip(config["labels"], outputs[1][0, 0].tolist(), strict=True))
+            assert found == pytest.approx(dict(source.predict(image, top=99).top), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("head", "indexed", "titles"),
+    [
+        ("protonet", False, []),
+        ("protonet", True, ["Enrolled: a"]),
+        ("transfg", False, ["Chosen patches"]),
+        ("multidigit", False, ["Position 1"]),
+    ],
+)
+def test_explain_draws_the_panels_of_each_head(
+    head, indexed, titles, photos, tmp_path, monkeypatch
+):
+    from fewvit.evaluation import explain
+
+    draw, drawn = explain._draw, []
+    monkeypatch.setattr(
+        explain,
+        "_draw",
+        lambda title, panels, *rest: drawn.extend(panels) or draw(title, panels, *rest),
+    )
+    source = fewvit.train(photos, head=head, episodes=1, stride=3, **TINY)
+    source = fewvit.Index.build(photos, tmp_path / "i.fv", model=source) if indexed else source
+    fewvit.explain(source, photos / "a/00.png", tmp_path / "why.png")
+    assert [panel.title for panel in drawn][:3] == ["Input", "Attention", *titles]
+    assert drawn[1].overlay.shape == (5, 5) and Image.open(tmp_path / "why.png").width > 300

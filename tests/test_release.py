@@ -1,0 +1,132 @@
+"""What was released keeps working. Add to these lists and files, but never change them."""
+
+import dataclasses
+import inspect
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import fewvit
+from fewvit import registry
+from fewvit.cli.reference import commands
+from fewvit.settings import SETTING_NAMES, recipe_files
+from helpers import ROOT, TINY_FLAGS
+
+
+def parameters(name, function):
+    """One line a parameter, so that adding one breaks no line."""
+    yield name
+    for position, p in enumerate(inspect.signature(function).parameters.values()):
+        place = position if p.kind is p.POSITIONAL_OR_KEYWORD else p.kind.name.lower()
+        if p.name != "self":
+            yield f"{name} {place} {p.name}" + ("" if p.default is p.empty else f"={p.default!r}")
+
+
+def surface():
+    for name in fewvit.__all__:
+        value = getattr(fewvit, name)
+        if inspect.isfunction(value) or dataclasses.is_dataclass(value) or name == "Index":
+            yield from parameters(name, value)
+        else:
+            yield name
+        for member in vars(value) if inspect.isclass(value) else []:
+            if not member.startswith("_") and callable(method := getattr(value, member)):
+                yield from parameters(f"{name}.{member}", method)
+            elif isinstance(getattr(value, member, None), property):
+                yield f"{name}.{member}"
+    for path, command in commands():
+        yield path
+        yield from (f"{path} {flag}" for p in command.params for flag in p.opts + p.secondary_opts)
+    yield from (f"setting {name}" for name in SETTING_NAMES)
+    yield from (f"recipe {name}" for name in recipe_files())
+    for plugin in registry.plugins():
+        yield from (f"head {plugin.name} {option}" for option in plugin.options())
+
+
+def test_the_public_surface_is_pinned():
+    pinned, found = set((ROOT / "tests/public.txt").read_text().splitlines()), set(surface())
+    assert not pinned - found, "These were released, and must keep working."
+    assert not found - pinned, "Add these to tests/public.txt if they are meant to be public."
+
+
+def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli):
+    def keys(*command):
+        return cli(*command, "--json").records[0].keys()
+
+    def these(text):
+        return set(text.split())
+
+    model, image = tmp_path / "reader", later / "a/00.png"
+    training = [
+        "episode-train",
+        photos,
+        "--out",
+        model,
+        "--head",
+        "multidigit",
+        "--episodes",
+        1,
+        *TINY_FLAGS,
+    ]
+    assert keys(*training) >= these("model episodes seconds before after verdict")
+    assert keys("predict", model, image) == these("path label confidence top")
+    assert keys("predict", index.path, image) == these("path label confidence top unknown nearest")
+    assert keys("index", "calibrate", index.path, later) >= these(
+        "kind images keep coverage threshold"
+    )
+    assert "shortlist" in keys("predict", index.path, image)
+    assert index.predict(image).to_json()["top"][0].keys() == {"label", "probability"}
+    common = these(
+        "images accuracy interval balanced_accuracy top5_accuracy calibration_error recall"
+    )
+    common |= these("confused missing_labels unreadable warnings")
+    assert keys("evaluate", model, later) >= common | these(
+        "character_accuracy position_accuracy accuracy_by_character character_counts"
+    )
+    assert keys("evaluate", index.path, later, "--unknown", strangers) >= common | these(
+        "known_kept coverage shortlist_size unknown_images unknown_rejected auroc"
+    )
+    assert keys("episode-eval", photos, "--episodes", 2, *TINY_FLAGS) >= these(
+        "head accuracy interval difference difference_interval"
+    )
+    assert keys("index", "info", index.path) >= these(
+        "classes images head backbone precision precision_reason approximate edits_since_refit "
+        "calibration format"
+    )
+    assert keys("heads", "list") >= these("name provider summary options error")
+    assert keys("check", photos) >= these("images classes ok unreadable")
+    assert keys("recipes") >= these("name head description")
+
+
+@pytest.mark.parametrize(
+    "folder", sorted((ROOT / "tests/formats").glob("*/")), ids=lambda f: f.name
+)
+def test_released_files_open_whole_and_answer_as_they_did(folder, tmp_path):
+    folder = shutil.copytree(folder, tmp_path / "copy")
+    expected = json.loads((folder / "answers.json").read_text())
+    images = list(np.array(expected["images"], dtype="uint8"))
+
+    def require_same(source, key):
+        for answer, then in zip(source.predict_many(images), expected[key], strict=True):
+            now = answer.to_json()
+            assert dict(answer.top) == pytest.approx(
+                {c["label"]: c["probability"] for c in then["top"]}, abs=1e-3
+            )
+            assert all(
+                now[k] == then[k]
+                for k in then.keys() & {"label", "unknown", "nearest", "shortlist"}
+            )
+
+    require_same(fewvit.Model.load(folder / "model", device="cpu"), "model")
+    index = fewvit.Index(folder / "index.fv", device="cpu")
+    require_same(index, "index")
+    assert index.info()["classes"] == expected["classes"]
+    index.add("extra", images[0])
+    index.remove("extra")
+    require_same(index, "index")
+    assert (
+        fewvit.explain(index, images[0], tmp_path / "why.png").label
+        == expected["index"][0]["label"]
+    )
