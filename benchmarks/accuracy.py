@@ -81,47 +81,36 @@ def transfg() -> None:
     show("transfg", **score(model, GROCERY / "test"))
 
 
+def as_flags(*options: str) -> list[str]:
+    return [word for option in options for word in ("-o", option)]
+
+
 def ablation() -> None:
-    """Add TransFG's parts one at a time, at equal time."""
+    """Add TransFG's parts one at a time, at equal time. Half the input size makes that minutes."""
     steps = {
-        "plain": ("parts=false", "contrastive=false", "stride=none"),
-        "contrastive": ("parts=false", "contrastive=true", "stride=none"),
-        "parts": ("parts=true", "contrastive=true", "stride=none"),
-        "overlap": ("parts=true", "contrastive=true", "stride=12"),
+        "plain": ("parts=false", "contrastive=false"),
+        "contrastive": ("parts=false",),
+        "parts": (),
+        "overlap": ("stride=10",),
     }
+    budget = ["--recipe", "fine-grained", "--minutes", 1.75]
     for name, options in steps.items():
-        flags = [word for option in (*options, "validations=2") for word in ("-o", option)]
-        model = trained(
-            f"ablation-{name}",
-            GROCERY / "train",
-            "--recipe",
-            "fine-grained",
-            "--minutes",
-            2.5,
-            *flags,
-        )
+        flags = as_flags(*options, "size=112", "validations=1")
+        model = trained(f"ablation-{name}", GROCERY / "train", *budget, *flags)
         show(f"ablation, {name}", **score(model, GROCERY / "test"))
 
 
 def heads() -> None:
-    """Every few-shot head, before and after the same episodes of training."""
+    """Every few-shot head, before and after the same 30 episodes."""
+    support, index = GROCERY / "train/novel", WORK / "scratch.fv"
+    budget = ["--episodes", 30, *as_flags("train_blocks=2", "lr=1e-4", "views=1", "val_share=0")]
     for head in FEW_SHOT_HEADS:
-        model = trained(f"heads-{head}", GROCERY / "train/base", "--head", head, "--episodes", 40)
+        model = trained(f"heads-{head}", GROCERY / "train/base", "--head", head, *budget)
         for state, source in (("untrained", None), ("trained", model)):
             accuracies = {}
             for shots in (1, 5):
-                index = api.Index.build(
-                    GROCERY / "train/novel",
-                    WORK / "scratch.fv",
-                    model=source,
-                    head=head,
-                    shots=shots,
-                    precision="int8",
-                    force=True,
-                )
-                accuracies[f"{shots} photos"] = api.evaluate(index, GROCERY / "test/novel")[
-                    "accuracy"
-                ]
+                api.Index.build(support, index, model=source, head=head, shots=shots, precision="int8", force=True)
+                accuracies[f"{shots} photos"] = api.evaluate(index, GROCERY / "test/novel")["accuracy"]
             show(f"{head}, {state}", **accuracies)
 
 

@@ -42,6 +42,8 @@ class Prediction:
         record = {k: v for k, v in asdict(self).items() if v is not None or k in keep}
         for key in record.keys() & {"top", "characters"}:
             record[key] = [candidate._asdict() for candidate in record[key]]
+        if self.shortlist is not None:
+            record["shortlist"] = list(self.shortlist)
         return record
 
 

@@ -35,7 +35,7 @@ def choose_device(name: str = "auto") -> torch.device:
     kind, _, number = name.partition(":")
     if kind not in present or not (number or "0").isdecimal():
         raise FewvitError(f"Unknown device {name!r}. Choose auto, cpu, cuda, cuda:N or mps.")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= present[kind]:
         raise FewvitError(
             f"There is no GPU {name!r}: torch sees {present[kind]} {kind} devices. "

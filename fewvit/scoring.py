@@ -44,12 +44,13 @@ class Memory:
 
     def numpy(self) -> Self:
         """Return a copy that needs no torch."""
-        arrays = {
+        arrays: dict[str, Any] = {
             name: (value if name == "classes" else value.float()).detach().cpu().numpy()
             for name, value in vars(self).items()
             if hasattr(value, "detach")
         }
-        return replace(self, **arrays | {"scale": float(arrays.get("scale", self.scale))})
+        arrays["scale"] = float(arrays.get("scale", self.scale))
+        return replace(self, **arrays)
 
 
 def class_count(labels: Array) -> int:

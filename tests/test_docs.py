@@ -65,7 +65,7 @@ def examples(page):
     ]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, demo, tmp_path, monkeypatch, cli):
     shutil.copytree(demo[0] / "demo", tmp_path / "demo")
     monkeypatch.chdir(tmp_path)

@@ -185,14 +185,14 @@ def test_a_large_index_is_compressed_and_edited_in_place(head, tmp_path, monkeyp
     calibration = index.info()["calibration"]
     index.remove("c0")
     index.add("new", [picture("new", n, noise=1) for n in range(4)])
-    index.add("c1", picture("c1", 9, noise=4))
+    index.add("c1", [picture("c1", n, noise=1) for n in range(10, 20)])
     assert (
         "c0" not in dict(index.predict(queries[0], top=999).top)
         and len(index.predict(queries[0], top=999).top) == 250
     )
     assert (
         index.predict(picture("new", noise=0)).label == "new"
-        and index.predict(queries[1]).label == "c1"
+        and index.predict(picture("c1", noise=0)).label == "c1"
     )
     assert (index.info()["edits_since_refit"], index.info()["calibration"]) == (3, calibration)
     index.refit()

@@ -244,6 +244,7 @@ def test_torchrun_shares_the_embedding_of_a_build(tmp_path):
         ({"lr": 0}, "would learn nothing"),
         ({"ways": 1}, "teach nothing"),
         ({"lr": 1e30, "clip": 0, "optimizer": "sgd"}, "turned NaN"),
+        ({"head": "whitened", "lr": 1e30, "episodes": 500}, "turned NaN"),
         ({"ways": 7}, "7-way episodes need 7 classes"),
         ({"shots": 8}, "Too small: a, b, c"),
         ({"lrr": 1}, "Did you mean 'lr'"),

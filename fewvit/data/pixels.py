@@ -17,7 +17,8 @@ from fewvit.options import Size
 PADDING = (128, 128, 128)
 INK_REACH = 2.2  # Standard deviations from the centre to the edge.
 INK_CANVAS = 2048
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)

@@ -121,8 +121,8 @@ def _json_values(text: str) -> Iterator[Any]:
             raise ValueError(f"it nests deeper than the limit of {MAX_NESTING} levels.")
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_without_rivals)
     content, position = re.compile(r"\S"), 0
-    while match := content.search(text, position):
-        value, position = decoder.raw_decode(text, match.start())
+    while start := content.search(text, position):
+        value, position = decoder.raw_decode(text, start.start())
         yield value
 
 

@@ -41,7 +41,7 @@ def reliability(confidences: Sequence[float], right: Sequence[bool]) -> bytes:
     axes.plot([0, 1], [0, 1], ":", color="grey", label="perfect")
     axes.plot(claimed, accuracy)
     axes.scatter(claimed, accuracy, s=10 + 200 * counts / counts.max(), label="area shows images")
-    axes.legend(loc="upper left", markerscale=0.6)
+    axes.legend(loc="lower right", markerscale=0.6)
     return _png(axes)
 
 

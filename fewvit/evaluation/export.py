@@ -92,8 +92,9 @@ class Scorer(nn.Module):
 
     def __init__(self, memory: Memory, temperature: float) -> None:
         super().__init__()
-        arrays = {k: torch.tensor(v) for k, v in vars(memory).items() if isinstance(v, np.ndarray)}
-        self.memory, self.temperature = replace(memory, **arrays | {"classes": None}), temperature
+        arrays: dict[str, Any] = {k: torch.tensor(v) for k, v in vars(memory).items() if isinstance(v, np.ndarray)}
+        arrays["classes"] = None
+        self.memory, self.temperature = replace(memory, **arrays), temperature
         owners = (
             range(len(memory.references)) if memory.classes is None else memory.classes.tolist()
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,7 @@ def open_either(
     """Open a path: a file is an index, and a folder is a model."""
     if head is not None:
         registry.find(head)
-    if not isinstance(source, str | Path) and not hasattr(source, "__fspath__"):
+    if not isinstance(source, (str, os.PathLike)):
         return source
     if not Path(source).exists():
         raise FewvitError(

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 LARGE = 50_000  # References. docs/benchmarks.md has the timings on each side of it.
 FOLDS = 5
+HIDDEN_MATES = 1
 
 
 @dataclass(frozen=True)
@@ -123,8 +124,9 @@ def cross_validate(
         kept[held] = False
         for row in held if apart else []:
             mates = support.rows_of(support.classes[row])
-            if len(mates := mates[kept[mates]]) > 2:
-                kept[mates[(unit(support.vectors[mates]) @ support.vectors[row]).argmax()]] = False
+            mates = mates[kept[mates]]
+            closest = mates[np.argsort(-unit(support.vectors[mates]) @ support.vectors[row])]
+            kept[closest[:-2][:HIDDEN_MATES]] = False
         gallery = Gallery(
             fitter.fit(support.vectors[kept], support.classes[kept]), np.arange(len(sizes))
         )

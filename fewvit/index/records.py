@@ -80,7 +80,8 @@ def read_template(store: Store) -> Memory:
     """Return the memory without its references."""
     settings = store.get("memory")
     empty = Memory(np.empty((0, settings.pop("width")), np.float32), **settings)
-    return replace(empty, **safetensors.numpy.load(store.blob("map")))
+    arrays = safetensors.numpy.load(store.blob("map"))
+    return replace(empty, weight=arrays.get("weight"), offset=arrays.get("offset"))
 
 
 def as_list(numbers: Iterable[int]) -> str:

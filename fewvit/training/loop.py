@@ -79,7 +79,10 @@ class Loop:
         ):
             while progress < 1 or not run.episode:
                 before = progress
-                self._update(progress)
+                try:
+                    self._update(progress)
+                except torch.linalg.LinAlgError:  # NaN reached a head's solver before the log.
+                    self._require_finite(math.nan)
                 progress = self._agree()
                 if int(progress * LOG_LINES) > int(before * LOG_LINES):
                     self._log_loss()

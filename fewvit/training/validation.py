@@ -36,7 +36,8 @@ class Validator:
         )
         self._numbers = plan.held_out[picks[:MOST_IMAGES]]
         self._labels = [examples[i].label for i in self._numbers]
-        self.images, self._sampler = len(self._numbers), None
+        self.images = len(self._numbers)
+        self._sampler: EpisodeSampler | None = None
         self.description = plural(len(self._numbers), "held-out image")
         trained = positions(examples[i].label for i in plan.train)
         if settings.split == "classes":

@@ -38,11 +38,8 @@ class Metric(Head):
         self.numbers = {label: number for number, label in enumerate(labels)}
         # ArcFace and its kin keep a weight a class. As a submodule it trains and is saved.
         sizes = {"num_classes": max(len(labels), 2), "embedding_size": shape.width}
-        wanted = {
-            name
-            for kind in self.loss_class.__mro__
-            for name in inspect.signature(kind.__init__).parameters
-        }  # type: ignore[misc]
+        ancestors: Sequence[Any] = self.loss_class.__mro__
+        wanted = {name for kind in ancestors for name in inspect.signature(kind.__init__).parameters}
         self.criterion = self.loss_class(
             **{k: v for k, v in sizes.items() if k in wanted} | self.loss_args
         )
