@@ -109,8 +109,18 @@ def heads() -> None:
         for state, source in (("untrained", None), ("trained", model)):
             accuracies = {}
             for shots in (1, 5):
-                api.Index.build(support, index, model=source, head=head, shots=shots, precision="int8", force=True)
-                accuracies[f"{shots} photos"] = api.evaluate(index, GROCERY / "test/novel")["accuracy"]
+                api.Index.build(
+                    support,
+                    index,
+                    model=source,
+                    head=head,
+                    shots=shots,
+                    precision="int8",
+                    force=True,
+                )
+                accuracies[f"{shots} photos"] = api.evaluate(index, GROCERY / "test/novel")[
+                    "accuracy"
+                ]
             show(f"{head}, {state}", **accuracies)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from fewvit.scoring import Memory, class_count
@@ -51,11 +52,9 @@ class Reading:
 
 def class_means(embeddings: Tensor, labels: Tensor) -> Tensor:
     """Average by class: (images, width) -> (classes, width)."""
-    sums = embeddings.new_zeros(class_count(labels), embeddings.shape[1]).index_add_(
-        0, labels, embeddings
-    )
-    ones = embeddings.new_ones(len(labels), 1)
-    return sums / embeddings.new_zeros(len(sums), 1).index_add_(0, labels, ones)
+    sums = embeddings.new_zeros(class_count(labels), embeddings.shape[1])
+    counts = labels.new_zeros(len(sums)).index_add(0, labels, torch.ones_like(labels))
+    return sums.index_add(0, labels, embeddings) / counts[:, None]
 
 
 class Head(nn.Module):

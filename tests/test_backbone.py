@@ -132,6 +132,28 @@ def test_timm_networks_embed_as_timm_does(name, offline_timm):
     empty_backbone(settings, backbone.architecture).load_state_dict(backbone.state_dict())
 
 
+@pytest.mark.parametrize(
+    "design", [{}, {"init_values": 0.5}, {"qk_norm": True}, {"qkv_bias": False, "reg_tokens": 2}]
+)
+@torch.no_grad()
+def test_the_shortcuts_through_attention_equal_timm(design, monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(
+        timm,
+        "create_model",
+        lambda name, **how: create(name, **how | design | {"pretrained": False}),
+    )
+    backbone = create_backbone(Settings.parse({"backbone": "test_vit", "size": 64})).eval()
+    torch.manual_seed(0)
+    for weight in backbone.parameters():  # timm starts biases at zero, which would hide a slip.
+        weight.add_(0.1 * torch.randn_like(weight))
+    image = pixels(64, 64)[:1]
+    expected = backbone.network(backbone.normalize(image))
+    torch.testing.assert_close(backbone(image).cls, expected, atol=1e-4, rtol=0)
+    backbone.streamline()
+    torch.testing.assert_close(backbone(image).cls, expected, atol=1e-4, rtol=0)
+
+
 def test_a_cnn_serves_heads_that_need_no_attention(offline_timm, photos, tmp_path):
     how = {"backbone": "test_resnet", "size": 32, "episodes": 2, "train_blocks": 1}
     fewvit.train(photos, tmp_path / "model", **how)

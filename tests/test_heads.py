@@ -9,6 +9,8 @@ from sklearn.linear_model import RidgeClassifier
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 import fewvit
+from fewvit.evaluation.episodes import episode_accuracies
+from fewvit_episodes import EpisodeSampler
 from fewvit_heads import whitened
 from fewvit_heads.anil import Anil
 from fewvit_heads.matching import Matching
@@ -23,6 +25,24 @@ def task(width=12, seed=0):
     torch.manual_seed(seed)
     labels = torch.tensor([0, 1, 2, 3] * 3 + [0, 0, 2])
     return torch.randn(4, width)[labels] + torch.randn(15, width), labels, torch.randn(7, width)
+
+
+@pytest.mark.parametrize(
+    "kind", [ProtoNet, Matching, Ridge, Whitened, pytest.param(Anil, marks=needs_learn2learn)]
+)
+@torch.no_grad()
+def test_stacked_episodes_score_as_single_ones_do(kind, monkeypatch, capsys):
+    monkeypatch.setattr("fewvit.evaluation.episodes.VALUES_AT_ONCE", 1500)
+    torch.manual_seed(0)
+    labels, head = torch.arange(6).repeat(8), kind()
+    embeddings = torch.randn(6, 10)[labels] + torch.randn(48, 10)
+    sampler, expected = EpisodeSampler(list(map(str, labels.tolist())), (2, 4), (1, 2), 3), []
+    for draw in map(sampler.__getitem__, range(40)):
+        memory = head.fit(embeddings[draw.support], torch.tensor(draw.support_labels))
+        named = memory.logits(embeddings[draw.query]).argmax(1).numpy()
+        expected.append(np.mean(named == draw.query_labels))
+    assert episode_accuracies([head], embeddings, sampler, 40)[0].tolist() == expected
+    assert len(set(expected)) > 3 and capsys.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("head", HEADS)

@@ -177,6 +177,7 @@ def test_a_large_index_is_compressed_and_edited_in_place(head, tmp_path, monkeyp
     queries = [picture(f"c{c}", 9, noise=4) for c in range(40)]
     exact = fewvit.Index.build(data, tmp_path / "exact.fv", head=head, **TINY)
     monkeypatch.setattr(fitting, "LARGE", 200)
+    monkeypatch.setattr("fewvit.index.search.SHARD", 150)
     index = fewvit.Index.build(data, tmp_path / "large.fv", head=head, **TINY)
     assert index.info()["approximate"] and not exact.info()["approximate"]
     assert [a.label for a in index.predict_many(queries)] == [

@@ -14,8 +14,9 @@ from sklearn import metrics as oracle
 
 import fewvit
 from fewvit import metrics
-from fewvit.index.calibration import Outcome, calibrate, fit_temperature
-from fewvit.index.fitting import Support, cross_validate
+from fewvit.index.calibration import Outcome, calibrate, familiarity, fit_temperature
+from fewvit.index.gallery import Gallery
+from fewvit.index.holdout import Support, calibrate_on_enrolled, cross_validate
 from fewvit.scoring import Memory
 from helpers import TINY, picture, write_classes
 
@@ -61,17 +62,37 @@ def test_a_few_right_answers_do_not_make_certainty():
     assert softmax(right[0].logits / fit_temperature(right))[0] == pytest.approx(0.9, abs=1e-3)
 
 
-def test_no_image_is_scored_against_itself():
-    class Exemplars:
-        def fit(self, vectors, classes):
-            return Memory(vectors, classes, "cosine")
+class Exemplars:
+    def fit(self, vectors, classes):
+        return Memory(vectors, classes, "cosine")
 
+
+def test_twin_photos_do_not_flatter_the_calibration():
+    rng = np.random.default_rng(0)
+    centres, classes = rng.standard_normal((40, 32)), np.arange(40).repeat(6)
+
+    def shoot(labels):
+        return (centres[labels] + 1.2 * rng.standard_normal((len(labels), 32))).astype("float32")
+
+    twins = shoot(classes[::2]).repeat(2, axis=0)
+    support = Support(twins, classes, [rng.bytes(8).hex() for _ in classes])
+    naive = calibrate(list(cross_validate(Exemplars(), support, 999, apart=False).values()), 40)
+    careful = calibrate_on_enrolled(Exemplars(), support)
+    gallery = Gallery(Exemplars().fit(twins, classes), np.arange(40))
+    later = [familiarity(gallery.match(v), v, twins)["contrast"] for v in shoot(classes)]
+    assert np.mean(np.array(later) >= naive.threshold) < 0.7
+    assert np.mean(np.array(later) >= careful.threshold) > 0.9
+    assert careful.temperature > naive.temperature
+
+
+@pytest.mark.parametrize("apart", [True, False])
+def test_no_image_is_scored_against_itself(apart):
     support = Support(
         np.eye(13, dtype="float32"),
         np.array([0] * 7 + [1] * 3 + [2] * 2 + [3]),
         list("abcdefghijklm"),
     )
-    found = cross_validate(Exemplars(), support, 99)
+    found = cross_validate(Exemplars(), support, 99, apart)
     assert sorted(found) == list(range(12)) and {
         o.familiarity["image"] for o in found.values()
     } == {0}

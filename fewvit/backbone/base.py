@@ -43,6 +43,9 @@ class Backbone(nn.Module):
         """Train the last so many blocks, or "all" of the network."""
         raise NotImplementedError
 
+    def streamline(self) -> None:
+        """Rearrange, for good, into a network for one image that ONNX Runtime runs faster."""
+
     def fuse_attention(self, fused: bool) -> None:
         for module in self.modules():
             if isinstance(module, timm.layers.Attention):

@@ -1,12 +1,13 @@
 """A timm ViT, stepped through block by block."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import timm
 import torch
 from torch import Tensor, nn
 
+from fewvit.backbone.attention import for_first_token, for_one_image, shares
 from fewvit.backbone.base import Backbone
 from fewvit.backbone.tokens import Tokens, needs_vit
 from fewvit.errors import FewvitError
@@ -80,6 +81,20 @@ class ViT(Backbone):
         # The last block stays out of the trunk, because a head chooses what it sees.
         self.frozen = min(first, len(network.blocks) - 1)
 
+    @torch.no_grad()
+    def streamline(self) -> None:
+        for block in self.network.blocks:
+            block.attn.forward = partial(for_one_image, block.attn)
+            for name, linear in (
+                ("ls1", block.attn.proj),
+                ("ls2", getattr(block.mlp, "fc2", None)),
+            ):
+                if linear and (gamma := getattr(getattr(block, name), "gamma", None)) is not None:
+                    linear.weight.mul_(gamma[:, None])
+                    if linear.bias is not None:
+                        linear.bias.mul_(gamma)
+                    setattr(block, name, nn.Identity())
+
     def forward(self, pixels: Tensor) -> Tokens:
         return ViTTokens(self, self._patchify(pixels), 0)
 
@@ -126,9 +141,7 @@ class ViTTokens(Tokens):
                 "Set -o views=0, or put that in the head's `suggests`."
             )
         layer = self._network.blocks[block]
-        query, key = _project(layer.attn, layer.norm1(self._inputs[block]), 2)
-        query, key = layer.attn.q_norm(query), layer.attn.k_norm(key)
-        return (query * layer.attn.scale @ key.transpose(-2, -1)).softmax(-1)
+        return shares(layer.attn, layer.norm1(self._inputs[block]))
 
     def last_block(self, patches: Tensor) -> Tensor:
         if not self._network.has_class_token:
@@ -138,23 +151,11 @@ class ViTTokens(Tokens):
         return self._class_token(torch.cat([state[:, :1], chosen], dim=1))
 
     def _class_token(self, state: Tensor) -> Tensor:
-        """Run the last block for the class token alone, which is a quarter of its work."""
+        """Run the last block for the class token alone."""
         layer = self._network.blocks[-1]
-        attention = layer.attn
-        query, key, value = _project(attention, layer.norm1(state), 3)
-        query, key = attention.q_norm(query[:, :, :1]), attention.k_norm(key)
-        mixed = nn.functional.scaled_dot_product_attention(query, key, value).flatten(1)
-        token = state[:, 0] + layer.ls1(attention.proj(attention.norm(mixed)))
-        token = token + layer.ls2(layer.mlp(layer.norm2(token)))
+        if isinstance(layer.attn.k_norm, nn.Identity):
+            token = state[:, 0] + layer.ls1(for_first_token(layer.attn, layer.norm1(state)))
+            token = token + layer.ls2(layer.mlp(layer.norm2(token)))
+        else:
+            token = layer(state)[:, 0]
         return self._network.fc_norm(self._network.norm(token))
-
-
-def _project(attention: Any, state: Tensor, parts: int) -> tuple[Tensor, ...]:
-    """Return the first `parts` of query, key and value, each (images, heads, tokens, width)."""
-    weight, bias = attention.qkv.weight, attention.qkv.bias
-    if parts < 3:
-        rows = parts * attention.num_heads * attention.head_dim
-        weight, bias = weight[:rows], None if bias is None else bias[:rows]
-    joined = nn.functional.linear(state, weight, bias)
-    shape = (-1, int(state.shape[1]), parts, attention.num_heads, attention.head_dim)
-    return joined.reshape(shape).permute(2, 0, 3, 1, 4).unbind(0)

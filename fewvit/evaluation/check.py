@@ -116,7 +116,7 @@ def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:
 
 def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str, Any]]:
     from fewvit.index.calibration import fit_temperature
-    from fewvit.index.fitting import Support, cross_validate
+    from fewvit.index.holdout import Support, cross_validate
 
     names, classes = np.unique([image.label for image in images], return_inverse=True)
     support = Support(vectors_of(images), classes, [image.hash for image in images])

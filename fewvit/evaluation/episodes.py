@@ -1,10 +1,14 @@
 """Compare heads on the same episodes."""
 
+import io
+import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from fewvit.data.dataset import Data, load_examples
 from fewvit.errors import FewvitError, complain, listing
@@ -15,7 +19,9 @@ from fewvit.options import Span, coerce
 from fewvit.pairing import pair
 from fewvit.runtime.embedding import embed, report_unreadable, vectors_of
 from fewvit_episodes import EpisodeSampler, SamplingError
-from fewvit_episodes.sampler import too_small
+from fewvit_episodes.sampler import positions, too_small
+
+VALUES_AT_ONCE = 2**20  # A few megabytes of embeddings, which stay in a CPU's cache.
 
 
 def episode_eval(
@@ -84,22 +90,51 @@ def episode_eval(
 
 @torch.no_grad()
 def episode_accuracies(
-    heads: Sequence[Head], embeddings: torch.Tensor, sampler: EpisodeSampler, episodes: int
+    heads: Sequence[Head], embeddings: Tensor, sampler: EpisodeSampler, episodes: int
 ) -> np.ndarray:
     """Return (heads, episodes) accuracies."""
-    accuracies = np.empty((len(heads), episodes))
-    for episode in range(episodes):
-        draw = sampler[episode]
-        support, query, labels = (
-            torch.from_numpy(array).to(embeddings.device)
-            for array in (draw.support, draw.query, draw.support_labels)
-        )
-        support, query = embeddings.index_select(0, support), embeddings.index_select(0, query)
-        for row, head in enumerate(heads):
-            logits = head.fit(support, labels).logits(query).cpu().numpy()
-            right = np.count_nonzero(logits.argmax(1) == draw.query_labels)
-            accuracies[row, episode] = right / len(logits)
+    accuracies, vectorised = np.empty((len(heads), episodes)), [True] * len(heads)
+    first = sampler[0]
+    step = max(1, VALUES_AT_ONCE // (embeddings.shape[1] * (len(first.support) + len(first.query))))
+    for start in range(0, episodes, step):
+        draws = [sampler[episode] for episode in range(start, min(start + step, episodes))]
+        for rows in positions((len(draw.classes), len(draw.support)) for draw in draws).values():
+            support, query = (
+                nn.functional.embedding(
+                    torch.tensor(np.stack(side)).to(embeddings.device), embeddings
+                )
+                for side in zip(*((draws[r].support, draws[r].query) for r in rows), strict=True)
+            )
+            shape = draws[rows[0]]  # Episodes of one shape have the same labels.
+            labels = torch.from_numpy(shape.support_labels).to(embeddings.device)
+            for number, head in enumerate(heads):
+                logits, vectorised[number] = _logits(
+                    head, support, labels, query, vectorised[number]
+                )
+                right = logits.cpu().numpy().argmax(-1) == shape.query_labels
+                accuracies[number, start + np.array(rows)] = right.mean(1)
     return accuracies
+
+
+def _logits(
+    head: Head, support: Tensor, labels: Tensor, query: Tensor, vectorised: bool
+) -> tuple[Tensor, bool]:
+    """Score stacked episodes: all at once if the head's `fit` allows it. Say whether it did."""
+
+    def score(support: Tensor, query: Tensor) -> Tensor:
+        return head.fit(support, labels).logits(query)
+
+    if vectorised:
+        # vmap refuses branches on values, randomness and autograd, and some libraries print as
+        # they fail. A real fault recurs below.
+        with (
+            suppress(Exception),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return torch.vmap(score)(support, query), True
+    return torch.stack(list(map(score, support, query))), False
 
 
 def _interval(values: np.ndarray) -> list[float]:

@@ -92,7 +92,9 @@ class Scorer(nn.Module):
 
     def __init__(self, memory: Memory, temperature: float) -> None:
         super().__init__()
-        arrays: dict[str, Any] = {k: torch.tensor(v) for k, v in vars(memory).items() if isinstance(v, np.ndarray)}
+        arrays: dict[str, Any] = {
+            k: torch.tensor(v) for k, v in vars(memory).items() if isinstance(v, np.ndarray)
+        }
         arrays["classes"] = None
         self.memory, self.temperature = replace(memory, **arrays), temperature
         owners = (

@@ -3,43 +3,25 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fewvit.index import calibration, records
 from fewvit.index.calibration import Calibration, Outcome, outcome
-from fewvit.index.gallery import Gallery, searchable
+from fewvit.index.gallery import searchable
+from fewvit.index.holdout import Support, calibrate_on_enrolled
 from fewvit.index.matcher import Matcher
 from fewvit.index.search import Compressed
 from fewvit.index.store import Store, from_blobs, to_blob
-from fewvit.scoring import Memory, project, unit
+from fewvit.scoring import Memory, project
 
 if TYPE_CHECKING:
     from fewvit.pairing import Fitter
 
 LARGE = 50_000  # References. docs/benchmarks.md has the timings on each side of it.
-FOLDS = 5
-HIDDEN_MATES = 1
-
-
-@dataclass(frozen=True)
-class Support:
-    vectors: np.ndarray
-    classes: np.ndarray  # From 0.
-    hashes: list[str]
-
-    @cached_property
-    def _by_class(self) -> tuple[np.ndarray, np.ndarray]:
-        order = np.argsort(self.classes, kind="stable")
-        return order, np.append(0, np.bincount(self.classes).cumsum())
-
-    def rows_of(self, number: int) -> np.ndarray:
-        order, starts = self._by_class
-        return order[starts[number] : starts[number + 1]]
+ROWS_AT_ONCE = 4096
 
 
 def refit(store: Store, fitter: Fitter) -> None:
@@ -59,8 +41,7 @@ def refit(store: Store, fitter: Fitter) -> None:
     )
     del memory
     if not calibrate_on_probes(store):
-        outcomes = cross_validate(fitter, support, calibration.MOST_IMAGES)
-        store.set("calibration", asdict(calibration.calibrate(list(outcomes.values()), len(ids))))
+        store.set("calibration", asdict(calibrate_on_enrolled(fitter, support)))
 
 
 def update_class(store: Store, owner: int) -> None:
@@ -99,58 +80,24 @@ def calibrate_on_probes(store: Store) -> bool:
     return True
 
 
-def cross_validate(
-    fitter: Fitter, support: Support, most: int, apart: bool = True
-) -> dict[int, Outcome]:
-    """Score up to `most` images, each against a memory that was fitted without it.
-
-    Enrolled photos often come in near-identical pairs, and later photos do not. So with `apart`,
-    an image's closest classmate is left out with it, as long as its class keeps two others.
-    """
-    sizes = np.bincount(support.classes)
-    folds = 1 if len(support.classes) > max(LARGE, most) else FOLDS
-    chosen: list[list[int]] = [[] for _ in range(folds)]
-    turn = np.zeros(len(sizes), dtype=int)
-    eligible = np.flatnonzero(sizes[support.classes] > 1).tolist()
-    # Read backwards, hashes are a fixed shuffle that is unrelated to the support's order.
-    for row in sorted(eligible, key=lambda row: support.hashes[row][::-1])[:most]:
-        number = support.classes[row]
-        if (fold := turn[number] % FOLDS) < folds:
-            chosen[fold].append(row)
-        turn[number] += 1
-    outcomes = {}
-    for held in filter(None, chosen):
-        kept = np.ones(len(support.classes), dtype=bool)
-        kept[held] = False
-        for row in held if apart else []:
-            mates = support.rows_of(support.classes[row])
-            mates = mates[kept[mates]]
-            closest = mates[np.argsort(-unit(support.vectors[mates]) @ support.vectors[row])]
-            kept[closest[:-2][:HIDDEN_MATES]] = False
-        gallery = Gallery(
-            fitter.fit(support.vectors[kept], support.classes[kept]), np.arange(len(sizes))
-        )
-        for row, match in zip(held, gallery.matches(support.vectors[held]), strict=True):
-            winners = support.rows_of(match.best(1)[0])
-            enrolled = support.vectors[winners[kept[winners]]]
-            outcomes[row] = outcome(match, support.classes[row], support.vectors[row], enrolled)
-    return outcomes
-
-
 def _read_support(store: Store) -> tuple[Support, np.ndarray]:
     """Read the embeddings in order of content, which no edit or rename can change."""
-    rows = store.run("SELECT class, hash, embedding FROM images ORDER BY hash")
-    positions: dict[int, int] = {}
-    classes, hashes = [], []
-
-    def blobs() -> Iterator[bytes]:
-        for owner, content, blob in rows:
-            classes.append(positions.setdefault(owner, len(positions)))
-            hashes.append(content)
-            yield blob
-
-    vectors = from_blobs(blobs(), store.get("embedder")["dimensions"])
-    return Support(vectors, np.array(classes, dtype=np.int64), hashes), np.array(list(positions))
+    width = store.get("embedder")["dimensions"]
+    ids, hashes = [], []
+    for image, content in store.run("SELECT id, hash FROM images ORDER BY hash"):
+        ids.append(image)
+        hashes.append(content)
+    # The table is read front to back and shuffled here, which is far quicker than seeking.
+    places = np.argsort(ids)
+    vectors, owners = np.empty((len(ids), width), np.float32), np.empty(len(ids), np.int64)
+    rows = store.run("SELECT class, embedding FROM images ORDER BY id")
+    for start in range(0, len(ids), ROWS_AT_ONCE):
+        here = places[start : start + ROWS_AT_ONCE]
+        owners[here], blobs = zip(*rows.fetchmany(ROWS_AT_ONCE), strict=True)
+        vectors[here] = from_blobs(blobs, width)
+    numbers = {owner: number for number, owner in enumerate(dict.fromkeys(owners.tolist()))}
+    classes = np.array([numbers[owner] for owner in owners.tolist()], dtype=np.int64)
+    return Support(vectors, classes, hashes), np.array(list(numbers))
 
 
 def _enrol(memory: Memory, vectors: np.ndarray, rule: str) -> np.ndarray:

@@ -9,6 +9,9 @@ from fewvit.index.store import Store, from_blobs
 from fewvit.scoring import project
 
 CANDIDATES = 100
+IN_LIST = "IN (SELECT value FROM json_each(?))"
+FOUND = f"{ROWS} WHERE refs.id {IN_LIST}"
+CLASSMATES = f"{ROWS} WHERE class IN (SELECT class FROM refs WHERE id {IN_LIST})"
 
 
 class Matcher:
@@ -43,11 +46,8 @@ class Matcher:
         count = max(CANDIDATES, classes)
         while True:
             # A removed reference keeps its code but has no row, so it drops out here.
-            rows = store.run(
-                f"{ROWS} WHERE class IN (SELECT class FROM refs WHERE id IN (SELECT value FROM "
-                "json_each(?)))",
-                records.as_list([*self._compressed.search(query, count), *late]),
-            ).fetchall()
+            ids = records.as_list([*self._compressed.search(query, count), *late])
+            rows = store.run(FOUND if self.search["rule"] == "mean" else CLASSMATES, ids).fetchall()
             enough = (
                 len(rows) - len(late) >= CANDIDATES // 2
                 and len({row[0] for row in rows}) >= classes

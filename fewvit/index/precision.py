@@ -1,5 +1,6 @@
 """Compile a model once, and choose between its fp32 and int8 graphs."""
 
+import copy
 import hashlib
 import json
 import platform
@@ -14,7 +15,7 @@ from fewvit.data.example import ImageLike
 from fewvit.data.images import UnreadableError
 from fewvit.data.pixels import in_threads
 from fewvit.errors import FewvitError, first_line, log
-from fewvit.model import Model, blank_pixels, device_of, fingerprint, preprocess_of
+from fewvit.model import Model, blank_pixels, fingerprint, preprocess_of
 from fewvit.runtime.cache import GIGABYTE, Cache, digest
 from fewvit.runtime.graph import quantize, trace
 from fewvit.runtime.session import graph_embedder
@@ -69,17 +70,17 @@ class Compiler:
         """Trace on one image and check on another, since tracing freezes any Python branch."""
         import torch
 
-        device = device_of(self._model)
         try:
-            model = self._model.cpu()
+            model = copy.deepcopy(self._model).cpu()
             generator = torch.Generator().manual_seed(0)
             first, second = (
                 blank_pixels(model).random_(top, generator=generator) for top in (256, 99)
             )
-            graph = trace(model, first, "pixels", "embedding")
-            exported = graph_embedder(graph, preprocess_of(model), "").run(second.numpy())
             with torch.no_grad():
                 expected = model(second).numpy()
+            model.backbone.streamline()
+            graph = trace(model, first, "pixels", "embedding")
+            exported = graph_embedder(graph, preprocess_of(model), "").run(second.numpy())
             if np.linalg.norm(exported - expected) > 1e-2 * np.linalg.norm(expected):
                 raise ValueError("the graph gives other embeddings")
         except FewvitError:
@@ -88,8 +89,6 @@ class Compiler:
             raise NotExportableError(
                 f"The model does not export to ONNX: {first_line(error)}."
             ) from error
-        finally:
-            self._model.to(device)
         return graph
 
     def _judge(self, images: Sequence[ImageLike]) -> tuple[str, str]:

@@ -4,9 +4,13 @@ import sys
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
+
+from fewvit.data.pixels import in_threads
 
 TRAINING_VECTORS = 20_000
 DIMENSIONS_A_CODE = 4
+SHARD = 2**18  # Vectors. One core cannot read a long scan as fast as the memory can give it.
 
 
 def nearest(query: np.ndarray, vectors: np.ndarray, count: int) -> np.ndarray:
@@ -23,8 +27,9 @@ def nearest(query: np.ndarray, vectors: np.ndarray, count: int) -> np.ndarray:
 class Compressed:
     """Four-bit product codes, scanned with SIMD. It only proposes; the core scores exactly."""
 
-    def __init__(self, index: Any) -> None:
-        self._index = index
+    def __init__(self, shards: list[Any]) -> None:
+        self._shards = shards
+        self._starts = np.cumsum([0, *(shard.ntotal for shard in shards)])
 
     @classmethod
     def build(cls, vectors: np.ndarray) -> "Compressed":
@@ -36,29 +41,47 @@ class Compressed:
         # A rotation spreads the variance evenly over the codes, and pads any width to fit them.
         rotation = faiss.RandomRotationMatrix(width, codes * DIMENSIONS_A_CODE)
         rotation.init(0)
-        index = faiss.IndexPreTransform(
+        empty = faiss.IndexPreTransform(
             rotation, faiss.IndexPQFastScan(codes * DIMENSIONS_A_CODE, codes, 4)
         )
         sample = np.random.default_rng(0).permutation(len(vectors))[:TRAINING_VECTORS]
-        index.train(vectors[np.resize(sample, max(len(sample), 1024))])
-        for start in range(0, len(vectors), 2**16):
-            index.add(vectors[start : start + 2**16])
-        return cls(index)
+        empty.train(vectors[np.resize(sample, max(len(sample), 1024))])
+        shards = []
+        for part in np.array_split(vectors, -(-len(vectors) // SHARD)):
+            shards.append(faiss.deserialize_index(faiss.serialize_index(empty)))
+            shards[-1].add(part)
+        return cls(shards)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Compressed":
         import faiss
 
-        return cls(faiss.deserialize_index(np.frombuffer(data, np.uint8)))
+        parts = safetensors.numpy.load(data)
+        return cls([faiss.deserialize_index(parts[str(i)]) for i in range(len(parts))])
 
     def to_bytes(self) -> bytes:
         import faiss
 
-        return faiss.serialize_index(self._index).tobytes()
+        parts = map(faiss.serialize_index, self._shards)
+        return safetensors.numpy.save({str(i): part for i, part in enumerate(parts)})
 
     def __len__(self) -> int:
-        return self._index.ntotal
+        return int(self._starts[-1])
 
     def search(self, query: np.ndarray, count: int) -> np.ndarray:
-        rows = self._index.search(query[None], min(count, len(self)))[1][0]
-        return rows[rows >= 0]
+        import faiss
+
+        def scan(number: int) -> tuple[np.ndarray, np.ndarray]:
+            shard = self._shards[number]
+            (distances,), (rows,) = shard.search(query[None], min(count, shard.ntotal))
+            return distances[rows >= 0], rows[rows >= 0] + self._starts[number]
+
+        def scan_alone(number: int) -> tuple[np.ndarray, np.ndarray]:
+            faiss.omp_set_num_threads(1)  # For this thread only.
+            return scan(number)
+
+        if len(self._shards) == 1:
+            return scan(0)[1]
+        found = in_threads(scan_alone, range(len(self._shards)))
+        distances, rows = map(np.concatenate, zip(*found, strict=True))
+        return rows[np.argsort(distances, kind="stable")[:count]]

@@ -18,6 +18,7 @@ FORMAT = 1
 MARK = b"FViT"  # SQLite's application id, which stands in the file's header.
 BLOB_PART = 2**24
 BUSY_SECONDS = 600
+WRITER_CACHE_KB = 2**17  # Hashes arrive in no order, so inserts touch all of their B-trees.
 
 SCHEMA = f"""
 PRAGMA page_size = 8192;
@@ -150,6 +151,7 @@ def _transaction(connection: sqlite3.Connection) -> Iterator[Store]:
     connection.execute("PRAGMA foreign_keys = ON")
     # EXTRA also syncs the folder, without which a power cut could undo the last commit.
     connection.execute("PRAGMA synchronous = EXTRA")
+    connection.execute(f"PRAGMA cache_size = -{WRITER_CACHE_KB}")
     connection.execute("BEGIN IMMEDIATE")
     store = Store(connection)
     yield store

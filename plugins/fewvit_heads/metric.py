@@ -39,7 +39,9 @@ class Metric(Head):
         # ArcFace and its kin keep a weight a class. As a submodule it trains and is saved.
         sizes = {"num_classes": max(len(labels), 2), "embedding_size": shape.width}
         ancestors: Sequence[Any] = self.loss_class.__mro__
-        wanted = {name for kind in ancestors for name in inspect.signature(kind.__init__).parameters}
+        wanted = {
+            name for kind in ancestors for name in inspect.signature(kind.__init__).parameters
+        }
         self.criterion = self.loss_class(
             **{k: v for k, v in sizes.items() if k in wanted} | self.loss_args
         )

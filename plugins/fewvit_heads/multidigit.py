@@ -90,7 +90,9 @@ class MultiDigit(Head):
             [self.symbols.index(name[i : i + 1]) for i in range(self.length)]
             for name in episode.classes
         ]
-        targets = torch.tensor(rows).to(episode.query.device, non_blocking=True)[episode.query_labels]
+        targets = torch.tensor(rows).to(episode.query.device, non_blocking=True)[
+            episode.query_labels
+        ]
         logits = self.decode(episode.query).logits
         return nn.functional.cross_entropy(
             logits.transpose(1, 2), targets, label_smoothing=self.smoothing
