@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,17 +21,13 @@ class Finished(NamedTuple):
 
 
 def run(*command: object, **environment: object) -> Finished:
-    began = time.perf_counter()
     variables = os.environ | {name: str(value) for name, value in environment.items()}
-    process = subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, text=True, env=variables
-    )
-    assert process.stdout
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"Failed: {' '.join(map(str, command))}")
-    return Finished(output, time.perf_counter() - began, usage.ru_maxrss / 1024)
+    words = [sys.executable, str(Path(__file__).with_name("watch.py")), *map(str, command)]
+    process = subprocess.run(words, stdout=subprocess.PIPE, text=True, env=variables, check=False)
+    if process.returncode:
+        raise SystemExit(f"Failed: {' '.join(words[2:])}")
+    *lines, measured = process.stdout.splitlines(keepends=True)
+    return Finished("".join(lines), *map(float, measured.split()))
 
 
 def fewvit(*arguments: object) -> Any:

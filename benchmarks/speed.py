@@ -32,16 +32,13 @@ BASELINE = [sys.executable, Path(baseline.__file__)]
 WEIGHTS, CACHE = WORK / "timm.safetensors", WORK / "speed-cache"
 
 
+def summarise(work: str, pairs: list[tuple[float, float]]) -> None:
+    theirs, ours = map(median, zip(*pairs, strict=True))
+    show(work, ratio=median(a / b for a, b in pairs), baseline=theirs, fewvit=ours, pairs=pairs)
+
+
 def compare(work: str, theirs: Callable[[], float], ours: Callable[[], float]) -> None:
-    pairs = [(theirs(), ours()) for _ in range(ROUNDS)]
-    seconds = [median(side) for side in zip(*pairs, strict=True)]
-    show(
-        work,
-        ratio=median(a / b for a, b in pairs),
-        baseline=seconds[0],
-        fewvit=seconds[1],
-        rounds=ROUNDS,
-    )
+    summarise(work, [(theirs(), ours()) for _ in range(ROUNDS)])
 
 
 def linked(name: str, photos: list[Path]) -> Path:
@@ -55,34 +52,22 @@ def linked(name: str, photos: list[Path]) -> Path:
 
 
 def time_builds(work: str, folder: Path) -> None:
-    def ours() -> float:
+    """Time whole processes. A build of two photos, taken off each side, leaves the steady state."""
+
+    def ours(data: Path) -> float:
         shutil.rmtree(CACHE / "embeddings", ignore_errors=True)
-        return run(
-            *FEWVIT,
-            "index",
-            "build",
-            folder,
-            "--out",
-            WORK / "speed.fv",
-            "--force",
-            FEWVIT_CACHE=CACHE,
-        ).seconds
+        out = ["--out", WORK / "speed.fv", "--force"]
+        return run(*FEWVIT, "index", "build", data, *out, FEWVIT_CACHE=CACHE).seconds
 
-    def theirs() -> float:
-        return run(*BASELINE, "build", WEIGHTS, folder, WORK / "flat").seconds
+    def theirs(data: Path) -> float:
+        return run(*BASELINE, "build", WEIGHTS, data, WORK / "flat").seconds
 
-    if not (CACHE / "graphs").exists():  # Steady state: the model has been compiled before.
-        run(
-            *FEWVIT,
-            "index",
-            "build",
-            min(folder.iterdir()),
-            "--out",
-            WORK / "speed.fv",
-            "--force",
-            FEWVIT_CACHE=CACHE,
-        )
-    compare(work, theirs, ours)
+    two = linked("two", sorted(GROCERY.rglob("01.jpg"))[:2])
+    ours(two)  # The first build compiles the model.
+    idle = [median(side(two) for _ in range(3)) for side in (theirs, ours)]
+    pairs = [(theirs(folder), ours(folder)) for _ in range(ROUNDS)]
+    summarise(f"{work}, whole process", pairs)
+    summarise(f"{work}, steady state", [(a - idle[0], b - idle[1]) for a, b in pairs])
 
 
 def build() -> None:
@@ -120,13 +105,11 @@ def predict() -> None:
             run(*BASELINE, "predict", WEIGHTS, WORK / "flat", photo),
             run(*FEWVIT, "predict", WORK / "speed.fv", photo),
         )
-        for _ in range(max(ROUNDS, 3))
+        for _ in range(2 * ROUNDS + 1)
     ]
     for measure in ("seconds", "megabytes"):
-        theirs, ours = (
-            median(getattr(one, measure) for one in side) for side in zip(*pairs, strict=True)
-        )
-        show(f"one predict, {measure}", ratio=theirs / ours, baseline=theirs, fewvit=ours)
+        figures = [(getattr(a, measure), getattr(b, measure)) for a, b in pairs]
+        summarise(f"one predict, {measure}", figures)
 
 
 def training() -> None:

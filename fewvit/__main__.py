@@ -1,5 +1,18 @@
-"""`python -m fewvit`, which is also how torchrun starts it."""
+"""Where the `fewvit` process starts. `python -m fewvit` is also how torchrun starts it."""
 
-from fewvit.cli import main
+import atexit
+import gc
 
-main()
+
+def launch() -> None:
+    # Imports make millions of objects that never die. Searching them for cycles again and again,
+    # and once more on the way out, is a large part of a short command.
+    gc.set_threshold(2000, 10, 1000)
+    atexit.register(gc.freeze)
+    from fewvit.cli import main
+
+    main()
+
+
+if __name__ == "__main__":
+    launch()

@@ -7,9 +7,8 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,6 +17,8 @@ from fewvit.options import Option, coerce, declared
 from fewvit.settings import SETTING_NAMES
 
 if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
     from fewvit.head import Head, Shape
 
 HeadClass = TypeVar("HeadClass", bound="type[Head]")
@@ -116,7 +117,7 @@ _registered: dict[str, Plugin] = {}
 def plugins() -> list[Plugin]:
     installed = [
         Plugin(entry.name, entry.dist.name if entry.dist else entry.module, entry.load)
-        for entry in entry_points(group="fewvit.heads")
+        for entry in _installed()
     ]
     return sorted([*installed, *_registered.values()], key=lambda plugin: plugin.name)
 
@@ -126,7 +127,7 @@ def register(name: str) -> Callable[[HeadClass], HeadClass]:
 
     def decorate(head: HeadClass) -> HeadClass:
         new = Plugin(name, f"{UNPACKAGED}{head.__module__}.{head.__qualname__}", lambda: head)
-        for entry in entry_points(group="fewvit.heads", name=name):
+        for entry in _installed(name=name):
             if (entry.module, entry.attr) == (head.__module__, head.__qualname__):
                 return head  # A packaged head may carry the decorator too.
         # The same class again is a notebook cell that ran twice.
@@ -151,10 +152,16 @@ def find(head: str | type[Head]) -> Plugin:
     for plugin in _registered.values():
         if plugin.source() is found:
             return plugin
-    for entry in entry_points(group="fewvit.heads", module=found.__module__, attr=found.__name__):
+    for entry in _installed(module=found.__module__, attr=found.__name__):
         return find(entry.name)
     register(found.__name__)(found)
     return _registered[found.__name__]
+
+
+def _installed(**match: str) -> Iterable[EntryPoint]:
+    from importlib.metadata import entry_points  # Slow to import, and predicting needs no head.
+
+    return entry_points(group="fewvit.heads", **match)
 
 
 def _lookup(name: str) -> Plugin | None:

@@ -49,8 +49,8 @@ class Memory:
             for name, value in vars(self).items()
             if hasattr(value, "detach")
         }
-        arrays["scale"] = float(arrays.get("scale", self.scale))
-        return replace(self, **arrays)
+        copy = replace(self, **arrays)
+        return replace(copy, scale=float(copy.scale))
 
 
 def class_count(labels: Array) -> int:

@@ -8,6 +8,7 @@ import torch
 
 import fewvit
 from fewvit.index import fitting, precision
+from fewvit.index.gallery import Match
 from fewvit.index.search import nearest
 from fewvit.runtime import embedding
 from fewvit.runtime.cache import Cache
@@ -185,7 +186,8 @@ def test_a_large_index_is_compressed_and_edited_in_place(head, tmp_path, monkeyp
     ]
     calibration = index.info()["calibration"]
     index.remove("c0")
-    index.add("new", [picture("new", n, noise=1) for n in range(4)])
+    # As many as c1 will have, since matching sums over a class's images.
+    index.add("new", [picture("new", n, noise=1) for n in range(12)])
     index.add("c1", [picture("c1", n, noise=1) for n in range(10, 20)])
     assert (
         "c0" not in dict(index.predict(queries[0], top=999).top)
@@ -199,6 +201,14 @@ def test_a_large_index_is_compressed_and_edited_in_place(head, tmp_path, monkeyp
     index.refit()
     assert index.info()["edits_since_refit"] == 0 and index.info()["calibration"] != calibration
     assert index.predict(picture("new", noise=0)).label == "new"
+
+
+def test_the_best_classes_are_those_of_a_full_sort():
+    rng = np.random.default_rng(0)
+    for classes, count in [(1, 1), (3, 9), *rng.integers(1, (3000, 40), size=(200, 2)).tolist()]:
+        logits = rng.integers(500, size=classes).astype("float32")  # With ties.
+        best = Match(np.arange(classes), (), logits, 1.0).best(count)
+        assert best.tolist() == sorted(range(classes), key=lambda i: -logits[i])[:count]
 
 
 def test_the_numpy_search_equals_faiss(monkeypatch):

@@ -64,7 +64,7 @@ def test_a_few_right_answers_do_not_make_certainty():
 
 class Exemplars:
     def fit(self, vectors, classes):
-        return Memory(vectors, classes, "cosine")
+        return Memory(vectors, classes, "cosine", 20.0)
 
 
 def test_twin_photos_do_not_flatter_the_calibration():

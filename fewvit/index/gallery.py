@@ -1,5 +1,6 @@
 """A memory with its classes' names, ready to score queries."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -24,9 +25,10 @@ class Match:
 
     def best(self, count: int) -> np.ndarray:
         """Return the positions of the highest logits, highest first."""
-        chosen = np.arange(len(self.logits))
-        if len(chosen) > 4 * count:
-            chosen = np.flatnonzero(self.logits >= np.partition(self.logits, -count)[-count])
+        count = min(count, len(self.logits))
+        # The best of a sample bound the best of all from below, and leave few to sort.
+        sample = self.logits[:: math.isqrt(len(self.logits) // count)]
+        chosen = np.flatnonzero(self.logits >= np.partition(sample, -count)[-count])
         return chosen[np.argsort(-self.logits[chosen], kind="stable")[:count]]
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fewvit.pairing import Fitter
 
 FOLDS = 5
+FEWEST_MATES = 2
 ONE_FOLD_ABOVE = 50_000  # Images. Each fold is a whole fit.
 
 
@@ -49,13 +50,12 @@ def calibrate_on_enrolled(fitter: Fitter, support: Support) -> Calibration:
     for more photos of the same kind, and keeping them makes it too high for another day's. So the
     temperature lies midway, and the threshold takes the harder case, to lose no known images.
     """
-    apart, together = (
-        list(cross_validate(fitter, support, MOST_IMAGES, apart).values())
-        for apart in (True, False)
-    )
-    result = calibrate(apart, int(support.classes.max()) + 1)
-    if result.kind == "none":
+    sizes = np.bincount(support.classes)
+    apart = list(cross_validate(fitter, support, MOST_IMAGES, apart=True).values())
+    result = calibrate(apart, len(sizes))
+    if sizes.max() <= 1 + FEWEST_MATES:  # No classmate could be hidden.
         return result
+    together = list(cross_validate(fitter, support, MOST_IMAGES, apart=False).values())
     return replace(result, temperature=(result.temperature * fit_temperature(together)) ** 0.5)
 
 
@@ -83,7 +83,7 @@ def cross_validate(fitter: Fitter, support: Support, most: int, apart: bool) -> 
             mates = support.rows_of(support.classes[row])
             mates = mates[kept[mates]]
             closest = mates[np.argsort(-unit(support.vectors[mates]) @ support.vectors[row])]
-            kept[closest[:-2][:1]] = False
+            kept[closest[:-FEWEST_MATES][:1]] = False
         gallery = Gallery(
             fitter.fit(support.vectors[kept], support.classes[kept]), np.arange(len(sizes))
         )
