@@ -93,7 +93,7 @@ def ablation() -> None:
         "parts": (),
         "overlap": ("stride=10",),
     }
-    budget = ["--recipe", "fine-grained", "--minutes", 3]
+    budget = ["--recipe", "fine-grained", "--minutes", 2.5]
     for name, options in steps.items():
         flags = as_flags(*options, "size=112", "validations=1")
         model = trained(f"ablation-{name}", GROCERY / "train", *budget, *flags)

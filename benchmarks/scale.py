@@ -13,7 +13,7 @@ import numpy as np
 
 from common import WORK, run, show
 
-SIZES = (10_000, 100_000, 1_000_000)
+SIZES = (10_000, 49_000, 50_000, 100_000, 1_000_000)
 WIDTH, QUERIES, NOISE = 384, 300, 0.5
 
 
@@ -77,15 +77,22 @@ def measure(classes: int) -> None:
     exact = flat.search(projected, 1)[1][:, 0]
     view, ours, theirs, agree = View(path, "cpu"), [], [], 0
     for number, query in enumerate(queries):
-        if number % 20 == 0:
+        if number % 10 == 0:
             began = time.perf_counter()
             flat.search(projected[number : number + 1], 1)
             theirs.append(time.perf_counter() - began)
         began = time.perf_counter()
         agree += view.judge(query, 5)[0].label == names[exact[number]]
         ours.append(time.perf_counter() - began)
+    searches = []
+    with view._current() as (store, matcher):
+        for query in queries:
+            began = time.perf_counter()
+            matcher.match(store, query.vector).best(1)
+            searches.append(time.perf_counter() - began)
     figures |= {
         "open_seconds": ours[0],
+        "search_ms": 1000 * median(searches),
         "query_ms": 1000 * median(ours),
         "flat_ms": 1000 * median(theirs),
     }
