@@ -158,7 +158,7 @@ def find(head: str | type[Head]) -> Plugin:
     return _registered[found.__name__]
 
 
-def _installed(**match: str) -> Iterable[EntryPoint]:
+def _installed(**match: Any) -> Iterable[EntryPoint]:
     from importlib.metadata import entry_points  # Slow to import, and predicting needs no head.
 
     return entry_points(group="fewvit.heads", **match)
