@@ -179,7 +179,7 @@ def evaluation() -> None:
 
 
 def memory() -> None:
-    folder = linked("twenty", sorted(GROCERY.glob("*/novel/[A-L]*/*.jpg")))
+    folder = linked("twenty", sorted(GROCERY.glob("*/novel/*/*.jpg")))
     shape = ["--ways", 20, "--shots", 5, "--queries", 15, "--episodes", 1]
     options = ["-o", "train_blocks=all", "-o", "val_share=0", "--out", WORK / "memory", "--force"]
     finished = run(*FEWVIT, "episode-train", folder, *shape, *options)
