@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import gc
+import importlib
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -50,8 +52,22 @@ def join(device: torch.device) -> Ranks:
             import torch.cuda
 
             torch.cuda.set_device(device)
+        # Imported any later, this would keep the group alive as its functions' default argument.
+        importlib.import_module("torch.distributed.nn")
         # With both backends, `gather` travels over gloo and never waits for the GPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=timedelta(hours=2))
-        atexit.register(distributed.destroy_process_group)
+        atexit.register(_leave)
     return ranks
+
+
+def _leave() -> None:
+    """End the group's threads. One that frees a tensor while Python exits aborts the process.
+
+    They end only when nothing refers to the group, and DistributedDataParallel does, from a cycle.
+    """
+    import torch.distributed as distributed
+
+    gc.collect()
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 ROOT = Path(__file__).parent.parent
@@ -16,6 +17,7 @@ FEWVIT = [sys.executable, "-m", "fewvit"]
 TINY = {"backbone": "scratch-vit", "size": 16, "patch": 4, "width": 32, "depth": 2}
 TINY_FLAGS = [word for key, value in TINY.items() for word in ("-o", f"{key}={value}")][2:]
 TINY_FLAGS += ["--backbone", "scratch-vit"]
+PLAIN_STEPS = TINY | {"optimizer": "sgd", "lr": 0.1, "amp": False, "val_share": 0, "clip": 0}
 
 needs_learn2learn = pytest.mark.skipif(
     not os.environ.get("CI") and importlib.util.find_spec("learn2learn") is None,
@@ -44,6 +46,10 @@ def write_classes(folder, labels, each, **how):
 def probabilities(source, images):
     """Return each image's probabilities, in label order."""
     return np.array([[p for _, p in sorted(a.top)] for a in source.predict_many(images, top=99)])
+
+
+def weights(model):
+    return torch.cat([value.flatten().float() for value in model.state_dict().values()])
 
 
 def process(*command, ok=True, **how):

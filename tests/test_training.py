@@ -1,9 +1,6 @@
 import json
-import os
 import signal
-import socket
 import subprocess
-import sys
 import time
 
 import numpy as np
@@ -17,11 +14,16 @@ from fewvit.settings import Settings, resolve
 from fewvit.training import feed, loop
 from fewvit.training.augment import augment
 from fewvit.training.optimise import rate_at
-from helpers import FEWVIT, TINY, TINY_FLAGS, needs_learn2learn, picture, process, write_classes
-
-
-def weights(model):
-    return torch.cat([value.flatten().float() for value in model.state_dict().values()])
+from helpers import (
+    FEWVIT,
+    PLAIN_STEPS,
+    TINY,
+    TINY_FLAGS,
+    needs_learn2learn,
+    picture,
+    weights,
+    write_classes,
+)
 
 
 def test_training_helps_on_held_out_classes_and_leaves_a_record(tmp_path):
@@ -136,9 +138,6 @@ def test_resuming_after_a_real_kill_is_exact(photos, tmp_path):
     assert torch.equal(weights(resumed), weights(fewvit.train(photos, episodes=80, **TINY)))
 
 
-PLAIN_STEPS = TINY | {"optimizer": "sgd", "lr": 0.1, "amp": False, "val_share": 0, "clip": 0}
-
-
 @pytest.mark.parametrize("head", ["protonet", "matching", "transfg"])
 def test_chunks_give_the_gradients_of_the_whole_episode(head, photos):
     start, whole, chunked = (
@@ -159,82 +158,6 @@ def test_a_frozen_trunk_runs_once_a_view_and_may_spill_to_disk(photos, monkeypat
     assert 48 < sum(images) <= 2 * 48 + 1  # One more finds the trunk's shape.
     monkeypatch.setattr(feed, "IN_MEMORY_BYTES", 0)
     assert torch.equal(weights(fewvit.train(photos, **how)), weights(in_memory))
-
-
-def two_ranks(*arguments):
-    """Start what torchrun would, on loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    shared = os.environ | {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": port,
-        "WORLD_SIZE": "2",
-        "OMP_NUM_THREADS": "1",
-    }
-    shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    command = [*FEWVIT, *map(str, arguments), "--device", "cpu"]
-    return [subprocess.Popen(command, env=shared | {"RANK": rank}) for rank in "01"]
-
-
-def test_two_ranks_resume_and_make_the_update_of_one_process(photos, tmp_path):
-    extra = [word for k, v in PLAIN_STEPS.items() if k not in TINY for word in ("-o", f"{k}={v}")]
-    command = [
-        "episode-train",
-        photos,
-        "--out",
-        tmp_path,
-        "--episodes",
-        60,
-        *TINY_FLAGS,
-        *extra,
-        "-o",
-        "head_lr=0",
-    ]
-    command += ["-o", "lr=0.003"]
-    ranks = two_ranks(*command)
-    while not (tmp_path / "checkpoint.safetensors").exists() and ranks[0].poll() is None:
-        time.sleep(0.005)
-    ranks[1].terminate()
-    assert [rank.wait(120) for rank in ranks] == [130, 130]
-    assert [rank.wait(120) for rank in two_ranks(*command, "--resume")] == [0, 0]
-    alone = fewvit.train(
-        photos, episodes=60, accumulate=2, **PLAIN_STEPS | {"lr": 0.003, "head_lr": 0}
-    )
-    torch.testing.assert_close(
-        weights(fewvit.Model.load(tmp_path)), weights(alone), atol=1e-4, rtol=0
-    )
-
-
-def test_torchrun_shares_the_embedding_of_a_build(tmp_path):
-    data = write_classes(tmp_path / "data", "abc", 100)
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-    ]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        launch.append(f"--master-port={probe.getsockname()[1]}")
-    environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
-    build = [
-        "-m",
-        "fewvit",
-        "index",
-        "build",
-        data,
-        "--out",
-        tmp_path / "two.fv",
-        *TINY_FLAGS,
-        "--device",
-        "cpu",
-        "--json",
-    ]
-    printed = json.loads(process(*launch, *build, env=environment).stdout)
-    alone = fewvit.Index.build(data, tmp_path / "one.fv", device="cpu", **TINY).info()
-    assert printed["classes"] == alone["classes"] and printed["calibration"] == alone["calibration"]
 
 
 @pytest.mark.parametrize(
