@@ -1,11 +1,12 @@
 """Unknowns, calibration and shortlists: python benchmarks/trust.py [PART...]"""
 
 import csv
+from functools import partial
 from pathlib import Path
 
 import fewvit as api
 from common import GROCERY, WORK, fewvit, indexed, main, show
-from fewvit.index.calibration import familiarity
+from fewvit.index.calibration import outcome
 from fewvit.index.records import embeddings_of
 from fewvit.index.store import reading
 from fewvit.metrics import auroc
@@ -32,17 +33,13 @@ def scores() -> None:
             images = [
                 p for p in sorted((GROCERY / "train" / part).rglob("*.jpg")) if int(p.stem) > 5
             ]
-            side = []
+            vectors = [image.vector for image in embed(view.embedder(1), images)]
             with reading(view.path) as store:
-                for image in embed(view.embedder(1), images):
-                    match = gallery.match(image.vector)
-                    members = embeddings_of(
-                        store, int(match.ids[match.best(1)[0]]), len(image.vector)
-                    )
-                    side.append(familiarity(match, image.vector, members))
-            sides.append(side)
+                members = partial(embeddings_of, store, width=len(vectors[0]))
+                sides.append([outcome(gallery.match(v), None, v, members) for v in vectors])
         areas = {
-            name: auroc(*([row[name] for row in side] for side in sides)) for name in sides[0][0]
+            name: auroc(*([row.familiarity[name] for row in side] for side in sides))
+            for name in sides[0][0].familiarity
         }
         show(f"validation AUROC, {enrolled} enrolled", **areas)
 

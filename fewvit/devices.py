@@ -13,10 +13,6 @@ if TYPE_CHECKING:
     import torch
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def gpu_likely() -> bool:
     """Guess without importing torch, which takes seconds."""
     apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")

@@ -14,7 +14,7 @@ from sklearn import metrics as oracle
 
 import fewvit
 from fewvit import metrics
-from fewvit.index.calibration import Outcome, calibrate, familiarity, fit_temperature
+from fewvit.index.calibration import Outcome, calibrate, fit_temperature, outcome
 from fewvit.index.gallery import Gallery
 from fewvit.index.holdout import Support, calibrate_on_enrolled, cross_validate
 from fewvit.scoring import Memory
@@ -79,7 +79,8 @@ def test_twin_photos_do_not_flatter_the_calibration():
     naive = calibrate(list(cross_validate(Exemplars(), support, 999, apart=False).values()), 40)
     careful = calibrate_on_enrolled(Exemplars(), support)
     gallery = Gallery(Exemplars().fit(twins, classes), np.arange(40))
-    later = [familiarity(gallery.match(v), v, twins)["contrast"] for v in shoot(classes)]
+    judged = [outcome(gallery.match(v), None, v, lambda _: twins) for v in shoot(classes)]
+    later = [result.familiarity["contrast"] for result in judged]
     assert np.mean(np.array(later) >= naive.threshold) < 0.7
     assert np.mean(np.array(later) >= careful.threshold) > 0.9
     assert careful.temperature > naive.temperature

@@ -1,24 +1,17 @@
 """Pictures -> the fixed-size pixels that a model takes. Torch and ONNX share this one path."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 
 from fewvit.data.example import ImageLike
 from fewvit.data.images import open_image
-from fewvit.devices import cores
 from fewvit.options import Size
 
 PADDING = (128, 128, 128)
 INK_REACH = 2.2  # Standard deviations from the centre to the edge.
 INK_CANVAS = 2048
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -70,16 +63,3 @@ def around_ink(picture: Image.Image, aspect: float) -> Image.Image:
         Image.Resampling.BILINEAR,
         fillcolor=tuple(map(int, paper)),
     )
-
-
-def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Map in order on every core, staying only a few items ahead of the consumer."""
-    workers = cores()
-    pending: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 4 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

@@ -12,13 +12,13 @@ import numpy as np
 from fewvit.data.dataset import Data, read
 from fewvit.data.example import Example, path_of
 from fewvit.data.images import UnreadableError, content_hash, open_image
-from fewvit.data.pixels import in_threads
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
 from fewvit.progress import progress_bar
 from fewvit.runtime.embedding import Embedded, vectors_of
 from fewvit.runtime.embedding import embed as embed_images
 from fewvit.scoring import log_softmax, unit
+from fewvit.threads import in_threads
 from fewvit_episodes.sampler import positions
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ from fewvit.model import Model, embedder_of
 from fewvit.options import Span, coerce
 from fewvit.pairing import pair
 from fewvit.runtime.embedding import embed, report_unreadable, vectors_of
-from fewvit_episodes import EpisodeSampler, SamplingError
+from fewvit_episodes import Draw, EpisodeSampler, SamplingError
 from fewvit_episodes.sampler import positions, too_small
 
 VALUES_AT_ONCE = 2**20  # A few megabytes of embeddings, which stay in a CPU's cache.
@@ -94,26 +94,32 @@ def episode_accuracies(
 ) -> np.ndarray:
     """Return (heads, episodes) accuracies."""
     accuracies, vectorised = np.empty((len(heads), episodes)), [True] * len(heads)
+    for numbers, shape, support, query in _stacks(embeddings, sampler, episodes):
+        labels = torch.from_numpy(shape.support_labels).to(embeddings.device)
+        for row, head in enumerate(heads):
+            logits, vectorised[row] = _logits(head, support, labels, query, vectorised[row])
+            right = logits.cpu().numpy().argmax(-1) == shape.query_labels
+            accuracies[row, numbers] = right.mean(1)
+    return accuracies
+
+
+def _stacks(
+    embeddings: Tensor, sampler: EpisodeSampler, episodes: int
+) -> Iterator[tuple[np.ndarray, Draw, Tensor, Tensor]]:
+    """Yield episodes of one shape: their numbers, one whose labels all share, and both sides."""
+
+    def stack(rows: list[np.ndarray]) -> Tensor:
+        indices = torch.from_numpy(np.stack(rows)).to(embeddings.device)
+        return nn.functional.embedding(indices, embeddings)
+
     first = sampler[0]
     step = max(1, VALUES_AT_ONCE // (embeddings.shape[1] * (len(first.support) + len(first.query))))
     for start in range(0, episodes, step):
         draws = [sampler[episode] for episode in range(start, min(start + step, episodes))]
         for rows in positions((len(draw.classes), len(draw.support)) for draw in draws).values():
-            support, query = (
-                nn.functional.embedding(
-                    torch.tensor(np.stack(side)).to(embeddings.device), embeddings
-                )
-                for side in zip(*((draws[r].support, draws[r].query) for r in rows), strict=True)
-            )
-            shape = draws[rows[0]]  # Episodes of one shape have the same labels.
-            labels = torch.from_numpy(shape.support_labels).to(embeddings.device)
-            for number, head in enumerate(heads):
-                logits, vectorised[number] = _logits(
-                    head, support, labels, query, vectorised[number]
-                )
-                right = logits.cpu().numpy().argmax(-1) == shape.query_labels
-                accuracies[number, start + np.array(rows)] = right.mean(1)
-    return accuracies
+            alike = [draws[row] for row in rows]
+            support, query = stack([d.support for d in alike]), stack([d.query for d in alike])
+            yield start + np.array(rows), alike[0], support, query
 
 
 def _logits(

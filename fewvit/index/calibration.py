@@ -1,6 +1,6 @@
 """From held-out images to a temperature, an "unknown" threshold and a shortlist cutoff."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -40,13 +40,14 @@ class Outcome(NamedTuple):
     familiarity: dict[str, float]
 
 
-def familiarity(match: Match, vector: np.ndarray, enrolled: np.ndarray) -> dict[str, float]:
-    """Score how known an image looks, in three ways. `enrolled` are its best class's embeddings.
+def familiarity(ranked: np.ndarray, vector: np.ndarray, enrolled: np.ndarray) -> dict[str, float]:
+    """Score how known an image looks, in three ways.
 
+    `ranked` are its highest similarities, in order, and `enrolled` its best class's embeddings.
     A stranger that resembles a whole family of classes is as close to the runners-up as to the
     winner. `contrast` takes off half of that shared likeness, and so stays an absolute score.
     """
-    best, *rivals = (match.logits[match.best(1 + RIVALS)] / match.scale).tolist()
+    best, *rivals = ranked[: 1 + RIVALS].tolist()
     return {
         "contrast": best - (sum(rivals) / len(rivals) / 2 if rivals else 0),
         "similarity": best,
@@ -54,15 +55,14 @@ def familiarity(match: Match, vector: np.ndarray, enrolled: np.ndarray) -> dict[
     }
 
 
-def outcome(match: Match, truth: int | None, vector: np.ndarray, enrolled: np.ndarray) -> Outcome:
+def outcome(
+    match: Match, truth: int | None, vector: np.ndarray, enrolled: Callable[[int], np.ndarray]
+) -> Outcome:
+    """Judge one held-out image. `enrolled` gives the embeddings of a class, by its id."""
     order = match.best(KEPT_LOGITS)
-    rank = next(iter(np.flatnonzero(match.ids[order] == truth)), len(order))
-    return Outcome(
-        match.logits[order],
-        int(rank),
-        int(match.ids[order[0]]),
-        familiarity(match, vector, enrolled),
-    )
+    logits, ids = match.logits[order], match.ids[order]
+    rank, best = int(next(iter(np.flatnonzero(ids == truth)), len(order))), int(ids[0])
+    return Outcome(logits, rank, best, familiarity(logits / match.scale, vector, enrolled(best)))
 
 
 def calibrate(

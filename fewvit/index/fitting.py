@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -67,12 +68,12 @@ def calibrate_on_probes(store: Store) -> bool:
     if sum(owner is not None for owner, _ in rows) < calibration.FEWEST_IMAGES:
         return False
     matcher, width = Matcher(store), store.get("embedder")["dimensions"]
+    enrolled = partial(records.embeddings_of, store, width=width)
     known: list[Outcome] = []
     strangers: list[Outcome] = []
     for owner, blob in rows:
         vector = from_blobs([blob], width)[0]
         match = matcher.match(store, vector, 1 + calibration.RIVALS)
-        enrolled = records.embeddings_of(store, int(match.ids[match.best(1)[0]]), width)
         (strangers if owner is None else known).append(outcome(match, owner, vector, enrolled))
     classes = store.one("SELECT count(*) FROM classes")
     result = calibration.calibrate(known, classes, strangers, **store.get("request"))

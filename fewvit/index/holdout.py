@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,6 +41,10 @@ class Support:
     def rows_of(self, number: int) -> np.ndarray:
         order, starts = self._by_class
         return order[starts[number] : starts[number + 1]]
+
+    def vectors_of(self, number: int, among: np.ndarray) -> np.ndarray:
+        rows = self.rows_of(number)
+        return self.vectors[rows[among[rows]]]
 
 
 def calibrate_on_enrolled(fitter: Fitter, support: Support) -> Calibration:
@@ -87,8 +91,7 @@ def cross_validate(fitter: Fitter, support: Support, most: int, apart: bool) -> 
         gallery = Gallery(
             fitter.fit(support.vectors[kept], support.classes[kept]), np.arange(len(sizes))
         )
+        enrolled = partial(support.vectors_of, among=kept)
         for row, match in zip(held, gallery.matches(support.vectors[held]), strict=True):
-            winners = support.rows_of(match.best(1)[0])
-            enrolled = support.vectors[winners[kept[winners]]]
             outcomes[row] = outcome(match, support.classes[row], support.vectors[row], enrolled)
     return outcomes

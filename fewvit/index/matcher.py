@@ -4,12 +4,12 @@ import numpy as np
 
 from fewvit.index import records
 from fewvit.index.gallery import ROWS, Gallery, Match, searchable
+from fewvit.index.records import IN_LIST
 from fewvit.index.search import Compressed, nearest
 from fewvit.index.store import Store, from_blobs
 from fewvit.scoring import project
 
 CANDIDATES = 100
-IN_LIST = "IN (SELECT value FROM json_each(?))"
 FOUND = f"{ROWS} WHERE refs.id {IN_LIST}"
 CLASSMATES = f"{ROWS} WHERE class IN (SELECT class FROM refs WHERE id {IN_LIST})"
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from fewvit.data.example import ImageLike
 from fewvit.data.images import UnreadableError
-from fewvit.data.pixels import in_threads
 from fewvit.errors import FewvitError, first_line, log
 from fewvit.model import Model, blank_pixels, fingerprint, preprocess_of
 from fewvit.runtime.cache import GIGABYTE, Cache, digest
 from fewvit.runtime.graph import quantize, trace
 from fewvit.runtime.session import graph_embedder
+from fewvit.threads import in_threads
 
 PRECISIONS = ("auto", "fp32", "int8")
 GRAPH_VERSION = 1  # Raise it when the same model would export differently.

@@ -12,6 +12,8 @@ from fewvit.index.store import Store, from_blobs, to_blob
 from fewvit.runtime.embedding import Embedded
 from fewvit.scoring import Memory
 
+IN_LIST = "IN (SELECT value FROM json_each(?))"
+
 
 def class_id(store: Store, label: str) -> int | None:
     return store.one("SELECT id FROM classes WHERE label = ?", label)
@@ -85,7 +87,7 @@ def read_template(store: Store) -> Memory:
 
 
 def as_list(numbers: Iterable[int]) -> str:
-    """Pass many numbers as one value, for `IN (SELECT value FROM json_each(?))`."""
+    """Pass many numbers as one value, for `IN_LIST`."""
     return json.dumps([int(number) for number in numbers])
 
 

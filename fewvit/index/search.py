@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from fewvit.data.pixels import in_threads
+from fewvit.threads import in_threads
 
 TRAINING_VECTORS = 20_000
 DIMENSIONS_A_CODE = 4

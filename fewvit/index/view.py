@@ -125,10 +125,9 @@ class View:
             closest = ids[_closest(matcher, result.vector, vectors, 1)[0]]
             path = store.one("SELECT path FROM images WHERE id = ?", int(closest))
         probabilities = np.exp(log_softmax(match.logits / calibration.temperature))
-        order = match.best(top)
-        known = familiarity(match, result.vector, vectors[owners == match.ids[order[0]]])[
-            calibration.score
-        ]
+        order = match.best(max(top, 1 + RIVALS))
+        similarities, winners = match.logits[order] / match.scale, owners == match.ids[order[0]]
+        known = familiarity(similarities, result.vector, vectors[winners])[calibration.score]
         shortlist = None
         if calibration.cutoff is not None:
             length = max(1, int(np.count_nonzero(probabilities >= calibration.cutoff)))
@@ -137,7 +136,7 @@ class View:
             path=result.path,
             label=match.labels[order[0]],
             confidence=float(probabilities[order[0]]),
-            top=tuple(Candidate(match.labels[i], float(probabilities[i])) for i in order),
+            top=tuple(Candidate(match.labels[i], float(probabilities[i])) for i in order[:top]),
             unknown=None if calibration.threshold is None else known < calibration.threshold,
             nearest=path,
             shortlist=shortlist,
@@ -181,8 +180,7 @@ class View:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the ids, classes and embeddings of the likeliest classes' images."""
         rows = store.run(
-            "SELECT id, class, embedding FROM images WHERE class IN (SELECT value FROM "
-            "json_each(?)) ORDER BY hash",
+            f"SELECT id, class, embedding FROM images WHERE class {records.IN_LIST} ORDER BY hash",
             records.as_list(match.ids[match.best(NEIGHBOUR_CLASSES)]),
         )
         ids, owners, blobs = zip(*rows, strict=True)

@@ -8,10 +8,11 @@ import numpy as np
 
 from fewvit.data.example import Example, ImageLike, path_of
 from fewvit.data.images import UnreadableError, content_hash, thumbnail
-from fewvit.data.pixels import Preprocess, in_threads
+from fewvit.data.pixels import Preprocess
 from fewvit.errors import FewvitError, complain, listing, plural
 from fewvit.progress import progress_bar
 from fewvit.runtime.cache import Cache, digest
+from fewvit.threads import in_threads
 
 DECODER_VERSION = 1  # Raise it when the same file would give other pixels.
 

@@ -11,11 +11,12 @@ from torch import Tensor
 from fewvit.backbone.tokens import Tokens
 from fewvit.data.example import Example
 from fewvit.data.images import UnreadableError, content_hash
-from fewvit.data.pixels import Preprocess, in_threads
+from fewvit.data.pixels import Preprocess
 from fewvit.devices import autocast
 from fewvit.errors import FewvitError
 from fewvit.model import Model, batch_size, blank_pixels, device_of
 from fewvit.progress import progress_bar
+from fewvit.threads import in_threads
 from fewvit.training.augment import augment, join, turn
 from fewvit_episodes import Draw
 
