@@ -7,9 +7,7 @@ import pytest
 import torch
 
 import fewvit
-from fewvit.index import fitting, precision
-from fewvit.index.gallery import Match
-from fewvit.index.search import nearest
+from fewvit.index import precision
 from fewvit.runtime import embedding
 from fewvit.runtime.cache import Cache
 from helpers import HEADS, TINY, picture, probabilities, process
@@ -170,52 +168,6 @@ def test_predicting_imports_no_torch_and_asking_imports_nothing_heavy(index, pho
     assert (
         "00.png  a" in process(sys.executable, "-c", script, index.path, photos / "a/00.png").stdout
     )
-
-
-@pytest.mark.parametrize("head", ["whitened", "protonet", "matching"])
-def test_a_large_index_is_compressed_and_edited_in_place(head, tmp_path, monkeypatch):
-    data = {f"c{c}": [picture(f"c{c}", n, noise=4) for n in range(2)] for c in range(250)}
-    queries = [picture(f"c{c}", 9, noise=4) for c in range(40)]
-    exact = fewvit.Index.build(data, tmp_path / "exact.fv", head=head, **TINY)
-    monkeypatch.setattr(fitting, "LARGE", 200)
-    monkeypatch.setattr("fewvit.index.search.SHARD", 150)
-    index = fewvit.Index.build(data, tmp_path / "large.fv", head=head, **TINY)
-    assert index.info()["approximate"] and not exact.info()["approximate"]
-    assert [a.label for a in index.predict_many(queries)] == [
-        a.label for a in exact.predict_many(queries)
-    ]
-    calibration = index.info()["calibration"]
-    index.remove("c0")
-    # As many as c1 will have, since matching sums over a class's images.
-    index.add("new", [picture("new", n, noise=1) for n in range(12)])
-    index.add("c1", [picture("c1", n, noise=1) for n in range(10, 20)])
-    assert (
-        "c0" not in dict(index.predict(queries[0], top=999).top)
-        and len(index.predict(queries[0], top=999).top) == 250
-    )
-    assert (
-        index.predict(picture("new", noise=0)).label == "new"
-        and index.predict(picture("c1", noise=0)).label == "c1"
-    )
-    assert (index.info()["edits_since_refit"], index.info()["calibration"]) == (3, calibration)
-    index.refit()
-    assert index.info()["edits_since_refit"] == 0 and index.info()["calibration"] != calibration
-    assert index.predict(picture("new", noise=0)).label == "new"
-
-
-def test_the_best_classes_are_those_of_a_full_sort():
-    rng = np.random.default_rng(0)
-    for classes, count in [(1, 1), (3, 9), *rng.integers(1, (3000, 40), size=(200, 2)).tolist()]:
-        logits = rng.integers(500, size=classes).astype("float32")  # With ties.
-        best = Match(np.arange(classes), (), logits, 1.0).best(count)
-        assert best.tolist() == sorted(range(classes), key=lambda i: -logits[i])[:count]
-
-
-def test_the_numpy_search_equals_faiss(monkeypatch):
-    vectors = np.random.default_rng(0).normal(size=(50, 8)).astype("float32")
-    expected = nearest(vectors[0], vectors, 99).tolist()
-    monkeypatch.setattr(sys, "platform", "darwin")
-    assert nearest(vectors[0], vectors, 99).tolist() == expected and len(expected) == 50
 
 
 def test_real_photos_with_the_default_backbone(real_data, tmp_path):

@@ -120,13 +120,13 @@ def test_released_files_open_whole_and_answer_as_they_did(folder, tmp_path):
             )
 
     require_same(fewvit.Model.load(folder / "model", device="cpu"), "model")
-    index = fewvit.Index(folder / "index.fv", device="cpu")
-    require_same(index, "index")
-    assert index.info()["classes"] == expected["classes"]
-    index.add("extra", images[0])
-    index.remove("extra")
-    require_same(index, "index")
-    assert (
-        fewvit.explain(index, images[0], tmp_path / "why.png").label
-        == expected["index"][0]["label"]
-    )
+    for name in ("index", "compressed"):
+        index = fewvit.Index(folder / f"{name}.fv", device="cpu")
+        require_same(index, name)
+        assert index.info()["classes"] == expected[f"{name} classes"]
+        assert index.info()["approximate"] == (name == "compressed")
+        index.add("extra", images[0])
+        index.remove("extra")
+        require_same(index, name)
+        explained = fewvit.explain(index, images[0], tmp_path / f"{name}.png")
+        assert explained.label == expected[name][0]["label"]

@@ -10,7 +10,7 @@ import numpy as np
 from fewvit.index.store import Store, from_blobs
 from fewvit.scoring import Memory, project, unit
 
-ROWS = "SELECT class, label, vector, bias FROM refs JOIN classes ON classes.id = class"
+ROWS = "SELECT class, label, vector, bias, refs.id FROM refs JOIN classes ON classes.id = class"
 SCORES_AT_ONCE = 2**25
 
 
@@ -46,7 +46,7 @@ class Gallery:
     @classmethod
     def from_rows(cls, template: Memory, rows: Iterable[tuple[Any, ...]]) -> Self:
         """Make a gallery from rows of `ROWS`, and the rest of a memory."""
-        owners, labels, blobs, biases = zip(*rows, strict=True)
+        owners, labels, blobs, biases, _ = zip(*rows, strict=True)
         names = dict(zip(owners, labels, strict=True))
         position = {owner: i for i, owner in enumerate(names)}
         memory = replace(
@@ -60,6 +60,10 @@ class Gallery:
     @classmethod
     def whole(cls, store: Store, template: Memory) -> Self:
         return cls.from_rows(template, store.run(f"{ROWS} ORDER BY refs.id"))
+
+    def distances(self, query: np.ndarray) -> np.ndarray:
+        """Return the squared distance from a `searchable` query to each reference."""
+        return np.square(self._dot.references - query).sum(1)
 
     def match(self, vector: np.ndarray) -> Match:
         return next(self.matches(vector[None]))

@@ -5,11 +5,12 @@ import numpy as np
 from fewvit.index import records
 from fewvit.index.gallery import ROWS, Gallery, Match, searchable
 from fewvit.index.records import IN_LIST
-from fewvit.index.search import Compressed, nearest
+from fewvit.index.search import Compressed, could_miss, nearest
 from fewvit.index.store import Store, from_blobs
 from fewvit.scoring import project
 
 CANDIDATES = 100
+MOST_CANDIDATES = 6400  # A stranger has no clear best class, and would go on to the end.
 FOUND = f"{ROWS} WHERE refs.id {IN_LIST}"
 CLASSMATES = f"{ROWS} WHERE class IN (SELECT class FROM refs WHERE id {IN_LIST})"
 
@@ -43,15 +44,19 @@ class Matcher:
         assert self._compressed
         query = searchable(self.template, project(self.template, vector))
         late = self._late_ids[nearest(query, self._late, CANDIDATES)] if len(self._late) else []
+        select = FOUND if self.search["rule"] == "mean" else CLASSMATES
         count = max(CANDIDATES, classes)
         while True:
+            estimates = self._compressed.search(query, count)
             # A removed reference keeps its code but has no row, so it drops out here.
-            ids = records.as_list([*self._compressed.search(query, count), *late])
-            rows = store.run(FOUND if self.search["rule"] == "mean" else CLASSMATES, ids).fetchall()
-            enough = (
-                len(rows) - len(late) >= CANDIDATES // 2
-                and len({row[0] for row in rows}) >= classes
-            )
-            if enough or count >= len(self._compressed):
+            rows = store.run(select, records.as_list([*estimates, *late])).fetchall()
+            ids = [row[-1] for row in rows]
+            if count >= len(self._compressed):
                 return Gallery.from_rows(self.template, rows).match(vector)
+            if len(estimates.keys() & ids) >= CANDIDATES // 2:
+                gallery = Gallery.from_rows(self.template, rows)
+                exact = dict(zip(ids, gallery.distances(query).tolist(), strict=True))
+                settled = count >= MOST_CANDIDATES or not could_miss(estimates, exact)
+                if settled and len(gallery.ids) >= classes:
+                    return gallery.match(vector)
             count *= 4

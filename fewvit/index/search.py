@@ -1,15 +1,19 @@
 """FAISS: exact neighbours, and compressed candidates for a large index."""
 
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from fewvit.threads import in_threads
+from fewvit.threads import cores
 
 TRAINING_VECTORS = 20_000
 DIMENSIONS_A_CODE = 4
+STANDARD_ERRORS = 4
 SHARD = 2**18  # Vectors. One core cannot read a long scan as fast as the memory can give it.
 
 
@@ -68,20 +72,34 @@ class Compressed:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def search(self, query: np.ndarray, count: int) -> np.ndarray:
-        import faiss
+    def search(self, query: np.ndarray, count: int) -> dict[int, float]:
+        """Return the rows that seem closest, with estimates of their squared distances."""
 
-        def scan(number: int) -> tuple[np.ndarray, np.ndarray]:
-            shard = self._shards[number]
+        def scan(shard: Any, start: int) -> tuple[np.ndarray, np.ndarray]:
             (distances,), (rows,) = shard.search(query[None], min(count, shard.ntotal))
-            return distances[rows >= 0], rows[rows >= 0] + self._starts[number]
+            return distances[rows >= 0], rows[rows >= 0] + start
 
-        def scan_alone(number: int) -> tuple[np.ndarray, np.ndarray]:
-            faiss.omp_set_num_threads(1)  # For this thread only.
-            return scan(number)
-
-        if len(self._shards) == 1:
-            return scan(0)[1]
-        found = in_threads(scan_alone, range(len(self._shards)))
+        found = _scanners(os.getpid()).map(scan, self._shards, self._starts)
         distances, rows = map(np.concatenate, zip(*found, strict=True))
-        return rows[np.argsort(distances, kind="stable")[:count]]
+        closest = np.argsort(distances, kind="stable")[:count]
+        return dict(zip(rows[closest].tolist(), distances[closest].tolist(), strict=True))
+
+
+def could_miss(estimates: dict[int, float], exact: dict[int, float]) -> bool:
+    """Say whether a row that was not proposed might be closer than all that were.
+
+    Its estimate is at least their highest, and they show how far off an estimate can be.
+    """
+    errors = sorted(exact[row] - estimate for row, estimate in estimates.items() if row in exact)
+    # Percentiles, because the true neighbour's own error is an outlier.
+    low, middle, high = (errors[int(share * len(errors))] for share in (0.16, 0.5, 0.84))
+    reach = STANDARD_ERRORS * (high - low) / 2
+    return max(estimates.values()) + middle - reach < min(exact.values())
+
+
+@cache
+def _scanners(process: int) -> ThreadPoolExecutor:
+    """Return threads that outlive a query. A forked process inherits none, so it gets its own."""
+    import faiss
+
+    return ThreadPoolExecutor(cores(), initializer=faiss.omp_set_num_threads, initargs=(1,))
