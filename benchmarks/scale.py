@@ -1,8 +1,10 @@
-"""Indexes of synthetic classes: python benchmarks/scale.py [CLASSES...]
+"""Indexes of synthetic classes: python benchmarks/scale.py [CLASSES [FAMILY SPREAD]]
 
-Classes cluster in families of a hundred. Each has one image, and one class in fifty has three.
+Classes cluster in families, SPREAD times as far apart as the families are. Each has one image, and
+one class in fifty has three.
 """
 
+import json
 import resource
 import sys
 import time
@@ -13,18 +15,11 @@ import numpy as np
 
 from common import WORK, run, show
 
-SIZES = (10_000, 49_000, 50_000, 100_000, 1_000_000)
+CASES = [(10_000,), (49_000,), (50_000,), (100_000,), (1_000_000,), (1_000_000, 10_000, 0.4)]
 WIDTH, QUERIES, NOISE = 384, 300, 0.5
 
 
-def centres(family: int) -> np.ndarray:
-    rng = np.random.default_rng(family)
-    return rng.standard_normal(WIDTH, np.float32) + 0.7 * rng.standard_normal(
-        (100, WIDTH), np.float32
-    )
-
-
-def measure(classes: int) -> None:
+def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     import faiss
 
     from fewvit.index import edits, records
@@ -37,12 +32,18 @@ def measure(classes: int) -> None:
 
     rng, path = np.random.default_rng(0), WORK / "scale.fv"
 
+    families = classes // members
+
+    def centres(family: int) -> np.ndarray:
+        draws = np.random.default_rng(family).standard_normal((1 + members, WIDTH), np.float32)
+        return draws[0] + spread * draws[1:]
+
     def photo(label: str, centre: np.ndarray) -> Embedded:
         vector = centre + NOISE * rng.standard_normal(WIDTH, np.float32)
         return Embedded(None, rng.bytes(32).hex(), vector, label=label)
 
     def photos() -> Iterator[Embedded]:
-        for family in range(classes // 100):
+        for family in range(families):
             for number, centre in enumerate(centres(family)):
                 yield from (
                     photo(f"{family}/{number}", centre) for _ in range(1 if number % 50 else 3)
@@ -71,8 +72,9 @@ def measure(classes: int) -> None:
             )
         ]
     queries = [
-        photo("", centres(family)[7]) for family in rng.integers(classes // 100, size=QUERIES)
+        photo("", rng.choice(centres(family))) for family in rng.integers(families, size=QUERIES)
     ]
+    strangers = [photo("", centres(families + number)[0]) for number in range(QUERIES // 10)]
     projected = searchable(memory, project(memory, np.stack([query.vector for query in queries])))
     exact = flat.search(projected, 1)[1][:, 0]
     view, ours, theirs, agree = View(path, "cpu"), [], [], 0
@@ -84,16 +86,15 @@ def measure(classes: int) -> None:
         began = time.perf_counter()
         agree += view.judge(query, 5)[0].label == names[exact[number]]
         ours.append(time.perf_counter() - began)
-    searches = []
-    with view._current() as (store, matcher):
-        for query in queries:
-            began = time.perf_counter()
-            matcher.match(store, query.vector).best(1)
-            searches.append(time.perf_counter() - began)
+    doubts = []
+    for stranger in strangers:
+        began = time.perf_counter()
+        view.judge(stranger, 5)
+        doubts.append(time.perf_counter() - began)
     figures |= {
         "open_seconds": ours[0],
-        "search_ms": 1000 * median(searches),
         "query_ms": 1000 * median(ours),
+        "stranger_ms": 1000 * median(doubts),
         "flat_ms": 1000 * median(theirs),
     }
     began = time.perf_counter()
@@ -101,7 +102,7 @@ def measure(classes: int) -> None:
     figures["add_seconds"] = time.perf_counter() - began
     assert view.judge(new, 1)[0].label == "new"
     show(
-        f"{classes:,} classes",
+        f"{classes:,} classes in families of {members:,}",
         approximate=view.get("search")["approximate"],
         recall=agree / QUERIES,
         **figures,
@@ -110,8 +111,8 @@ def measure(classes: int) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        measure(int(sys.argv[1]))
-    else:  # A process each, so that peak memory is each size's own.
-        for size in sys.argv[1:] or SIZES:
-            print(run(sys.executable, __file__, size).output, end="")
+    if sys.argv[1:]:
+        measure(*map(json.loads, sys.argv[1:]))
+    else:  # A process each, so that peak memory is each case's own.
+        for case in CASES:
+            print(run(sys.executable, __file__, *case).output, end="", flush=True)
