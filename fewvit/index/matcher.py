@@ -9,8 +9,8 @@ from fewvit.index.search import Compressed, could_miss, nearest
 from fewvit.index.store import Store, from_blobs
 from fewvit.scoring import project
 
-CANDIDATES = 100
-MOST_CANDIDATES = 6400  # A stranger has no clear best class, and would go on to the end.
+CANDIDATES = 50
+MOST_CANDIDATES = 6250  # A stranger has no clear best class, and would go on to the end.
 FOUND = f"{ROWS} WHERE refs.id {IN_LIST}"
 CLASSMATES = f"{ROWS} WHERE class IN (SELECT class FROM refs WHERE id {IN_LIST})"
 
@@ -59,4 +59,4 @@ class Matcher:
                 settled = count >= MOST_CANDIDATES or not could_miss(estimates, exact)
                 if settled and len(gallery.ids) >= classes:
                     return gallery.match(vector)
-            count *= 4
+            count *= 5
