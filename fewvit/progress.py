@@ -2,9 +2,12 @@
 
 import logging
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 from fewvit.errors import log
+
+Result = TypeVar("Result")
 
 
 def progress_bar(description: str, total: float | None, **style: Any) -> Any:
@@ -21,3 +24,10 @@ def progress_bar(description: str, total: float | None, **style: Any) -> Any:
         disable=log.getEffectiveLevel() > logging.WARNING,
         **style,
     )
+
+
+def counted(description: str, results: Iterator[Result], images: int) -> Iterator[Result]:
+    """Pass on one result an image, under a bar. A single image is not worth importing tqdm for."""
+    if images > 1:
+        return iter(progress_bar(description, images, iterable=results, unit=" images"))
+    return results

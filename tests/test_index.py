@@ -163,7 +163,7 @@ def test_predicting_imports_no_torch_and_asking_imports_nothing_heavy(index, pho
         main(["index", "info", sys.argv[1]], standalone_mode=False)
         assert not {"torch", "faiss", "onnxruntime"} & set(sys.modules)
         main(["predict", *sys.argv[1:], "--device", "cpu"], standalone_mode=False)
-        assert not {"torch", "timm", "fewvit_heads"} & set(sys.modules)
+        assert not {"torch", "timm", "fewvit_heads", "tqdm"} & set(sys.modules)
     """
     assert (
         "00.png  a" in process(sys.executable, "-c", script, index.path, photos / "a/00.png").stdout

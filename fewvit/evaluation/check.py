@@ -14,7 +14,7 @@ from fewvit.data.example import Example, path_of
 from fewvit.data.images import UnreadableError, content_hash, open_image
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
-from fewvit.progress import progress_bar
+from fewvit.progress import counted
 from fewvit.runtime.embedding import Embedded, vectors_of
 from fewvit.runtime.embedding import embed as embed_images
 from fewvit.scoring import log_softmax, unit
@@ -98,10 +98,7 @@ def _decode(examples: Sequence[Example]) -> Iterator[Embedded]:
         except UnreadableError as error:
             return Embedded(path_of(example.image), error=str(error))
 
-    with progress_bar("Reading", len(examples), unit=" images") as bar:
-        for result in in_threads(decode, examples):
-            bar.update()
-            yield result
+    return counted("Reading", in_threads(decode, examples), len(examples))
 
 
 def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:

@@ -10,7 +10,7 @@ from fewvit.data.example import Example, ImageLike, path_of
 from fewvit.data.images import UnreadableError, content_hash, thumbnail
 from fewvit.data.pixels import Preprocess
 from fewvit.errors import FewvitError, complain, listing, plural
-from fewvit.progress import progress_bar
+from fewvit.progress import counted
 from fewvit.runtime.cache import Cache, digest
 from fewvit.threads import in_threads
 
@@ -72,15 +72,13 @@ def embed(embedder: Embedder, images: Sequence[ImageLike], keep: bool = True) ->
         finish(result, embedder.run(pixels[None])[0])
         return result, None
 
-    started = in_threads(start, images)
-    with progress_bar("Embedding", len(images), unit=" images") as bar:
-        while batch := list(islice(started, embedder.batch)):
-            if waiting := [(result, pixels) for result, pixels in batch if pixels is not None]:
-                vectors = embedder.run(np.stack([pixels for _, pixels in waiting]))
-                for (result, _), vector in zip(waiting, vectors, strict=True):
-                    finish(result, vector)
-            bar.update(len(batch))
-            yield from (result for result, _ in batch)
+    started = counted("Embedding", in_threads(start, images), len(images))
+    while batch := list(islice(started, embedder.batch)):
+        if waiting := [(result, pixels) for result, pixels in batch if pixels is not None]:
+            vectors = embedder.run(np.stack([pixels for _, pixels in waiting]))
+            for (result, _), vector in zip(waiting, vectors, strict=True):
+                finish(result, vector)
+        yield from (result for result, _ in batch)
 
 
 def embed_examples(embedder: Embedder, examples: Sequence[Example], strict: bool) -> list[Embedded]:

@@ -15,7 +15,7 @@ from fewvit.data.pixels import Preprocess
 from fewvit.devices import autocast
 from fewvit.errors import FewvitError
 from fewvit.model import Model, batch_size, blank_pixels, device_of
-from fewvit.progress import progress_bar
+from fewvit.progress import counted
 from fewvit.threads import in_threads
 from fewvit.training.augment import augment, join, turn
 from fewvit_episodes import Draw
@@ -82,14 +82,13 @@ def decode_all(
 
     table = Rows(len(examples), (*preprocess.size, 3), np.uint8, folder)
     hashes, errors = {}, {}
-    with progress_bar("Reading", len(examples), unit=" images") as bar:
-        for number, (text, pixels) in enumerate(in_threads(decode, examples)):
-            if pixels is None:
-                errors[number] = text
-            else:
-                hashes[number] = text
-                table.put(number, pixels)
-            bar.update()
+    decoded = counted("Reading", in_threads(decode, examples), len(examples))
+    for number, (text, pixels) in enumerate(decoded):
+        if pixels is None:
+            errors[number] = text
+        else:
+            hashes[number] = text
+            table.put(number, pixels)
     return table, hashes, errors
 
 
