@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import gc
-import importlib
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -48,12 +47,11 @@ def join(device: torch.device) -> Ranks:
 
     ranks = current()
     if ranks.count > 1 and not distributed.is_initialized():
-        if device.type == "cuda":
-            import torch.cuda
-
-            torch.cuda.set_device(device)
         # Imported any later, this would keep the group alive as its functions' default argument.
-        importlib.import_module("torch.distributed.nn")
+        import torch.distributed.nn
+
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
         # With both backends, `gather` travels over gloo and never waits for the GPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=timedelta(hours=2))

@@ -12,11 +12,15 @@ import pytest
 import torch
 from PIL import Image
 
+
+def flags(settings):
+    return [word for key, value in settings.items() for word in ("-o", f"{key}={value}")]
+
+
 ROOT = Path(__file__).parent.parent
 FEWVIT = [sys.executable, "-m", "fewvit"]
 TINY = {"backbone": "scratch-vit", "size": 16, "patch": 4, "width": 32, "depth": 2}
-TINY_FLAGS = [word for key, value in TINY.items() for word in ("-o", f"{key}={value}")][2:]
-TINY_FLAGS += ["--backbone", "scratch-vit"]
+TINY_FLAGS = [*flags(TINY)[2:], "--backbone", "scratch-vit"]
 PLAIN_STEPS = TINY | {"optimizer": "sgd", "lr": 0.1, "amp": False, "val_share": 0, "clip": 0}
 
 needs_learn2learn = pytest.mark.skipif(

@@ -9,7 +9,7 @@ import sys
 import torch
 
 import fewvit
-from helpers import PLAIN_STEPS, ROOT, TINY, TINY_FLAGS, process, weights, write_classes
+from helpers import PLAIN_STEPS, ROOT, TINY, TINY_FLAGS, flags, process, weights, write_classes
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
@@ -31,10 +31,6 @@ def exit_codes(*arguments, **variables):
     finally:
         for rank in ranks:
             rank.kill()
-
-
-def flags(settings):
-    return [word for key, value in settings.items() for word in ("-o", f"{key}={value}")]
 
 
 def test_two_ranks_resume_and_make_the_update_of_one_process(photos, tmp_path):

@@ -50,9 +50,9 @@ class Matcher:
             estimates = self._compressed.search(query, count)
             # A removed reference keeps its code but has no row, so it drops out here.
             rows = store.run(select, records.as_list([*estimates, *late])).fetchall()
-            ids = [row[-1] for row in rows]
             if count >= len(self._compressed):
                 return Gallery.from_rows(self.template, rows).match(vector)
+            ids = [row[-1] for row in rows]
             if len(estimates.keys() & ids) >= CANDIDATES // 2:
                 gallery = Gallery.from_rows(self.template, rows)
                 exact = dict(zip(ids, gallery.distances(query).tolist(), strict=True))
