@@ -6,7 +6,7 @@ from typing import Any
 
 import fewvit as api
 from common import DATA, GROCERY, WORK, fewvit, indexed, main, show, trained
-from fewvit.metrics import wilson_interval
+from fewvit.calibration.metrics import wilson_interval
 
 FEW_SHOT_HEADS = ("protonet", "matching", "whitened", "ridge", "metric", "anil")
 

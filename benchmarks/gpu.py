@@ -9,7 +9,7 @@ import numpy as np
 
 import fewvit
 from common import show
-from fewvit.devices import choose_device
+from fewvit.system.devices import choose_device
 
 EPISODES = 200
 

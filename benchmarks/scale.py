@@ -22,13 +22,13 @@ WIDTH, QUERIES, NOISE = 384, 300, 0.5
 def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     import faiss
 
+    from fewvit.heads.memory import project
+    from fewvit.heads.ranking import searchable
     from fewvit.index import edits, records
     from fewvit.index.build import prepare, write_index
-    from fewvit.index.gallery import searchable
     from fewvit.index.store import from_blobs, reading
     from fewvit.index.view import View
     from fewvit.runtime.embedding import Embedded
-    from fewvit.scoring import project
 
     rng, path = np.random.default_rng(0), WORK / "scale.fv"
 

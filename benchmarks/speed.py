@@ -21,9 +21,9 @@ import baseline
 import fewvit as api
 from common import FEWVIT, GROCERY, WORK, Finished, fewvit, indexed, main, run, show
 from fewvit.backbone.create import create_backbone
-from fewvit.evaluation.episodes import episode_accuracies
+from fewvit.heads.episodes import episode_accuracies
 from fewvit.settings import Settings
-from fewvit.tensors import pack_tensors
+from fewvit.system.tensors import pack_tensors
 from fewvit_episodes import EpisodeSampler
 from fewvit_heads.protonet import ProtoNet
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import fewvit as api
 from common import GROCERY, WORK, fewvit, indexed, main, show
-from fewvit.index.calibration import outcome
+from fewvit.calibration.calibration import outcome
+from fewvit.calibration.metrics import auroc
 from fewvit.index.records import embeddings_of
 from fewvit.index.store import reading
-from fewvit.metrics import auroc
 from fewvit.runtime.embedding import embed
 
 

@@ -12,43 +12,43 @@ if TYPE_CHECKING:
     from fewvit.authoring.conformance import check_head as check_head
     from fewvit.backbone.tokens import Tokens as Tokens
     from fewvit.errors import FewvitError as FewvitError
-    from fewvit.evaluation.check import check as check
-    from fewvit.evaluation.episodes import episode_eval as episode_eval
-    from fewvit.evaluation.evaluate import evaluate as evaluate
-    from fewvit.evaluation.explain import explain as explain
-    from fewvit.evaluation.export import export as export
-    from fewvit.head import Episode as Episode
-    from fewvit.head import Head as Head
-    from fewvit.head import Reading as Reading
-    from fewvit.head import Shape as Shape
-    from fewvit.head import class_means as class_means
+    from fewvit.heads.contract import Episode as Episode
+    from fewvit.heads.contract import Head as Head
+    from fewvit.heads.contract import Reading as Reading
+    from fewvit.heads.contract import Shape as Shape
+    from fewvit.heads.contract import class_means as class_means
+    from fewvit.heads.memory import Memory as Memory
+    from fewvit.heads.registry import register as register
     from fewvit.index.index import Index as Index
-    from fewvit.model import Model as Model
-    from fewvit.registry import register as register
-    from fewvit.scoring import Memory as Memory
+    from fewvit.models.model import Model as Model
+    from fewvit.tools.check import check as check
+    from fewvit.tools.episodes import episode_eval as episode_eval
+    from fewvit.tools.evaluate import evaluate as evaluate
+    from fewvit.tools.explain import explain as explain
+    from fewvit.tools.export import export as export
     from fewvit.training.train import train as train
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Episode": "head",
+    "Episode": "heads.contract",
     "FewvitError": "errors",
-    "Head": "head",
+    "Head": "heads.contract",
     "Index": "index.index",
-    "Memory": "scoring",
-    "Model": "model",
+    "Memory": "heads.memory",
+    "Model": "models.model",
     "Prediction": "answers",
-    "Reading": "head",
-    "Shape": "head",
+    "Reading": "heads.contract",
+    "Shape": "heads.contract",
     "Tokens": "backbone.tokens",
-    "check": "evaluation.check",
+    "check": "tools.check",
     "check_head": "authoring.conformance",
-    "class_means": "head",
-    "episode_eval": "evaluation.episodes",
-    "evaluate": "evaluation.evaluate",
-    "explain": "evaluation.explain",
-    "export": "evaluation.export",
-    "register": "registry",
+    "class_means": "heads.contract",
+    "episode_eval": "tools.episodes",
+    "evaluate": "tools.evaluate",
+    "explain": "tools.explain",
+    "export": "tools.export",
+    "register": "heads.registry",
     "train": "training.train",
 }
 __all__ = list(_HOMES)

@@ -9,7 +9,7 @@ import numpy as np
 from fewvit.data.example import ImageLike
 from fewvit.data.folders import gather
 from fewvit.errors import FewvitError
-from fewvit.scoring import log_softmax
+from fewvit.system.arrays import log_softmax
 
 
 class Candidate(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 
 from PIL import Image
 
-from fewvit.evaluation.evaluate import evaluate
-from fewvit.files import PathLike, claim, write_whole
 from fewvit.index.index import Index
+from fewvit.system.files import PathLike, claim, write_whole
+from fewvit.tools.evaluate import evaluate
 from fewvit.training.train import train
 
 MARKER = ".fewvit-demo"

@@ -28,7 +28,7 @@ def plain_logging():
 
 @pytest.fixture(autouse=True)
 def private_registry(monkeypatch):
-    monkeypatch.setattr("fewvit.registry._registered", {})
+    monkeypatch.setattr("fewvit.heads.registry._registered", {})
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fewvit
-from fewvit.devices import choose_device
+from fewvit.system.devices import choose_device
 from fewvit.training import loop
 from helpers import HEADS, TINY, probabilities
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageCms, ImageOps
 import fewvit
 from fewvit.data.images import UnreadableError, open_image
 from fewvit.data.pixels import PADDING, Preprocess
-from fewvit.options import Size
+from fewvit.settings.options import Size
 from helpers import FEWVIT, picture, process
 
 

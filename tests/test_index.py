@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import fewvit
-from fewvit.index import precision
-from fewvit.runtime import embedding
+from fewvit.runtime import compilation, embedding
 from fewvit.runtime.cache import Cache
 from helpers import HEADS, TINY, picture, probabilities, process
 
@@ -136,12 +135,14 @@ def test_mistaken_edits_change_nothing(index, tmp_path):
 
 
 def test_int8_is_chosen_only_if_it_agrees_and_is_faster(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(precision, "SMALL_GRAPH", 0)
+    monkeypatch.setattr(compilation, "SMALL_GRAPH", 0)
     for number, (measured, expected) in enumerate(
         [((0.01, 2), "int8"), ((0.2, 2), "fp32"), ((0.01, 1), "fp32")]
     ):
         monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / str(number)))
-        monkeypatch.setattr(precision.Compiler, "_measure", lambda *_, measured=measured: measured)
+        monkeypatch.setattr(
+            compilation.Compiler, "_measure", lambda *_, measured=measured: measured
+        )
         assert (
             fewvit.Index.build(photos, tmp_path / f"{number}.fv", **TINY).info()["precision"]
             == expected

@@ -44,7 +44,7 @@ def test_an_export_answers_as_fewvit_does(head, photos, later, tmp_path):
 def test_explain_draws_the_panels_of_each_head(
     head, indexed, titles, photos, tmp_path, monkeypatch
 ):
-    from fewvit.evaluation import explain
+    from fewvit.tools import explain
 
     draw, drawn = explain._draw, []
     monkeypatch.setattr(

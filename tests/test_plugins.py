@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import fewvit
-from fewvit import Head, Memory, class_means, registry
+from fewvit import Head, Memory, class_means
 from fewvit.authoring.conformance import run_rules
+from fewvit.heads import registry
 from helpers import FEWVIT, TINY, TINY_FLAGS, process
 
 

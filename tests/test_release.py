@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import fewvit
-from fewvit import registry
 from fewvit.cli.reference import commands
+from fewvit.heads import registry
 from fewvit.settings import SETTING_NAMES, recipe_files
 from helpers import ROOT, TINY_FLAGS
 

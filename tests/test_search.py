@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import fewvit
+from fewvit.heads.ranking import Match
 from fewvit.index import fitting, matcher
 from fewvit.index.build import prepare, write_index
-from fewvit.index.gallery import Match
 from fewvit.index.search import Compressed, nearest
 from fewvit.index.view import View
 from fewvit.runtime.embedding import Embedded

@@ -13,11 +13,11 @@ from scipy.stats import binomtest
 from sklearn import metrics as oracle
 
 import fewvit
-from fewvit import metrics
-from fewvit.index.calibration import Outcome, calibrate, fit_temperature, outcome
-from fewvit.index.gallery import Gallery
-from fewvit.index.holdout import Support, calibrate_on_enrolled, cross_validate
-from fewvit.scoring import Memory
+from fewvit.calibration import metrics
+from fewvit.calibration.calibration import Outcome, calibrate, fit_temperature, outcome
+from fewvit.calibration.holdout import Support, calibrate_on_enrolled, cross_validate
+from fewvit.heads.memory import Memory
+from fewvit.heads.ranking import Gallery
 from helpers import TINY, picture, write_classes
 
 

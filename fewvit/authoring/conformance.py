@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewvit import registry
 from fewvit.errors import FewvitError, first_line, log
-from fewvit.head import Episode, Head
+from fewvit.heads import registry
+from fewvit.heads.contract import Episode, Head
 from fewvit.index.index import Index
-from fewvit.model import Model, untrained
+from fewvit.models.model import Model, untrained
 from fewvit.settings import resolve
 
 TINY = {"backbone": "scratch-vit", "size": 32, "patch": 8, "width": 64, "depth": 3, "stride": None}

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from fewvit import registry
 from fewvit.errors import FewvitError
-from fewvit.files import PathLike, claim, starts_with, write_together
+from fewvit.heads import registry
+from fewvit.system.files import PathLike, claim, starts_with, write_together
 
 MARK = "# Started with `fewvit heads new`."
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fewvit.backbone.tokens import Tokens
 from fewvit.errors import FewvitError, first_line
-from fewvit.options import Size
+from fewvit.settings.options import Size
 
 
 class Backbone(nn.Module):

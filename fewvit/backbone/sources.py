@@ -18,7 +18,7 @@ from torch import nn
 from fewvit.backbone import transformers_format
 from fewvit.errors import FewvitError, first_line, listing
 from fewvit.settings import SCRATCH_BACKBONES, Settings
-from fewvit.tensors import hash_tensors
+from fewvit.system.tensors import hash_tensors
 
 HALF = [0.5, 0.5, 0.5]
 

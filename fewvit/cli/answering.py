@@ -31,7 +31,7 @@ def predict(
     as_json: bool,
 ) -> None:
     """Name images. It exits with an error, after the rest, if one is unreadable."""
-    from fewvit.evaluation.subject import open_either
+    from fewvit.tools.subject import open_either
 
     unreadable, uncalibrated = 0, False
     for answer in open_either(source, head, device).predict_many(images, top=top or 5):
@@ -76,7 +76,7 @@ def _print_answer(answer: "fewvit.Prediction", top: int) -> None:
 @flags.as_json
 def evaluate(source: str, data: str, as_json: bool, **chosen: Any) -> None:
     """Measure accuracy, calibration and "unknown" on labelled images."""
-    from fewvit.evaluation.summary import headline
+    from fewvit.tools.summary import headline
 
     figures = flags.call(fewvit.evaluate, source, data, **chosen)
     if as_json:
@@ -126,7 +126,7 @@ def explain(source: str, image: str, as_json: bool, **chosen: Any) -> None:
 @flags.as_json
 def export(source: str, device: str, as_json: bool, **chosen: Any) -> None:
     """Write ONNX with its preprocessing, labels and memory, and verify it on the CPU."""
-    from fewvit.devices import choose_device
+    from fewvit.system.devices import choose_device
 
     choose_device(device)
     config = flags.call(fewvit.export, source, **chosen)

@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 import fewvit
-from fewvit import ranks
 from fewvit.cli import answering, heads, index, training
 from fewvit.cli.output import lines_of
 from fewvit.errors import FewvitError, log
+from fewvit.system import ranks
 
 
 class Commands(click.Group):

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from fewvit import registry
 from fewvit.cli import flags
 from fewvit.cli.output import report, say, say_json, table
 from fewvit.errors import FewvitError, plural
-from fewvit.options import describe
+from fewvit.heads import registry
+from fewvit.settings.options import describe
 
 
 @click.group()

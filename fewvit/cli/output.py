@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from fewvit import ranks
 from fewvit.data.example import printable
+from fewvit.system import ranks
 
 
 def lines_of(text: str) -> str:

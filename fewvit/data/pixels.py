@@ -7,7 +7,7 @@ from PIL import Image
 
 from fewvit.data.example import ImageLike
 from fewvit.data.images import open_image
-from fewvit.options import Size
+from fewvit.settings.options import Size
 
 PADDING = (128, 128, 128)
 INK_REACH = 2.2  # Standard deviations from the centre to the edge.

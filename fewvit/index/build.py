@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fewvit import ranks as processes
 from fewvit.data.example import Example
 from fewvit.errors import FewvitError, log, plural, suggest
-from fewvit.files import PathLike
-from fewvit.head import Head
+from fewvit.heads.contract import Head
 from fewvit.index import records
 from fewvit.index.fitting import refit
-from fewvit.index.precision import PRECISIONS, Compiled, Compiler
 from fewvit.index.store import creating
-from fewvit.model import Model, device_of, embedder_of, fingerprint, pack, preprocess_of
-from fewvit.pairing import Fitter, pair
+from fewvit.models.fitter import Fitter
+from fewvit.models.model import Model, device_of, embedder_of, fingerprint, pack, preprocess_of
+from fewvit.models.pairing import pair
+from fewvit.models.tracing import compiler_for
 from fewvit.runtime.cache import digest
+from fewvit.runtime.compilation import PRECISIONS, Compiled
 from fewvit.runtime.embedding import Embedded, Embedder, embed, labelled
 from fewvit.runtime.session import graph_embedder
+from fewvit.system import ranks as processes
+from fewvit.system.files import PathLike
 
 SHARED_BLOCK = 256  # Images that each process embeds before they compare notes.
 
@@ -44,7 +46,9 @@ def prepare(
     if precision not in PRECISIONS:
         raise FewvitError(f"Unknown precision {precision!r}. {suggest(precision, PRECISIONS)}")
     model, (fitter,) = pair(model, [head] if head else [], options, device)
-    choice = Compiler(model).choose(precision, [e.image for e in examples]) if ranks.leads else None
+    choice = (
+        compiler_for(model).choose(precision, [e.image for e in examples]) if ranks.leads else None
+    )
     compiled = ranks.gather(choice)[0]
     assert compiled
     if compiled.graph and device_of(model).type == "cpu":

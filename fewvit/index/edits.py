@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES
 from fewvit.errors import FewvitError, complain, listing, log, plural
 from fewvit.index import fitting, records
-from fewvit.index.calibration import FEWEST_IMAGES, MOST_IMAGES
 from fewvit.index.store import Store, reading, to_blob, writing
 from fewvit.index.view import View
 from fewvit.runtime.embedding import Embedded
 
 if TYPE_CHECKING:
-    from fewvit.pairing import Fitter
+    from fewvit.models.fitter import Fitter
 
 
 def add(view: View, images: list[Embedded]) -> int:
@@ -112,7 +112,7 @@ def _editing(view: View) -> Iterator[Store]:
             None if store.get("search")["approximate"] else (store.get("head"), store.blob("head"))
         )
     if head:
-        from fewvit.pairing import Fitter
+        from fewvit.models.fitter import Fitter
 
         Fitter.unpack(*head)  # Import torch and the plugin now, not while other writers wait.
     with writing(view.path) as store:
@@ -120,7 +120,7 @@ def _editing(view: View) -> Iterator[Store]:
 
 
 def _fitter(store: Store) -> Fitter:
-    from fewvit.pairing import Fitter
+    from fewvit.models.fitter import Fitter
 
     return Fitter.unpack(store.get("head"), store.blob("head"))
 

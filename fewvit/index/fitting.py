@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fewvit.index import calibration, records
-from fewvit.index.calibration import Calibration, Outcome, outcome
-from fewvit.index.gallery import searchable
-from fewvit.index.holdout import Support, calibrate_on_enrolled
+from fewvit.calibration import calibration
+from fewvit.calibration.calibration import Calibration, Outcome, outcome
+from fewvit.calibration.holdout import Support, calibrate_on_enrolled
+from fewvit.heads.memory import Memory, project
+from fewvit.heads.ranking import searchable
+from fewvit.index import records
 from fewvit.index.matcher import Matcher
 from fewvit.index.search import Compressed
 from fewvit.index.store import Store, from_blobs, to_blob
-from fewvit.scoring import Memory, project
 
 if TYPE_CHECKING:
-    from fewvit.pairing import Fitter
+    from fewvit.models.fitter import Fitter
 
 LARGE = 50_000  # References. docs/benchmarks.md has the timings on each side of it.
 ROWS_AT_ONCE = 4096

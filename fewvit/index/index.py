@@ -6,24 +6,24 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fewvit import ranks as processes
-from fewvit import registry
 from fewvit.answers import Prediction, predict_one, require_top
+from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP
 from fewvit.data.dataset import Data, first_of_each, load_examples, load_strangers
 from fewvit.data.example import Example, ImageLike, clean_label
 from fewvit.data.folders import gather
-from fewvit.devices import choose_device
 from fewvit.errors import FewvitError, log
-from fewvit.files import PathLike, claim_file
+from fewvit.heads import registry
 from fewvit.index import edits, records
-from fewvit.index.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP
 from fewvit.index.store import MARK, reading, writing
 from fewvit.index.view import View
 from fewvit.runtime.embedding import embed, embed_examples
+from fewvit.system import ranks as processes
+from fewvit.system.devices import choose_device
+from fewvit.system.files import PathLike, claim_file
 
 if TYPE_CHECKING:
-    from fewvit.head import Head
-    from fewvit.model import Model
+    from fewvit.heads.contract import Head
+    from fewvit.models.model import Model
 
 
 class Index:

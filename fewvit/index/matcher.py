@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from fewvit.heads.memory import project
+from fewvit.heads.ranking import Match, searchable
 from fewvit.index import records
-from fewvit.index.gallery import ROWS, Gallery, Match, searchable
-from fewvit.index.records import IN_LIST
+from fewvit.index.records import IN_LIST, ROWS
 from fewvit.index.search import Compressed, could_miss, nearest
 from fewvit.index.store import Store, from_blobs
-from fewvit.scoring import project
 
 CANDIDATES = 50
 MOST_CANDIDATES = 6250  # A stranger has no clear best class, and would go on to the end.
@@ -23,7 +23,7 @@ class Matcher:
         self.search = store.get("search")
         self._gallery = self._compressed = None
         if not self.search["approximate"]:
-            self._gallery = Gallery.whole(store, self.template)
+            self._gallery = records.whole_gallery(store, self.template)
             return
         if previous and previous._compressed and previous.search["fit"] == self.search["fit"]:
             self._compressed = previous._compressed
@@ -51,10 +51,10 @@ class Matcher:
             # A removed reference keeps its code but has no row, so it drops out here.
             rows = store.run(select, records.as_list([*estimates, *late])).fetchall()
             if count >= len(self._compressed):
-                return Gallery.from_rows(self.template, rows).match(vector)
+                return records.gallery_of(self.template, rows).match(vector)
             ids = [row[-1] for row in rows]
             if len(estimates.keys() & ids) >= CANDIDATES // 2:
-                gallery = Gallery.from_rows(self.template, rows)
+                gallery = records.gallery_of(self.template, rows)
                 exact = dict(zip(ids, gallery.distances(query).tolist(), strict=True))
                 settled = count >= MOST_CANDIDATES or not could_miss(estimates, exact)
                 if settled and len(gallery.ids) >= classes:

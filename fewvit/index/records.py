@@ -3,15 +3,18 @@
 import json
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from fewvit.errors import FewvitError, suggest
+from fewvit.heads.memory import Memory
+from fewvit.heads.ranking import Gallery
 from fewvit.index.store import Store, from_blobs, to_blob
 from fewvit.runtime.embedding import Embedded
-from fewvit.scoring import Memory
 
+ROWS = "SELECT class, label, vector, bias, refs.id FROM refs JOIN classes ON classes.id = class"
 IN_LIST = "IN (SELECT value FROM json_each(?))"
 
 
@@ -97,3 +100,21 @@ def class_sizes(store: Store) -> dict[str, int]:
         "ORDER BY label"
     )
     return dict(store.run(query))
+
+
+def gallery_of(template: Memory, rows: Iterable[tuple[Any, ...]]) -> Gallery:
+    """Make a gallery from rows of `ROWS`, and the rest of a memory."""
+    owners, labels, blobs, biases, _ = zip(*rows, strict=True)
+    names = dict(zip(owners, labels, strict=True))
+    position = {owner: i for i, owner in enumerate(names)}
+    memory = replace(
+        template,
+        references=from_blobs(blobs, template.references.shape[1]),
+        classes=np.array([position[o] for o in owners]) if len(owners) > len(names) else None,
+        bias=None if biases[0] is None else np.array(biases, np.float32),
+    )
+    return Gallery(memory, np.array(list(names)), list(names.values()))
+
+
+def whole_gallery(store: Store, template: Memory) -> Gallery:
+    return gallery_of(template, store.run(f"{ROWS} ORDER BY refs.id"))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from fewvit.threads import cores
+from fewvit.system.threads import cores
 
 TRAINING_VECTORS = 20_000
 DIMENSIONS_A_CODE = 4

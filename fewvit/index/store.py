@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fewvit.errors import FewvitError, require_format
-from fewvit.files import scratch_beside, starts_with
+from fewvit.system.files import scratch_beside, starts_with
 
 FORMAT = 1
 MARK = b"FViT"  # SQLite's application id, which stands in the file's header.

@@ -11,22 +11,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fewvit.answers import Candidate, Prediction
+from fewvit.calibration.calibration import RIVALS, Calibration, familiarity
 from fewvit.data.pixels import Preprocess
-from fewvit.devices import choose_device, gpu_likely
 from fewvit.errors import FewvitError
+from fewvit.heads.memory import project
+from fewvit.heads.ranking import Gallery, Match, searchable
 from fewvit.index import records
-from fewvit.index.calibration import RIVALS, Calibration, familiarity
-from fewvit.index.gallery import Gallery, Match, searchable
 from fewvit.index.matcher import Matcher
 from fewvit.index.search import nearest
 from fewvit.index.store import Store, from_blobs, reading
-from fewvit.options import Size
 from fewvit.runtime.embedding import Embedded, Embedder
 from fewvit.runtime.session import graph_embedder
-from fewvit.scoring import log_softmax, project
+from fewvit.settings.options import Size
+from fewvit.system.arrays import log_softmax
+from fewvit.system.devices import choose_device, gpu_likely
 
 if TYPE_CHECKING:
-    from fewvit.model import Model
+    from fewvit.models.model import Model
 
 GPU_JOB = 500  # Images. For fewer, importing torch costs more than a GPU saves.
 NEIGHBOUR_CLASSES = 5
@@ -78,7 +79,7 @@ class View:
             }
 
     def model(self) -> Model:
-        from fewvit.model import unpack
+        from fewvit.models.model import unpack
 
         with self._lock:
             if self._model is None:
@@ -104,7 +105,7 @@ class View:
                 preprocess = Preprocess(Size(*stored["size"]), stored["fit"])
                 self._embedders[on_gpu] = graph_embedder(graph, preprocess, stored["key"])
             else:
-                from fewvit.model import embedder_of
+                from fewvit.models.model import embedder_of
 
                 self._embedders[on_gpu] = embedder_of(self.model())
             return self._embedders[on_gpu]
@@ -159,7 +160,7 @@ class View:
 
     def whole_gallery(self) -> Gallery:
         with self._current() as (store, matcher):
-            return Gallery.whole(store, matcher.template)
+            return records.whole_gallery(store, matcher.template)
 
     @contextmanager
     def _current(self) -> Iterator[tuple[Store, Matcher]]:

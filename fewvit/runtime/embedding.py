@@ -10,9 +10,9 @@ from fewvit.data.example import Example, ImageLike, path_of
 from fewvit.data.images import UnreadableError, content_hash, thumbnail
 from fewvit.data.pixels import Preprocess
 from fewvit.errors import FewvitError, complain, listing, plural
-from fewvit.progress import counted
 from fewvit.runtime.cache import Cache, digest
-from fewvit.threads import in_threads
+from fewvit.system.progress import counted
+from fewvit.system.threads import in_threads
 
 DECODER_VERSION = 1  # Raise it when the same file would give other pixels.
 

@@ -1,6 +1,7 @@
 """Running an exported graph in ONNX Runtime. Nothing here needs torch."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,14 @@ def open_session(graph: bytes) -> Any:
     return runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
-def graph_embedder(graph: bytes, preprocess: Preprocess, key: str) -> Embedder:
+def graph_runner(graph: bytes) -> Callable[[np.ndarray], np.ndarray]:
     session = open_session(graph)
 
     def run(pixels: np.ndarray) -> np.ndarray:
         return session.run(["embedding"], {"pixels": pixels})[0].copy()
 
-    return Embedder(run, preprocess, key)
+    return run
+
+
+def graph_embedder(graph: bytes, preprocess: Preprocess, key: str) -> Embedder:
+    return Embedder(graph_runner(graph), preprocess, key)

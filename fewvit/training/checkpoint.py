@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fewvit.errors import FewvitError, first_line, require_format
-from fewvit.files import write_whole
-from fewvit.model import FORMAT, Model
-from fewvit.tensors import pack_tensors
+from fewvit.models.model import FORMAT, Model
+from fewvit.system.files import write_whole
+from fewvit.system.tensors import pack_tensors
 
 NAME = "checkpoint.safetensors"
 

@@ -12,11 +12,11 @@ from fewvit.backbone.tokens import Tokens
 from fewvit.data.example import Example
 from fewvit.data.images import UnreadableError, content_hash
 from fewvit.data.pixels import Preprocess
-from fewvit.devices import autocast
 from fewvit.errors import FewvitError
-from fewvit.model import Model, batch_size, blank_pixels, device_of
-from fewvit.progress import counted
-from fewvit.threads import in_threads
+from fewvit.models.model import Model, batch_size, blank_pixels, device_of
+from fewvit.system.devices import autocast
+from fewvit.system.progress import counted
+from fewvit.system.threads import in_threads
 from fewvit.training.augment import augment, join, turn
 from fewvit_episodes import Draw
 

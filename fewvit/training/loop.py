@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewvit.devices import half_precision
 from fewvit.errors import FewvitError, log
-from fewvit.files import write_whole
-from fewvit.model import device_of
-from fewvit.progress import progress_bar
-from fewvit.ranks import Ranks
+from fewvit.models.model import device_of
+from fewvit.system.devices import half_precision
+from fewvit.system.files import write_whole
+from fewvit.system.progress import progress_bar
+from fewvit.system.ranks import Ranks
 from fewvit.training import checkpoint
 from fewvit.training.feed import LiveFeed, seed_from
 from fewvit.training.optimise import make_optimizer, rate_at

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fewvit.model import Model, device_of
+from fewvit.models.model import Model, device_of
 from fewvit.settings import Settings
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from fewvit.data.example import Example
 from fewvit.errors import FewvitError, complain, listing, log
-from fewvit.options import Span
 from fewvit.settings import Settings
+from fewvit.settings.options import Span
 from fewvit.training.augment import TURNS
 from fewvit_episodes import BatchSampler, Draw, EpisodeSampler, PairSampler, SamplingError
 from fewvit_episodes.sampler import too_small

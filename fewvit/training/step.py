@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fewvit.devices import autocast, half_precision
-from fewvit.head import Episode
-from fewvit.model import Model, batch_size, device_of
+from fewvit.heads.contract import Episode
+from fewvit.models.model import Model, batch_size, device_of
+from fewvit.system.devices import autocast, half_precision
 from fewvit.training.feed import LiveFeed
 from fewvit_episodes import Draw
 

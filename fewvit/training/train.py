@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from fewvit import ranks as processes
-from fewvit import registry
 from fewvit.data.dataset import Data, load_examples
 from fewvit.data.pixels import Preprocess
-from fewvit.devices import choose_device
 from fewvit.errors import FewvitError, listing, log, plural
-from fewvit.files import PathLike, claim, starts_with, write_whole
-from fewvit.head import Head
-from fewvit.model import Model, is_model, untrained, write_model
+from fewvit.heads import registry
+from fewvit.heads.contract import Head
+from fewvit.models.model import Model, is_model, untrained, write_model
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedding import report_unreadable
 from fewvit.settings import Settings, read_recipe, resolve
-from fewvit.tensors import hash_tensors
+from fewvit.system import ranks as processes
+from fewvit.system.devices import choose_device
+from fewvit.system.files import PathLike, claim, starts_with, write_whole
+from fewvit.system.tensors import hash_tensors
 from fewvit.training import budget, checkpoint
 from fewvit.training.curves import draw_curves
 from fewvit.training.feed import CachedFeed, LiveFeed, Rows, decode_all

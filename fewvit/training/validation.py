@@ -8,8 +8,8 @@ import torch
 from fewvit.answers import read_out
 from fewvit.data.example import Example
 from fewvit.errors import FewvitError, log, plural
-from fewvit.evaluation.episodes import episode_accuracies
-from fewvit.model import batch_size
+from fewvit.heads.episodes import episode_accuracies
+from fewvit.models.model import batch_size
 from fewvit.training.feed import LiveFeed
 from fewvit.training.plan import Plan
 from fewvit.training.step import Step

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fewvit import metrics
+from fewvit.calibration import metrics
 
 MOST_CELLS = 200
 

@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from fewvit import metrics
+from fewvit.calibration import metrics
 from fewvit.data.dataset import Data
 from fewvit.errors import listing, log, plural
-from fewvit.evaluation import report as html
-from fewvit.evaluation.subject import Subject, open_either
-from fewvit.evaluation.trial import Trial, run_trial
-from fewvit.files import PathLike, claim_file, write_whole
+from fewvit.system.files import PathLike, claim_file, write_whole
+from fewvit.tools import report as html
+from fewvit.tools.subject import Subject, open_either
+from fewvit.tools.trial import Trial, run_trial
 
 if TYPE_CHECKING:
-    from fewvit.head import Head
+    from fewvit.heads.contract import Head
     from fewvit.index.index import Index
-    from fewvit.model import Model
+    from fewvit.models.model import Model
 
 RELIABLE_AUROC = 0.9
 CONFUSED_PAIRS = 10

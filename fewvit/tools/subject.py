@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fewvit import registry
 from fewvit.answers import Prediction
 from fewvit.errors import FewvitError
-from fewvit.files import PathLike
+from fewvit.heads import registry
 from fewvit.index.index import Index
 from fewvit.index.view import View
 from fewvit.runtime.embedding import Embedded, Embedder
+from fewvit.system.files import PathLike
 
 if TYPE_CHECKING:
-    from fewvit.head import Head
-    from fewvit.model import Model
+    from fewvit.heads.contract import Head
+    from fewvit.models.model import Model
 
 
 def open_either(
@@ -34,7 +34,7 @@ def open_either(
         )
     if not Path(source).is_dir():
         return Index(source, device=device)
-    from fewvit.model import Model
+    from fewvit.models.model import Model
 
     return Model.load(source, device=device)
 
@@ -53,7 +53,7 @@ class Subject:
     def embedder(self, images: int) -> Embedder:
         if self.view:
             return self.view.embedder(images)
-        from fewvit.model import embedder_of, require_reader
+        from fewvit.models.model import embedder_of, require_reader
 
         require_reader(self.model)
         return embedder_of(self.model)
@@ -62,7 +62,7 @@ class Subject:
         """Return the answer, and how familiar the image is."""
         if self.view:
             return self.view.judge(result, top)
-        from fewvit.model import answer
+        from fewvit.models.model import answer
 
         prediction = answer(self.model, result, top)
         return prediction, prediction.confidence
@@ -71,7 +71,7 @@ class Subject:
         """Return the labels that no answer could ever be."""
         if self.view:
             return sorted(labels - self.view.classes().keys())
-        from fewvit.model import require_reader
+        from fewvit.models.model import require_reader
 
         reading = require_reader(self.model)
         positions, symbols = reading.logits.shape[1], set(reading.symbols)

@@ -13,18 +13,18 @@ from fewvit.data.dataset import Data, read
 from fewvit.data.example import Example, path_of
 from fewvit.data.images import UnreadableError, content_hash, open_image
 from fewvit.errors import FewvitError
-from fewvit.files import PathLike
-from fewvit.progress import counted
 from fewvit.runtime.embedding import Embedded, vectors_of
 from fewvit.runtime.embedding import embed as embed_images
-from fewvit.scoring import log_softmax, unit
-from fewvit.threads import in_threads
+from fewvit.system.arrays import log_softmax, unit
+from fewvit.system.files import PathLike
+from fewvit.system.progress import counted
+from fewvit.system.threads import in_threads
 from fewvit_episodes.sampler import positions
 
 if TYPE_CHECKING:
-    from fewvit.head import Head
-    from fewvit.model import Model
-    from fewvit.pairing import Fitter
+    from fewvit.heads.contract import Head
+    from fewvit.models.fitter import Fitter
+    from fewvit.models.model import Model
 
 SMALL_CLASS = 3  # A default episode takes three images of a class.
 IMBALANCE = 5
@@ -112,8 +112,8 @@ def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:
 
 
 def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str, Any]]:
-    from fewvit.index.calibration import fit_temperature
-    from fewvit.index.holdout import Support, cross_validate
+    from fewvit.calibration.calibration import fit_temperature
+    from fewvit.calibration.holdout import Support, cross_validate
 
     names, classes = np.unique([image.label for image in images], return_inverse=True)
     support = Support(vectors_of(images), classes, [image.hash for image in images])

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-Array = Any  # A torch.Tensor or an np.ndarray. Naming torch here would import it.
+from fewvit.system.arrays import Array, unit
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,6 @@ def class_count(labels: Array) -> int:
     return getattr(labels, "class_count", 0) or int(labels.max()) + 1
 
 
-def unit(vectors: Array) -> Array:
-    return vectors / (vectors * vectors).sum(-1)[..., None].clip(min=1e-24) ** 0.5
-
-
 def project(memory: Memory, embeddings: Array) -> Array:
     """Map embeddings into the space of the memory's references."""
     if memory.normalize:
@@ -79,11 +75,6 @@ def similarity(queries: Array, references: Array, metric: str) -> Array:
     if metric == "dot":
         return products
     return 2 * products - (queries * queries).sum(-1)[:, None] - (references * references).sum(-1)
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 def _pool_numpy(scores: np.ndarray, classes: np.ndarray) -> np.ndarray:

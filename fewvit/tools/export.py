@@ -17,18 +17,19 @@ from torch import Tensor, nn
 
 from fewvit.data.pixels import PADDING, Preprocess
 from fewvit.errors import FewvitError
-from fewvit.evaluation.subject import Subject, open_either
-from fewvit.files import PathLike, claim, starts_with, write_together
-from fewvit.index.precision import Compiler
+from fewvit.heads.memory import Memory
 from fewvit.index.view import View
-from fewvit.model import Model, blank_pixels, preprocess_of
+from fewvit.models.model import Model, blank_pixels, preprocess_of
+from fewvit.models.tracing import compiler_for
 from fewvit.runtime.graph import trace
 from fewvit.runtime.session import open_session
-from fewvit.scoring import Memory, log_softmax
+from fewvit.system.arrays import log_softmax
+from fewvit.system.files import PathLike, claim, starts_with, write_together
+from fewvit.tools.subject import Subject, open_either
 from fewvit_episodes.sampler import positions
 
 if TYPE_CHECKING:
-    from fewvit.head import Head
+    from fewvit.heads.contract import Head
     from fewvit.index.index import Index
 
 MARK = "fewvit export"
@@ -150,7 +151,7 @@ def _of_model(model: Model) -> Parts:
         embedding = model(torch.from_numpy(pixels))
         return (decoder(embedding) if decoder else embedding).numpy()
 
-    graph = Compiler(model).graph("fp32")
+    graph = compiler_for(model).graph("fp32")
     return Parts(
         graph, preprocess_of(model), "fp32", expected, decoder, reading.symbols if reading else ()
     )

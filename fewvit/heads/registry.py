@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fewvit.errors import FewvitError, first_line, suggest
-from fewvit.options import Option, coerce, declared
 from fewvit.settings import SETTING_NAMES
+from fewvit.settings.options import Option, coerce, declared
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from fewvit.head import Head, Shape
+    from fewvit.heads.contract import Head, Shape
 
 HeadClass = TypeVar("HeadClass", bound="type[Head]")
 UNPACKAGED = "unpackaged:"
@@ -34,7 +34,7 @@ class Plugin:
     source: Callable[[], Any]
 
     def load(self) -> type[Head]:
-        from fewvit.head import Head
+        from fewvit.heads.contract import Head
 
         try:
             found = self.source()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fewvit.answers import Prediction
 from fewvit.data.dataset import Data, load_examples, load_strangers
 from fewvit.errors import FewvitError
-from fewvit.evaluation.subject import Subject
 from fewvit.runtime.embedding import Embedded, stream_examples
+from fewvit.tools.subject import Subject
 
 
 @dataclass(frozen=True)

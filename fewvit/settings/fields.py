@@ -1,14 +1,11 @@
-"""Every setting of a model and of its training, and the recipes that bundle them."""
+"""Every setting of a model and of its training."""
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from importlib import resources
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from fewvit.errors import FewvitError, suggest
-from fewvit.options import Size, Span, coerce
+from fewvit.settings.options import Size, Span, coerce
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 SCRATCH_BACKBONES = ("scratch-vit", "scratch-hybrid")
@@ -105,20 +102,3 @@ def resolve(suggested: Mapping[str, Any], *chosen: Mapping[str, Any]) -> Setting
     if merged.get("backbone") in SCRATCH_BACKBONES:
         merged = FROM_SCRATCH | merged
     return Settings.parse(merged)
-
-
-def recipe_files() -> dict[str, Path]:
-    folder = Path(str(resources.files("fewvit_episodes"))) / "recipes"
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
-
-
-def read_recipe(recipe: str | Path) -> dict[str, Any]:
-    """Return a recipe's keys: `description`, `head`, and any settings and head options."""
-    built_in = recipe_files()
-    path = built_in.get(str(recipe), Path(recipe))
-    if not path.is_file():
-        raise FewvitError(f"No recipe or file {str(recipe)!r}. {suggest(str(recipe), built_in)}")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise FewvitError(f"Cannot read the recipe {path}: {error}") from None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fewvit.index.calibration import (
+from fewvit.calibration.calibration import (
     MOST_IMAGES,
     Calibration,
     Outcome,
@@ -16,11 +16,11 @@ from fewvit.index.calibration import (
     fit_temperature,
     outcome,
 )
-from fewvit.index.gallery import Gallery
-from fewvit.scoring import unit
+from fewvit.heads.ranking import Gallery
+from fewvit.system.arrays import unit
 
 if TYPE_CHECKING:
-    from fewvit.pairing import Fitter
+    from fewvit.models.fitter import Fitter
 
 FOLDS = 5
 FEWEST_MATES = 2

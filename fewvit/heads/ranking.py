@@ -1,16 +1,14 @@
 """A memory with its classes' names, ready to score queries."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from fewvit.index.store import Store, from_blobs
-from fewvit.scoring import Memory, project, unit
+from fewvit.heads.memory import Memory, project
+from fewvit.system.arrays import unit
 
-ROWS = "SELECT class, label, vector, bias, refs.id FROM refs JOIN classes ON classes.id = class"
 SCORES_AT_ONCE = 2**25
 
 
@@ -42,24 +40,6 @@ class Gallery:
                 "ij,ij->i", references, references
             )
         self._dot = Memory(references, memory.classes, "dot", memory.scale, bias)
-
-    @classmethod
-    def from_rows(cls, template: Memory, rows: Iterable[tuple[Any, ...]]) -> Self:
-        """Make a gallery from rows of `ROWS`, and the rest of a memory."""
-        owners, labels, blobs, biases, _ = zip(*rows, strict=True)
-        names = dict(zip(owners, labels, strict=True))
-        position = {owner: i for i, owner in enumerate(names)}
-        memory = replace(
-            template,
-            references=from_blobs(blobs, template.references.shape[1]),
-            classes=np.array([position[o] for o in owners]) if len(owners) > len(names) else None,
-            bias=None if biases[0] is None else np.array(biases, np.float32),
-        )
-        return cls(memory, np.array(list(names)), list(names.values()))
-
-    @classmethod
-    def whole(cls, store: Store, template: Memory) -> Self:
-        return cls.from_rows(template, store.run(f"{ROWS} ORDER BY refs.id"))
 
     def distances(self, query: np.ndarray) -> np.ndarray:
         """Return the squared distance from a `searchable` query to each reference."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fewvit.evaluation import charts
-from fewvit.evaluation.subject import Subject
-from fewvit.evaluation.summary import headline
-from fewvit.evaluation.trial import Case, Trial
+from fewvit.tools import charts
+from fewvit.tools.subject import Subject
+from fewvit.tools.summary import headline
+from fewvit.tools.trial import Case, Trial
 
 MARK = "fewvit report"
 MATRIX_CLASSES = 20
@@ -24,7 +24,7 @@ def render(subject: Subject, trial: Trial, figures: dict[str, Any]) -> str:
     import jinja2
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("fewvit.evaluation", "."), autoescape=True, trim_blocks=True
+        loader=jinja2.PackageLoader("fewvit.tools", "."), autoescape=True, trim_blocks=True
     )
     environment.filters["uri"] = _data_uri
     cases, view = trial.cases, subject.view

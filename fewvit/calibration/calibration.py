@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fewvit.index.gallery import Match
-from fewvit.metrics import auroc
-from fewvit.scoring import log_softmax, unit
+from fewvit.calibration.metrics import auroc
+from fewvit.heads.ranking import Match
+from fewvit.system.arrays import log_softmax, unit
 
 DEFAULT_KEEP = 0.95
 DEFAULT_COVERAGE = 0.9

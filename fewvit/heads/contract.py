@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fewvit.scoring import Memory, class_count
+from fewvit.heads.memory import Memory, class_count
 
 if TYPE_CHECKING:
     from fewvit.backbone.tokens import Tokens

@@ -16,20 +16,20 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fewvit import registry
 from fewvit.answers import Prediction, predict_one, read_out, require_top
 from fewvit.data.example import ImageLike
 from fewvit.data.folders import gather
 from fewvit.data.pixels import Preprocess
-from fewvit.devices import autocast, choose_device
 from fewvit.errors import FewvitError, first_line, require_format
-from fewvit.files import PathLike, claim, starts_with, write_whole
-from fewvit.head import Head, Reading, Shape
-from fewvit.registry import HeadSpec
+from fewvit.heads import registry
+from fewvit.heads.contract import Head, Reading, Shape
+from fewvit.heads.registry import HeadSpec
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedding import Embedded, Embedder, embed, vectors_of
 from fewvit.settings import BACKBONE_SETTINGS, Settings
-from fewvit.tensors import hash_tensors, pack_tensors
+from fewvit.system.devices import autocast, choose_device
+from fewvit.system.files import PathLike, claim, starts_with, write_whole
+from fewvit.system.tensors import hash_tensors, pack_tensors
 
 if TYPE_CHECKING:
     from fewvit.backbone.base import Backbone

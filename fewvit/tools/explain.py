@@ -15,13 +15,13 @@ from PIL import Image
 from fewvit.answers import Prediction
 from fewvit.data.example import ImageLike, path_of, printable
 from fewvit.errors import FewvitError
-from fewvit.evaluation.subject import Subject, open_either
-from fewvit.files import PathLike, claim_file, write_whole
-from fewvit.model import Model, device_of, embedder_of, preprocess_of
+from fewvit.models.model import Model, device_of, embedder_of, preprocess_of
 from fewvit.runtime.embedding import embed
+from fewvit.system.files import PathLike, claim_file, write_whole
+from fewvit.tools.subject import Subject, open_either
 
 if TYPE_CHECKING:
-    from fewvit.head import Head
+    from fewvit.heads.contract import Head
     from fewvit.index.index import Index
 
 MARK = "fewvit explain"

@@ -1,6 +1,5 @@
 """Compile a model once, and choose between its fp32 and int8 graphs."""
 
-import copy
 import hashlib
 import json
 import platform
@@ -13,12 +12,12 @@ import numpy as np
 
 from fewvit.data.example import ImageLike
 from fewvit.data.images import UnreadableError
-from fewvit.errors import FewvitError, first_line, log
-from fewvit.model import Model, blank_pixels, fingerprint, preprocess_of
+from fewvit.data.pixels import Preprocess
+from fewvit.errors import FewvitError, log
 from fewvit.runtime.cache import GIGABYTE, Cache, digest
-from fewvit.runtime.graph import quantize, trace
-from fewvit.runtime.session import graph_embedder
-from fewvit.threads import in_threads
+from fewvit.runtime.graph import quantize
+from fewvit.runtime.session import graph_runner
+from fewvit.system.threads import in_threads
 
 PRECISIONS = ("auto", "fp32", "int8")
 GRAPH_VERSION = 1  # Raise it when the same model would export differently.
@@ -39,9 +38,19 @@ class Compiled:
         return hashlib.sha256(self.graph).hexdigest()
 
 
+@dataclass(frozen=True)
+class Exportable:
+    """What compilation needs to know of a model."""
+
+    fingerprint: str
+    preprocess: Preprocess
+    parameters: int
+    export: Callable[[], bytes]  # Gives the fp32 graph, or raises `NotExportableError`.
+
+
 class Compiler:
-    def __init__(self, model: Model) -> None:
-        self._model, self._identity = model, digest(GRAPH_VERSION, fingerprint(model))
+    def __init__(self, model: Exportable) -> None:
+        self._model, self._identity = model, digest(GRAPH_VERSION, model.fingerprint)
         self._cache = Cache("graphs", 4 * GIGABYTE, shard_digits=0)
         self._graphs: dict[str, bytes] = {}
 
@@ -61,40 +70,17 @@ class Compiler:
         if precision not in self._graphs:
             key = digest(self._identity, precision)
             if (graph := self._cache.get(key)) is None:
-                graph = self._export() if precision == "fp32" else quantize(self.graph("fp32"))
+                graph = (
+                    self._model.export() if precision == "fp32" else quantize(self.graph("fp32"))
+                )
                 self._cache.put(key, graph)
             self._graphs[precision] = graph
         return self._graphs[precision]
 
-    def _export(self) -> bytes:
-        """Trace on one image and check on another, since tracing freezes any Python branch."""
-        import torch
-
-        try:
-            model = copy.deepcopy(self._model).cpu()
-            generator = torch.Generator().manual_seed(0)
-            first, second = (
-                blank_pixels(model).random_(top, generator=generator) for top in (256, 99)
-            )
-            with torch.no_grad():
-                expected = model(second).numpy()
-            model.backbone.streamline()
-            graph = trace(model, first, "pixels", "embedding")
-            exported = graph_embedder(graph, preprocess_of(model), "").run(second.numpy())
-            if np.linalg.norm(exported - expected) > 1e-2 * np.linalg.norm(expected):
-                raise ValueError("the graph gives other embeddings")
-        except FewvitError:
-            raise
-        except Exception as error:
-            raise NotExportableError(
-                f"The model does not export to ONNX: {first_line(error)}."
-            ) from error
-        return graph
-
     def _judge(self, images: Sequence[ImageLike]) -> tuple[str, str]:
-        if sum(p.numel() * 4 for p in self._model.parameters()) < SMALL_GRAPH:
+        if 4 * self._model.parameters < SMALL_GRAPH:
             return "fp32", "the model is too small to gain from int8"
-        preprocess, sample = preprocess_of(self._model), []
+        preprocess, sample = self._model.preprocess, []
         for number in np.unique(np.linspace(0, len(images) - 1, SAMPLE).astype(int)):
             with suppress(UnreadableError):
                 sample.append(preprocess.pixels(preprocess.open(images[number]))[None])
@@ -112,7 +98,7 @@ class Compiler:
     def _measure(self, sample: list[np.ndarray]) -> tuple[float, float]:
         vectors, seconds = {}, {}
         for precision in ("fp32", "int8"):
-            run = graph_embedder(self.graph(precision), preprocess_of(self._model), "").run
+            run = graph_runner(self.graph(precision))
 
             def timed(
                 pixels: np.ndarray, run: Callable[..., np.ndarray] = run

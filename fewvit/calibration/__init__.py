@@ -1,0 +1,1 @@
+"""From held-out images to confidence, "unknown" and shortlists."""

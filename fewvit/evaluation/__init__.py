@@ -1,1 +1,0 @@
-"""Measuring, checking and showing what a model or an index does."""

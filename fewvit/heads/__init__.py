@@ -1,0 +1,1 @@
+"""What a head is, how one is found, and how its memory scores queries."""

@@ -1,0 +1,16 @@
+"""Arithmetic that several layers share."""
+
+from typing import Any
+
+import numpy as np
+
+Array = Any  # A torch.Tensor or an np.ndarray. Naming torch here would import it.
+
+
+def unit(vectors: Array) -> Array:
+    return vectors / (vectors * vectors).sum(-1)[..., None].clip(min=1e-24) ** 0.5
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
