@@ -154,6 +154,16 @@ def test_the_shortcuts_through_attention_equal_timm(design, monkeypatch):
     torch.testing.assert_close(backbone(image).cls, expected, atol=1e-4, rtol=0)
 
 
+@torch.no_grad()
+def test_weights_count_as_the_hubs_only_while_they_are_untouched(offline_timm):
+    backbone = create_backbone(Settings.parse({"backbone": "test_vit", "size": 64}))
+    published, weight = backbone.pinned, backbone.network.norm.bias
+    weight += 1
+    assert published and backbone.pinned is None
+    weight -= 1
+    assert backbone.pinned == published
+
+
 def test_a_cnn_serves_heads_that_need_no_attention(offline_timm, photos, tmp_path):
     how = {"backbone": "test_resnet", "size": 32, "episodes": 2, "train_blocks": 1}
     fewvit.train(photos, tmp_path / "model", **how)

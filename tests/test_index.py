@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import fewvit
-from fewvit.runtime import compilation, embedding
-from fewvit.runtime.cache import Cache
+from fewvit.runtime import compilation
 from helpers import HEADS, TINY, picture, probabilities, process
 
 
@@ -52,37 +51,6 @@ def test_any_sequence_of_edits_equals_a_fresh_build(seed, head, model_folder, tm
                 truth, tmp_path / "fresh.fv", model=model_folder, head=head, force=True
             )
             assert list(index.predict_many(queries)) == list(fresh.predict_many(queries))
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """Count the images that are embedded, by the thumbnails that are made."""
-    made, thumbnail = [], embedding.thumbnail
-    monkeypatch.setattr(embedding, "thumbnail", lambda image: made.append(1) or thumbnail(image))
-    return made
-
-
-def test_nothing_is_embedded_twice(decoded, photos, strangers, tmp_path, monkeypatch):
-    monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / "cache"))
-    index = fewvit.Index.build(photos, tmp_path / "a.fv", **TINY)
-    fewvit.Index.build(
-        shutil.copytree(photos, tmp_path / "moved"), tmp_path / "b.fv", head="ridge", **TINY
-    )
-    assert len(decoded) == 48
-    shutil.rmtree(tmp_path / "cache")
-    assert index.add("x", strangers / "x") == 5 and len(decoded) == 53
-    assert index.add("x", strangers / "x") == 0
-    fewvit.Index.build(strangers / "x", tmp_path / "c.fv", seed=1, **TINY)
-    assert len(decoded) == 58  # Other weights give other vectors.
-
-
-def test_the_cache_is_bounded_and_forgets_the_oldest_first(tmp_path, monkeypatch):
-    monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
-    cache = Cache("test", limit=1000, shard_digits=0)
-    for number in range(50):
-        cache.put(f"key{number}", bytes(196))
-    assert sum(path.stat().st_size for path in (tmp_path / "test").iterdir()) <= 1000
-    assert cache.get("key0") is None
 
 
 def test_an_index_stands_alone(model_folder, photos, later, tmp_path):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fewvit.backbone.tokens import Tokens
 from fewvit.errors import FewvitError, first_line
 from fewvit.settings.options import Size
+from fewvit.system.tensors import hash_tensors
 
 
 class Backbone(nn.Module):
@@ -24,10 +25,21 @@ class Backbone(nn.Module):
         super().__init__()
         self.network, self.architecture = network, architecture
         self.frozen = 0  # How many blocks `trunk` runs.
-        self.pinned: str | None = None  # A hash of the hub's weights, while they are untouched.
+        self._published = self._untouched = ""  # Hashes: the hub's weights, and these when new.
         for name in ("mean", "std"):
             values = torch.tensor(architecture[name]).view(1, 3, 1, 1) * 255
             self.register_buffer(name, values, persistent=False)
+
+    def pin(self, published: str) -> None:
+        """Note that the weights, as they are now, follow from the hub's with this hash."""
+        self._published, self._untouched = published, hash_tensors(self.state_dict())
+
+    @property
+    def pinned(self) -> str | None:
+        """The hash of the hub's weights, if nothing has changed these since they were fetched."""
+        if self._published and hash_tensors(self.state_dict()) == self._untouched:
+            return self._published
+        return None
 
     def forward(self, pixels: Tensor) -> Tokens:
         """Take (images, height, width, 3) pixels from 0 to 255."""

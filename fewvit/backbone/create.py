@@ -22,7 +22,8 @@ def create_backbone(settings: Settings) -> Backbone:
             log.warning(f"{settings.backbone} is no plain ViT: ignoring depth, stride, last_block.")
         elif isinstance(backbone, ViT) and restart:
             backbone.restart_last_block()
-    backbone.pinned = None if restart else source.pinned
+    if source.pinned and not restart:
+        backbone.pin(source.pinned)
     return backbone
 
 

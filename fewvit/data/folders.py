@@ -3,7 +3,12 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
+
+import numpy as np
+from PIL import Image
 
 from fewvit.data.example import Example, ImageLike, clean_label, path_of
 from fewvit.errors import FewvitError, complain, listing, log, plural
@@ -75,12 +80,28 @@ def read_folders(root: Path, strict: bool) -> tuple[list[Example], list[str]]:
 
 def gather(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
     """List one image, a folder's images, or several of either."""
+    return list(stream(images))
+
+
+def stream(images: ImageLike | Iterable[ImageLike]) -> Iterable[ImageLike]:
+    """As `gather`, but a generator is read only as its images are needed."""
     if (path := path_of(images)) is not None:
         if not Path(path).is_dir():
             return [images]
         if found := [image for _, inside in walk(Path(path)) for image in inside]:
             return found
         raise FewvitError(f"The folder {path} holds no images.")
-    if isinstance(images, Iterable) and getattr(images, "ndim", 4) == 4:
-        return [image for part in images for image in gather(part)]
-    return [images]
+    if not isinstance(images, Iterable) or getattr(images, "ndim", 4) != 4:
+        return [images]
+    each = chain.from_iterable(map(stream, images))
+    if isinstance(images, list | tuple | set | np.ndarray):
+        return list(each)
+    return map(_copied, each)
+
+
+def _copied(image: ImageLike) -> ImageLike:
+    """A generator may refill or close what it yielded, while that image is still in the queue."""
+    if isinstance(image, np.ndarray | Image.Image):
+        with suppress(Exception):  # Decoders raise many kinds. Its own answer will say which.
+            return image.copy()
+    return image.clone() if hasattr(image, "clone") else image

@@ -17,8 +17,9 @@ from fewvit.models.pairing import pair
 from fewvit.models.tracing import compiler_for
 from fewvit.runtime.cache import digest
 from fewvit.runtime.compilation import PRECISIONS, Compiled
-from fewvit.runtime.embedding import Embedded, Embedder, embed, labelled
-from fewvit.runtime.session import graph_embedder
+from fewvit.runtime.embedder import Embedder, EmbedderSpec
+from fewvit.runtime.embedding import Embedded, embed, labelled
+from fewvit.runtime.session import graph_runner
 from fewvit.system import ranks as processes
 from fewvit.system.files import PathLike
 
@@ -52,7 +53,10 @@ def prepare(
     compiled = ranks.gather(choice)[0]
     assert compiled
     if compiled.graph and device_of(model).type == "cpu":
-        embedder = graph_embedder(compiled.graph, preprocess_of(model), compiled.key)
+        embedder = Embedder(
+            graph_runner(compiled.graph),
+            EmbedderSpec(compiled.key, preprocess_of(model), compiled.precision, "onnx"),
+        )
     else:
         embedder = embedder_of(model)
     return Prepared(model, fitter, compiled, embedder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from operator import length_hint
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from fewvit.answers import Prediction, predict_one, require_top
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP
 from fewvit.data.dataset import Data, first_of_each, load_examples, load_strangers
 from fewvit.data.example import Example, ImageLike, clean_label
-from fewvit.data.folders import gather
+from fewvit.data.folders import gather, stream
 from fewvit.errors import FewvitError, log
 from fewvit.heads import registry
 from fewvit.index import edits, records
@@ -86,8 +87,8 @@ class Index:
     ) -> Iterator[Prediction]:
         """Yield an answer for each image or folder's image. An unreadable one has an `error`."""
         require_top(top)
-        images = gather(images)
-        for result in embed(self._view.embedder(len(images)), images, keep=False):
+        images = stream(images)
+        for result in embed(self._view.embedder(length_hint(images)), images, keep=False):
             yield self._view.judge(result, top)[0]
 
     def add(

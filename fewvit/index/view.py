@@ -20,8 +20,9 @@ from fewvit.index import records
 from fewvit.index.matcher import Matcher
 from fewvit.index.search import nearest
 from fewvit.index.store import Store, from_blobs, reading
-from fewvit.runtime.embedding import Embedded, Embedder
-from fewvit.runtime.session import graph_embedder
+from fewvit.runtime.embedder import Embedder, EmbedderSpec
+from fewvit.runtime.embedding import Embedded
+from fewvit.runtime.session import graph_runner
 from fewvit.settings.options import Size
 from fewvit.system.arrays import log_softmax
 from fewvit.system.devices import choose_device, gpu_likely
@@ -103,7 +104,10 @@ class View:
                 stored, graph = store.get("embedder"), b"" if on_gpu else store.blob("graph")
             if graph:
                 preprocess = Preprocess(Size(*stored["size"]), stored["fit"])
-                self._embedders[on_gpu] = graph_embedder(graph, preprocess, stored["key"])
+                self._embedders[on_gpu] = Embedder(
+                    graph_runner(graph),
+                    EmbedderSpec(stored["key"], preprocess, stored["precision"], "onnx"),
+                )
             else:
                 from fewvit.models.model import embedder_of
 

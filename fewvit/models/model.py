@@ -18,16 +18,17 @@ from torch import Tensor, nn
 
 from fewvit.answers import Prediction, predict_one, read_out, require_top
 from fewvit.data.example import ImageLike
-from fewvit.data.folders import gather
+from fewvit.data.folders import gather, stream
 from fewvit.data.pixels import Preprocess
 from fewvit.errors import FewvitError, first_line, require_format
 from fewvit.heads import registry
 from fewvit.heads.contract import Head, Reading, Shape
 from fewvit.heads.registry import HeadSpec
 from fewvit.runtime.cache import digest
-from fewvit.runtime.embedding import Embedded, Embedder, embed, vectors_of
+from fewvit.runtime.embedder import Embedder, EmbedderSpec
+from fewvit.runtime.embedding import Embedded, embed, vectors_of
 from fewvit.settings import BACKBONE_SETTINGS, Settings
-from fewvit.system.devices import autocast, choose_device
+from fewvit.system.devices import autocast, choose_device, half_precision
 from fewvit.system.files import PathLike, claim, starts_with, write_whole
 from fewvit.system.tensors import hash_tensors, pack_tensors
 
@@ -99,7 +100,7 @@ class Model(nn.Module):
         """Yield an answer for each image or folder's image. An unreadable one has an `error`."""
         require_top(top)
         require_reader(self)
-        for result in embed(embedder_of(self, keyed=False), gather(images), keep=False):
+        for result in embed(embedder_of(self, cached=False), stream(images), keep=False):
             yield answer(self, result, top)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -130,7 +131,8 @@ def batch_size(model: Model) -> int:
     return max(2, TOKENS_A_BATCH["cpu" if device_of(model).type == "cpu" else "gpu"] // tokens)
 
 
-def embedder_of(model: Model, keyed: bool = True) -> Embedder:
+def embedder_of(model: Model, cached: bool = True) -> Embedder:
+    """Embed in torch. Unless the vectors will be `cached`, the weights need no hashing."""
     device = device_of(model)
 
     @torch.no_grad()
@@ -138,8 +140,10 @@ def embedder_of(model: Model, keyed: bool = True) -> Embedder:
         with autocast(device, enabled=device.type != "cpu"):
             return model(torch.from_numpy(pixels).to(device)).float().cpu().numpy().copy()
 
-    key = digest(fingerprint(model), "torch", device.type) if keyed else ""
-    return Embedder(run, preprocess_of(model), key, batch_size(model))
+    precision = "fp32" if device.type == "cpu" else str(half_precision(device))
+    weights = fingerprint(model) if cached else ""
+    spec = EmbedderSpec(weights, preprocess_of(model), precision, device.type)
+    return Embedder(run, spec, batch_size(model))
 
 
 @torch.no_grad()

@@ -3,13 +3,16 @@
 import hashlib
 import json
 import os
-import uuid
+import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fewvit.system.files import PARTIAL_NAME, partial_beside
+
 GIGABYTE = 2**30
+KEY = re.compile("[0-9a-f]{64}")  # What `digest` returns.
 
 
 def digest(*parts: Any) -> str:
@@ -35,19 +38,15 @@ class Cache:
 
     def get(self, key: str) -> bytes | None:
         path = self._path(key)
-        try:
-            data = path.read_bytes()
-        except OSError:
-            return None
-        if data[:4] != _checksum(key, data[4:]):
+        if (data := _read_entry(path, key)) is None:
             return None
         with suppress(OSError):
             os.utime(path)
-        return data[4:]
+        return data
 
     def put(self, key: str, data: bytes) -> None:
         path = self._path(key)
-        partial = path.with_name(uuid.uuid4().hex)
+        partial = partial_beside(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             partial.write_bytes(_checksum(key, data) + data)
@@ -64,13 +63,30 @@ class Cache:
         return self._folder / key[: self._digits] / key
 
     def _prune(self, shard: Path) -> None:
-        """Drop the entries that were used least recently."""
-        entries = [(path.stat(), path) for path in shard.iterdir()]
+        """Drop the entries that were used least recently. A user's own files may lie among them."""
+        named = [
+            (path.stat(), path)
+            for path in shard.iterdir()
+            if (KEY.fullmatch(path.name) or PARTIAL_NAME.fullmatch(path.name)) and path.is_file()
+        ]
         total = 0
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        for status, path in sorted(named, key=lambda entry: -entry[0].st_mtime_ns):
             total += status.st_size
-            if total > self._shard_limit:
+            if total > self._shard_limit and _is_ours(path):
                 path.unlink()
+
+
+def _is_ours(path: Path) -> bool:
+    return bool(PARTIAL_NAME.fullmatch(path.name)) or _read_entry(path, path.name) is not None
+
+
+def _read_entry(path: Path, key: str) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, data = stored[:4], stored[4:]
+    return data if checksum == _checksum(key, data) else None
 
 
 def _checksum(key: str, data: bytes) -> bytes:

@@ -1,33 +1,21 @@
 """Stream images through an embedder."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
+from typing import TypeVar
 
 import numpy as np
 
 from fewvit.data.example import Example, ImageLike, path_of
 from fewvit.data.images import UnreadableError, content_hash, thumbnail
-from fewvit.data.pixels import Preprocess
 from fewvit.errors import FewvitError, complain, listing, plural
 from fewvit.runtime.cache import Cache, digest
+from fewvit.runtime.embedder import Embedder
 from fewvit.system.progress import counted
-from fewvit.system.threads import in_threads
+from fewvit.system.threads import batches_in_threads
 
-DECODER_VERSION = 1  # Raise it when the same file would give other pixels.
-
-
-@dataclass(frozen=True)
-class Embedder:
-    """`run` takes (images, height, width, 3) bytes and returns (images, width) floats.
-
-    With `batch` 1, every decoding thread runs its own image, and no image can affect another.
-    """
-
-    run: Callable[[np.ndarray], np.ndarray]
-    preprocess: Preprocess
-    key: str  # Changes whenever the vectors would.
-    batch: int = 1
+Item = TypeVar("Item")
 
 
 @dataclass(slots=True)
@@ -38,47 +26,57 @@ class Embedded:
     thumbnail: bytes = b""
     error: str | None = None
     label: str = ""
+    group: str | None = None
+    build: str = ""  # The embedder's. A vector means nothing in another build's index.
 
 
-def embed(embedder: Embedder, images: Sequence[ImageLike], keep: bool = True) -> Iterator[Embedded]:
+def embed(embedder: Embedder, images: Iterable[ImageLike], keep: bool = True) -> Iterator[Embedded]:
     """Yield each image's vector or error, in order. `keep` uses the cache and makes thumbnails."""
-    cache = Cache("embeddings") if keep else None
+    return chain.from_iterable(embed_in_batches(embedder, images, keep))
 
-    def key(result: Embedded) -> str:
-        return digest(DECODER_VERSION, embedder.key, result.hash)
+
+def embed_in_batches(
+    embedder: Embedder, images: Iterable[ImageLike], keep: bool
+) -> Iterator[list[Embedded]]:
+    """As `embed`, with the results that are ready together. It reads only a few images ahead."""
+    cache = Cache("embeddings") if keep and embedder.spec.weights else None
+    preprocess, embedder_key = embedder.spec.preprocess, embedder.spec.key
 
     def finish(result: Embedded, vector: np.ndarray) -> None:
         result.vector = vector
         if not np.isfinite(vector).all():
             result.error = "the model gives NaN for it"
         elif cache:
-            cache.put(key(result), _pack(result))
+            cache.put(digest(embedder_key, result.hash), _pack(result))
 
     def start(image: ImageLike) -> tuple[Embedded, np.ndarray | None]:
-        result = Embedded(path_of(image))
+        """Return the result, and its pixels if they must wait for a batch."""
+        result = Embedded(path_of(image), build=embedder.build)
         try:
             result.hash = content_hash(image)
-            if cache and (entry := cache.get(key(result))):
+            if cache and (entry := cache.get(digest(embedder_key, result.hash))):
                 result.vector, result.thumbnail = _unpack(entry)
                 return result, None
-            picture = embedder.preprocess.open(image)
+            picture = preprocess.open(image)
         except UnreadableError as error:
             result.error = str(error)
             return result, None
         result.thumbnail = thumbnail(picture) if keep else b""
-        pixels = embedder.preprocess.pixels(picture)
+        pixels = preprocess.pixels(picture)
         if embedder.batch > 1:
             return result, pixels
         finish(result, embedder.run(pixels[None])[0])
         return result, None
 
-    started = counted("Embedding", in_threads(start, images), len(images))
-    while batch := list(islice(started, embedder.batch)):
+    batches = batches_in_threads(start, counted("Embedding", images))
+    if embedder.batch > 1:
+        batches = _regrouped(batches, embedder.batch)
+    for batch in batches:
         if waiting := [(result, pixels) for result, pixels in batch if pixels is not None]:
             vectors = embedder.run(np.stack([pixels for _, pixels in waiting]))
             for (result, _), vector in zip(waiting, vectors, strict=True):
                 finish(result, vector)
-        yield from (result for result, _ in batch)
+        yield [result for result, _ in batch]
 
 
 def embed_examples(embedder: Embedder, examples: Sequence[Example], strict: bool) -> list[Embedded]:
@@ -97,7 +95,7 @@ def labelled(
 ) -> Iterator[Embedded]:
     errors = {}
     for number, result in enumerate(results):
-        result.label = examples[number].label
+        result.label, result.group = examples[number].label, examples[number].group
         if result.error is None:
             yield result
         else:
@@ -122,6 +120,12 @@ def report_unreadable(examples: Sequence[Example], errors: dict[int, str], stric
 
 def vectors_of(results: Sequence[Embedded]) -> np.ndarray:
     return np.stack([result.vector for result in results])
+
+
+def _regrouped(batches: Iterable[list[Item]], size: int) -> Iterator[list[Item]]:
+    items = chain.from_iterable(batches)
+    while batch := list(islice(items, size)):
+        yield batch
 
 
 def _pack(result: Embedded) -> bytes:

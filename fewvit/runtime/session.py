@@ -6,9 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fewvit.data.pixels import Preprocess
-from fewvit.runtime.embedding import Embedder
-
 
 def load_onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
@@ -34,7 +31,3 @@ def graph_runner(graph: bytes) -> Callable[[np.ndarray], np.ndarray]:
         return session.run(["embedding"], {"pixels": pixels})[0].copy()
 
     return run
-
-
-def graph_embedder(graph: bytes, preprocess: Preprocess, key: str) -> Embedder:
-    return Embedder(graph_runner(graph), preprocess, key)

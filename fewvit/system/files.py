@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk leaves the old state whole."""
 
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,12 +11,18 @@ from fewvit.errors import FewvitError
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".fewvit-partial"
+PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.fewvit-partial")
+
+
+def partial_beside(path: Path) -> Path:
+    """Return an unused name in the folder of `path`, for a file that is not yet whole."""
+    return path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
 
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
     """Yield an unused name in the folder of `path`, and remove it afterwards."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    scratch = partial_beside(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

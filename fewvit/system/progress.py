@@ -2,12 +2,13 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
+from operator import length_hint
 from typing import Any, TypeVar
 
 from fewvit.errors import log
 
-Result = TypeVar("Result")
+Item = TypeVar("Item")
 
 
 def progress_bar(description: str, total: float | None, **style: Any) -> Any:
@@ -26,8 +27,8 @@ def progress_bar(description: str, total: float | None, **style: Any) -> Any:
     )
 
 
-def counted(description: str, results: Iterator[Result], images: int) -> Iterator[Result]:
-    """Pass on one result an image, under a bar. A single image is not worth importing tqdm for."""
-    if images > 1:
-        return iter(progress_bar(description, images, iterable=results, unit=" images"))
-    return results
+def counted(description: str, images: Iterable[Item]) -> Iterable[Item]:
+    """Pass images on under a bar. One is not worth importing tqdm for, and a stream has no end."""
+    if (total := length_hint(images)) > 1:
+        return progress_bar(description, total, iterable=images, unit=" images")
+    return images

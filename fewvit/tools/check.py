@@ -98,7 +98,7 @@ def _decode(examples: Sequence[Example]) -> Iterator[Embedded]:
         except UnreadableError as error:
             return Embedded(path_of(example.image), error=str(error))
 
-    return counted("Reading", in_threads(decode, examples), len(examples))
+    return in_threads(decode, counted("Reading", examples))
 
 
 def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:

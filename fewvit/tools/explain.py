@@ -49,7 +49,9 @@ def explain(
     subject = Subject(open_either(source, head, device))
     model = subject.model
     (result,) = embed(
-        subject.view.embedder(1) if subject.view else embedder_of(model, False), [image], False
+        subject.view.embedder(1) if subject.view else embedder_of(model, cached=False),
+        [image],
+        False,
     )
     if result.error:
         raise FewvitError(f"Cannot read {path_of(image) or 'the image'}: {result.error}")

@@ -136,7 +136,7 @@ def _of_index(view: View) -> Parts:
 
     scorer, precision = Scorer(gallery.memory, temperature), view.get("embedder")["precision"]
     return Parts(
-        graph, embedder.preprocess, precision, expected, scorer, gallery.labels, gallery.memory
+        graph, embedder.spec.preprocess, precision, expected, scorer, gallery.labels, gallery.memory
     )
 
 

@@ -12,7 +12,8 @@ from fewvit.errors import FewvitError
 from fewvit.heads import registry
 from fewvit.index.index import Index
 from fewvit.index.view import View
-from fewvit.runtime.embedding import Embedded, Embedder
+from fewvit.runtime.embedder import Embedder
+from fewvit.runtime.embedding import Embedded
 from fewvit.system.files import PathLike
 
 if TYPE_CHECKING:

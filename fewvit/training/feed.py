@@ -82,7 +82,7 @@ def decode_all(
 
     table = Rows(len(examples), (*preprocess.size, 3), np.uint8, folder)
     hashes, errors = {}, {}
-    decoded = counted("Reading", in_threads(decode, examples), len(examples))
+    decoded = in_threads(decode, counted("Reading", examples))
     for number, (text, pixels) in enumerate(decoded):
         if pixels is None:
             errors[number] = text

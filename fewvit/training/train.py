@@ -88,7 +88,6 @@ def train(
         Loop(run, plan, feed, step, validator, folder, ranks, started).train()
 
     validation = validator.description if validator else None
-    model.backbone.pinned = None
     model.backbone.fuse_attention(True)
     model.trained_on = sorted({hashes[i][:16] for i in plan.train})
     model.summary = _summarise(run, validation)

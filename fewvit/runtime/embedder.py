@@ -1,0 +1,39 @@
+"""What turns pixels into vectors, and the record that tells one embedder from another."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from fewvit.data.pixels import Preprocess
+from fewvit.runtime.cache import digest
+
+DECODER_VERSION = 1  # Raise it when the same file would give other pixels.
+
+
+@dataclass(frozen=True)
+class EmbedderSpec:
+    """All that decides an image's vector. A field that is added here joins the key by itself."""
+
+    weights: str  # A hash of the graph, or the torch model's fingerprint.
+    preprocess: Preprocess
+    precision: str
+    runtime: str  # "onnx", or the kind of device that torch runs on.
+    decoder: int = DECODER_VERSION
+
+    @property
+    def key(self) -> str:
+        return digest(asdict(self))
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """`run` takes (images, height, width, 3) bytes and returns (images, width) floats.
+
+    With `batch` 1, every decoding thread runs its own image, and no image can affect another.
+    """
+
+    run: Callable[[np.ndarray], np.ndarray]
+    spec: EmbedderSpec
+    batch: int = 1
+    build: str = ""  # The id of the index build whose vectors it makes, if any.

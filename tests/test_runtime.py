@@ -1,0 +1,135 @@
+"""Embedding as a stream, and the cache."""
+
+import dataclasses
+import shutil
+from itertools import count, islice
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fewvit
+from fewvit.data.pixels import Preprocess
+from fewvit.runtime import embedding
+from fewvit.runtime.cache import Cache, digest
+from fewvit.runtime.embedder import EmbedderSpec
+from fewvit.settings.options import Size
+from fewvit.system.threads import cores
+from helpers import TINY, picture, probabilities
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Count the images that are embedded, by the thumbnails that are made."""
+    made, thumbnail = [], embedding.thumbnail
+    monkeypatch.setattr(embedding, "thumbnail", lambda image: made.append(1) or thumbnail(image))
+    return made
+
+
+def test_nothing_is_embedded_twice(decoded, photos, strangers, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / "cache"))
+    index = fewvit.Index.build(photos, tmp_path / "a.fv", **TINY)
+    fewvit.Index.build(
+        shutil.copytree(photos, tmp_path / "moved"), tmp_path / "b.fv", head="ridge", **TINY
+    )
+    assert len(decoded) == 48
+    shutil.rmtree(tmp_path / "cache")
+    assert index.add("x", strangers / "x") == 5 and len(decoded) == 53
+    assert index.add("x", strangers / "x") == 0
+    fewvit.Index.build(strangers / "x", tmp_path / "c.fv", seed=1, **TINY)
+    assert len(decoded) == 58  # Other weights give other vectors.
+
+
+def test_the_cache_is_bounded_and_forgets_the_oldest_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
+    cache = Cache("test", limit=1000, shard_digits=0)
+    for number in range(50):
+        cache.put(digest(number), bytes(196))
+    assert sum(path.stat().st_size for path in (tmp_path / "test").iterdir()) <= 1000
+    assert cache.get(digest(0)) is None
+
+
+def test_pruning_spares_what_the_cache_did_not_write(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
+    (tmp_path / "test" / digest("a folder")).mkdir(parents=True)
+    theirs = [tmp_path / "test" / name for name in ("thesis.tex", digest("theirs"), "ab" * 16)]
+    for path in theirs:
+        path.write_text("precious" * 100)
+    cache = Cache("test", limit=1000, shard_digits=0)
+    for number in range(50):
+        cache.put(digest(number), bytes(196))
+    assert {path.read_text() for path in theirs} == {"precious" * 100}
+    assert cache.get(digest(0)) is None and len(list((tmp_path / "test").iterdir())) <= 9
+
+
+def variations(value):
+    """Yield copies of a record that differ from it in one field, however deep that lies."""
+    if dataclasses.is_dataclass(value):
+        for name, part in vars(value).items():
+            yield from (dataclasses.replace(value, **{name: other}) for other in variations(part))
+    elif isinstance(value, tuple):
+        for name, part in value._asdict().items():
+            yield from (value._replace(**{name: other}) for other in variations(part))
+    else:
+        yield value * 2
+
+
+def test_every_field_of_an_embedder_changes_its_key():
+    spec = EmbedderSpec("abc", Preprocess(Size(8, 8), "pad"), "fp32", "onnx")
+    others = list(variations(spec))
+    assert len({spec.key, *(other.key for other in others)}) == 1 + len(others) >= 8
+
+
+@pytest.mark.parametrize("change", [{"fit": "crop"}, {"fit": "pad"}, {"precision": "int8"}])
+def test_a_warm_cache_gives_the_answers_of_an_empty_one(change, tmp_path, monkeypatch):
+    data = {name: [picture(name, n).resize((60, 20)) for n in range(3)] for name in "abc"}
+
+    def answers(cache, **how):
+        monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / cache))
+        index = fewvit.Index.build(data, tmp_path / "i.fv", force=True, **TINY, **how)
+        return probabilities(index, data["a"])
+
+    usual = answers("warm")
+    assert np.array_equal(answers("warm", **change), changed := answers("empty", **change))
+    assert not np.array_equal(usual, changed)
+
+
+@pytest.fixture(params=["index", "model"])
+def source(request, index, photos):
+    if request.param == "index":
+        return index
+    return fewvit.train(photos, head="transfg", episodes=2, **TINY)
+
+
+def test_an_endless_generator_is_read_only_a_little_ahead(source):
+    drawn = count()
+    answers = source.predict_many(picture("a", next(drawn) % 3) for _ in count())
+    assert len(list(islice(answers, 5))) == 5
+    assert next(drawn) < 80 + 8 * cores()
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_a_camera_loop_may_reuse_its_buffer(kind, source):
+    frames = [np.array(picture(name)) for name in "abcdef" * 3]
+
+    def camera():
+        buffer = kind(np.zeros_like(frames[0]))
+        for frame in frames:
+            buffer[:] = kind(frame)
+            yield buffer
+
+    assert list(source.predict_many(camera())) == list(source.predict_many(frames))
+
+
+def test_a_generator_may_close_what_it_yielded(index, photos, tmp_path):
+    paths = sorted((photos / "a").iterdir())
+    (tmp_path / "cut.png").write_bytes(paths[0].read_bytes()[:200])
+
+    def opened():
+        for path in [*paths, tmp_path / "cut.png"]:
+            with Image.open(path) as image:
+                yield image
+
+    *whole, cut = index.predict_many(opened())
+    assert [a.top for a in whole] == [a.top for a in index.predict_many(paths)] and cut.error
