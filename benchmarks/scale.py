@@ -29,6 +29,7 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     from fewvit.index.store import from_blobs, reading
     from fewvit.index.view import View
     from fewvit.runtime.embedding import Embedded
+    from fewvit.system.outputs import Output
 
     rng, path = np.random.default_rng(0), WORK / "scale.fv"
 
@@ -55,7 +56,7 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     )
     path.unlink(missing_ok=True)
     began = time.perf_counter()
-    write_index(path, photos(), prepared, thumbnails=False)
+    write_index(Output(path, False, bool), photos(), prepared, thumbnails=False)
     figures = {"build_seconds": time.perf_counter() - began}
     figures["build_megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 

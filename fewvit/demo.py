@@ -6,7 +6,8 @@ from typing import Any
 from PIL import Image
 
 from fewvit.index.index import Index
-from fewvit.system.files import PathLike, claim, write_whole
+from fewvit.system.files import PathLike, write_whole
+from fewvit.system.outputs import claim_folder
 from fewvit.tools.evaluate import evaluate
 from fewvit.training.train import train
 
@@ -17,7 +18,11 @@ KNOWN_IMAGES, SHOTS, TEST_IMAGES = 100, 10, 50
 
 
 def run_demo(out: PathLike, force: bool, device: str) -> dict[str, Any]:
-    folder = claim(out, force, lambda path: (path / MARKER).is_file())
+    with claim_folder(out, force, lambda path: (path / MARKER).is_file()) as output:
+        return _run_in(output.path, device)
+
+
+def _run_in(folder: Path, device: str) -> dict[str, Any]:
     write_whole(folder / MARKER, b"")
     write_digits(folder)
     model = train(folder / "known", folder / "model", recipe="demo", force=True, device=device)

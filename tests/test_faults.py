@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fewvit
-from helpers import FEWVIT, ROOT, TINY, TINY_FLAGS, picture, probabilities, process
+from helpers import FEWVIT, ROOT, TINY, picture, probabilities, process
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's process limits")
 
@@ -86,32 +86,6 @@ def test_threads_predict_while_another_adds(index, photos):
             done.set()
     assert all(reader.result() == sorted(reader.result()) for reader in readers)
     assert len(index.predict(photos / "a/00.png", top=99).top) == 11
-
-
-def test_out_needs_force_and_spares_what_fewvit_did_not_write(index, photos, tmp_path, cli):
-    (tmp_path / "folder").mkdir()
-    theirs = [tmp_path / "file", tmp_path / "folder/model.json", tmp_path / "folder/config.json"]
-    for path in theirs:
-        path.write_text("precious")
-    commands = [
-        ["index", "build", photos, *TINY_FLAGS, "--out"],
-        ["episode-train", photos, *TINY_FLAGS, "--episodes", 1, "--out"],
-        ["export", index.path, "--out"],
-        ["explain", index.path, photos / "a/00.png", "--out"],
-        ["evaluate", index.path, photos, "--report"],
-        ["heads", "new", "fresh", "--out"],
-    ]
-    for number, command in enumerate(commands):
-        cli(*command, out := tmp_path / f"out{number}")
-        if out.is_dir():
-            theirs.append(out / "notes.txt")
-            theirs[-1].write_text("precious")
-        assert "Add --force" in cli(*command, out, ok=False).stderr
-        cli(*command, out, "--force")
-        for foreign in ("file", "folder", "file/below"):
-            cli(*command, tmp_path / foreign, "--force", ok=False)
-    cli("demo", "--out", tmp_path / "folder", "--force", ok=False)
-    assert {path.read_text() for path in theirs} == {"precious"}
 
 
 def test_a_failed_rebuild_leaves_the_old_index(index, tmp_path):

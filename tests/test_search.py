@@ -13,6 +13,7 @@ from fewvit.index.build import prepare, write_index
 from fewvit.index.search import Compressed, nearest
 from fewvit.index.view import View
 from fewvit.runtime.embedding import Embedded
+from fewvit.system.outputs import Output
 from helpers import TINY, picture
 
 
@@ -71,7 +72,7 @@ def test_look_alikes_that_the_codes_cannot_tell_apart_get_more_candidates(tmp_pa
     monkeypatch.setattr(fitting, "LARGE", 1000)
     images = (Embedded(None, f"{i:064x}", vector, label=str(i)) for i, vector in enumerate(classes))
     prepared = prepare([], None, "protonet", "fp32", "cpu", TINY | {"width": 128})
-    write_index(tmp_path / "i.fv", images, prepared, thumbnails=False)
+    write_index(Output(tmp_path / "i.fv", False, bool), images, prepared, thumbnails=False)
     view = View(tmp_path / "i.fv", "cpu")
 
     def recall():

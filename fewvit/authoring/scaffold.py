@@ -5,7 +5,8 @@ from pathlib import Path
 
 from fewvit.errors import FewvitError
 from fewvit.heads import registry
-from fewvit.system.files import PathLike, claim, starts_with, write_together
+from fewvit.system.files import PathLike, write_together
+from fewvit.system.outputs import begins_with, claim_folder
 
 MARK = "# Started with `fewvit heads new`."
 
@@ -74,11 +75,14 @@ def write_package(name: str, out: PathLike, force: bool) -> Path:
             raise FewvitError(
                 f"{plugin.provider} already provides a head {name!r}. Choose another name."
             )
-    folder = claim(out, force, lambda path: starts_with(path / "pyproject.toml", MARK.encode()))
     kind = "".join(word.capitalize() for word in words) + "Head"
     names = {"mark": MARK, "name": name, "package": package, "module": module, "kind": kind}
     templates = {"pyproject.toml": PROJECT, f"{module}.py": HEAD, f"tests/test_{module}.py": TEST}
-    write_together(
-        folder, {file: text.format_map(names).encode() for file, text in templates.items()}
-    )
-    return folder / f"{module}.py"
+    files = {file: text.format_map(names).encode() for file, text in templates.items()}
+    with claim_folder(out, force, _is_scaffold) as output:
+        write_together(output.path, files)
+    return output.path / f"{module}.py"
+
+
+def _is_scaffold(folder: Path) -> bool:
+    return begins_with(folder / "pyproject.toml", MARK.encode())

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from fewvit.data.example import Example
@@ -22,6 +21,7 @@ from fewvit.runtime.embedding import Embedded, embed, labelled
 from fewvit.runtime.session import graph_runner
 from fewvit.system import ranks as processes
 from fewvit.system.files import PathLike
+from fewvit.system.outputs import Output
 
 SHARED_BLOCK = 256  # Images that each process embeds before they compare notes.
 
@@ -63,7 +63,7 @@ def prepare(
 
 
 def build(
-    path: Path,
+    output: Output,
     examples: Sequence[Example],
     prepared: Prepared,
     thumbnails: bool,
@@ -72,7 +72,7 @@ def build(
 ) -> None:
     images = labelled(examples, _embed_shared(prepared.embedder, examples, ranks), strict)
     if ranks.leads:
-        write_index(path, images, prepared, thumbnails)
+        write_index(output, images, prepared, thumbnails)
     else:
         for _ in images:
             pass
@@ -80,10 +80,10 @@ def build(
 
 
 def write_index(
-    path: Path, images: Iterable[Embedded], prepared: Prepared, thumbnails: bool
+    output: Output, images: Iterable[Embedded], prepared: Prepared, thumbnails: bool
 ) -> None:
     model, compiled = prepared.model, prepared.compiled
-    with creating(path) as store:
+    with creating(output) as store:
         _, repeated = records.insert_images(store, images, thumbnails)
         if repeated:
             log.warning(

@@ -15,12 +15,13 @@ from fewvit.data.folders import gather, stream
 from fewvit.errors import FewvitError, log
 from fewvit.heads import registry
 from fewvit.index import edits, records
-from fewvit.index.store import MARK, reading, writing
+from fewvit.index.store import is_index, reading, writing
 from fewvit.index.view import View
 from fewvit.runtime.embedding import embed, embed_examples
 from fewvit.system import ranks as processes
 from fewvit.system.devices import choose_device
-from fewvit.system.files import PathLike, claim_file
+from fewvit.system.files import PathLike
+from fewvit.system.outputs import claim_file
 
 if TYPE_CHECKING:
     from fewvit.heads.contract import Head
@@ -63,17 +64,17 @@ class Index:
 
         `options` are backbone settings (`backbone`, `size`, ...) and the head's own options.
         """
-        path = claim_file(out, force, MARK)
         if shots is not None and shots < 1:
             raise FewvitError(f"--shots must be at least 1, not {shots}.")
-        examples = load_examples(data, strict)
-        examples = first_of_each(examples, shots) if shots else examples
-        from fewvit.index.build import build, prepare
+        with claim_file(out, force, is_index) as output:
+            examples = load_examples(data, strict)
+            examples = first_of_each(examples, shots) if shots else examples
+            from fewvit.index.build import build, prepare
 
-        ranks = processes.join(choose_device(device))
-        prepared = prepare(examples, model, head, precision, device, options, ranks)
-        build(path, examples, prepared, thumbnails, strict, ranks)
-        index = cls(path, device=device)
+            ranks = processes.join(choose_device(device))
+            prepared = prepare(examples, model, head, precision, device, options, ranks)
+            build(output, examples, prepared, thumbnails, strict, ranks)
+        index = cls(output.path, device=device)
         if index._view.calibration().kind == "none":
             log.warning(UNCALIBRATED)
         return index

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from fewvit.errors import FewvitError, require_format
-from fewvit.system.files import scratch_beside, starts_with
+from fewvit.system.files import scratch_beside
+from fewvit.system.outputs import Output
 
 FORMAT = 1
 MARK = b"FViT"  # SQLite's application id, which stands in the file's header.
@@ -118,13 +119,15 @@ def writing(path: Path) -> Iterator[Store]:
 
 
 @contextmanager
-def creating(path: Path) -> Iterator[Store]:
+def creating(output: Output) -> Iterator[Store]:
     """Yield an empty index that takes the place of `path` only once it is whole."""
+    path = output.path
     with scratch_beside(path) as scratch, _explaining(path):
         with closing(sqlite3.connect(scratch, isolation_level=None)) as connection:
             connection.executescript(SCHEMA + "PRAGMA journal_mode = MEMORY;")
             with _transaction(connection) as store:
                 yield store
+            output.require_free()
             if _copy_over(connection, path):
                 return
         # A journal from a crashed writer would be played back into the new file.
@@ -132,9 +135,21 @@ def creating(path: Path) -> Iterator[Store]:
         scratch.replace(path)
 
 
+def is_index(path: Path) -> bool:
+    """Ask SQLite, since closing a plain handle would drop this process's locks on the file."""
+    try:
+        uri = f"{path.absolute().as_uri()}?immutable=1&mode=ro"
+        with closing(sqlite3.connect(uri, uri=True)) as connection:
+            connection.execute("PRAGMA writable_schema = ON")  # So that a cut file opens too.
+            (found,) = connection.execute("PRAGMA application_id").fetchone()
+    except sqlite3.DatabaseError:
+        return False
+    return found == int.from_bytes(MARK, "big")
+
+
 def _copy_over(new: sqlite3.Connection, path: Path) -> bool:
     """Replace a live index under SQLite's own locks, since other processes may have it open."""
-    if not starts_with(path, MARK):
+    if not is_index(path):
         return False
     try:
         with closing(_connect(path)) as old:

@@ -29,7 +29,8 @@ from fewvit.runtime.embedder import Embedder, EmbedderSpec
 from fewvit.runtime.embedding import Embedded, embed, vectors_of
 from fewvit.settings import BACKBONE_SETTINGS, Settings
 from fewvit.system.devices import autocast, choose_device, half_precision
-from fewvit.system.files import PathLike, claim, starts_with, write_whole
+from fewvit.system.files import PathLike, write_whole
+from fewvit.system.outputs import claim_folder, is_json_of_kind
 from fewvit.system.tensors import hash_tensors, pack_tensors
 
 if TYPE_CHECKING:
@@ -80,7 +81,8 @@ class Model(nn.Module):
             ) from error
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
-        write_model(self, claim(path, force, is_model))
+        with claim_folder(path, force, is_model) as output:
+            write_model(self, output.path)
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
         """Return one vector an image: (images, width)."""
@@ -239,7 +241,7 @@ def unpack(manifest: dict[str, Any], weights: bytes) -> Model:
 
 
 def is_model(folder: Path) -> bool:
-    return starts_with(folder / MANIFEST, MARK.encode())
+    return is_json_of_kind(folder / MANIFEST, MARK)
 
 
 def write_model(model: Model, folder: Path) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from fewvit.calibration import metrics
 from fewvit.data.dataset import Data
 from fewvit.errors import listing, log, plural
-from fewvit.system.files import PathLike, claim_file, write_whole
+from fewvit.system.files import PathLike, write_whole
+from fewvit.system.outputs import claim_file
 from fewvit.tools import report as html
 from fewvit.tools.subject import Subject, open_either
 from fewvit.tools.trial import Trial, run_trial
@@ -35,9 +37,18 @@ def evaluate(
     device: str = "auto",
 ) -> dict[str, Any]:
     """Score labelled images, and optionally `unknown` strangers. `report` names an HTML page."""
-    page = None if report is None else claim_file(report, force, html.MARK.encode())
-    subject = Subject(open_either(source, head, device))
-    trial = run_trial(subject, data, unknown, strict)
+    with nullcontext() if report is None else claim_file(report, force, html.is_report) as page:
+        subject = Subject(open_either(source, head, device))
+        trial = run_trial(subject, data, unknown, strict)
+        figures = _figures(subject, trial)
+        if page:
+            text = html.render(subject, trial, figures)
+            page.require_free()
+            write_whole(page.path, text.encode(errors="backslashreplace"))
+    return figures
+
+
+def _figures(subject: Subject, trial: Trial) -> dict[str, Any]:
     predicted = [case.prediction.label for case in trial.cases]
     extra = subject.metrics(predicted, [case.image.label for case in trial.cases])
     figures = _accuracy(trial) | (_trust(trial) if subject.view else {})
@@ -45,8 +56,6 @@ def evaluate(
     figures["warnings"] = list(_warnings(subject, trial, figures))
     for warning in figures["warnings"]:
         log.warning(warning)
-    if page:
-        write_whole(page, html.render(subject, trial, figures).encode(errors="backslashreplace"))
     return figures
 
 

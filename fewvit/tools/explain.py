@@ -6,6 +6,7 @@ import io
 import textwrap
 import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ from fewvit.data.example import ImageLike, path_of, printable
 from fewvit.errors import FewvitError
 from fewvit.models.model import Model, device_of, embedder_of, preprocess_of
 from fewvit.runtime.embedding import embed
-from fewvit.system.files import PathLike, claim_file, write_whole
+from fewvit.system.files import PathLike, write_whole
+from fewvit.system.outputs import claim_file
 from fewvit.tools.subject import Subject, open_either
 
 if TYPE_CHECKING:
@@ -45,8 +47,22 @@ def explain(
     device: str = "auto",
 ) -> Prediction | None:
     """Draw a PNG for one image. Return the answer, unless the model has no classes to give."""
-    target = claim_file(out, force, MARK.encode())
-    subject = Subject(open_either(source, head, device))
+    with claim_file(out, force, _is_explanation) as output:
+        prediction, picture = _explain(Subject(open_either(source, head, device)), image)
+        output.require_free()
+        write_whole(output.path, picture)
+    return prediction
+
+
+def _is_explanation(path: Path) -> bool:
+    try:
+        with Image.open(path, formats=["PNG"]) as picture:
+            return picture.info.get("Software") == MARK
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
+
+
+def _explain(subject: Subject, image: ImageLike) -> tuple[Prediction | None, bytes]:
     model = subject.model
     (result,) = embed(
         subject.view.embedder(1) if subject.view else embedder_of(model, cached=False),
@@ -75,8 +91,7 @@ def explain(
         panels.append(Panel(f"Enrolled: {neighbour.label}", picture))
     prediction = subject.judge(result, 5)[0] if answers else None
     title = f"{prediction.words()}, {prediction.confidence:.0%}" if prediction else ""
-    write_whole(target, _draw(title, panels, model.settings.stride))
-    return prediction
+    return prediction, _draw(title, panels, model.settings.stride)
 
 
 def _draw(title: str, panels: list[Panel], stride: int | None) -> bytes:

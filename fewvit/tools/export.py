@@ -24,7 +24,8 @@ from fewvit.models.tracing import compiler_for
 from fewvit.runtime.graph import trace
 from fewvit.runtime.session import open_session
 from fewvit.system.arrays import log_softmax
-from fewvit.system.files import PathLike, claim, starts_with, write_together
+from fewvit.system.files import PathLike, write_together
+from fewvit.system.outputs import claim_folder, is_json_of_kind
 from fewvit.tools.subject import Subject, open_either
 from fewvit_episodes.sampler import positions
 
@@ -56,11 +57,23 @@ def export(
     force: bool = False,
 ) -> dict[str, Any]:
     """Write model.onnx and config.json, and an index's memory.npz. Return the configuration."""
+    with claim_folder(out, force, _is_export) as output:
+        subject = Subject(open_either(source, head, "cpu"))
+        parts = _of_index(subject.view) if subject.view else _of_model(subject.model)
+        config, graph = _assemble(parts)
+        output.require_free()
+        _write(output.path, config, graph, parts.memory)
+    return config
+
+
+def _is_export(folder: Path) -> bool:
+    return is_json_of_kind(folder / "config.json", MARK)
+
+
+def _assemble(parts: Parts) -> tuple[dict[str, Any], bytes]:
+    """Return the configuration, and one verified graph that embeds and then scores."""
     import onnx
 
-    folder = claim(out, force, lambda path: starts_with(path / "config.json", MARK.encode()))
-    subject = Subject(open_either(source, head, "cpu"))
-    parts = _of_index(subject.view) if subject.view else _of_model(subject.model)
     samples = _samples(parts.preprocess)
     graph = parts.graph
     if parts.scorer:
@@ -84,8 +97,7 @@ def export(
         "largest_difference": _verify(graph, parts, samples),
         "labels": list(parts.labels),
     }
-    _write(folder, config, graph, parts.memory)
-    return config
+    return config, graph
 
 
 class Scorer(nn.Module):

@@ -3,21 +3,34 @@
 import base64
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fewvit.system.outputs import begins_with
 from fewvit.tools import charts
 from fewvit.tools.subject import Subject
 from fewvit.tools.summary import headline
 from fewvit.tools.trial import Case, Trial
 
-MARK = "fewvit report"
+OPENING = """\
+<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<title>fewvit report</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+"""
 MATRIX_CLASSES = 20
 RECALL_CLASSES = 20
 MAP_CLASSES = 40
 MAP_POINTS = 800
 MISTAKES = 16
+
+
+def is_report(path: Path) -> bool:
+    return begins_with(path, OPENING.encode())
 
 
 def render(subject: Subject, trial: Trial, figures: dict[str, Any]) -> str:
@@ -37,8 +50,7 @@ def render(subject: Subject, trial: Trial, figures: dict[str, Any]) -> str:
             [c.familiarity for c in side] for side in (trial.known, trial.strangers)
         )
         trade_off = charts.trade_off(known, strangers, view.calibration().threshold)
-    return environment.get_template("report.html.j2").render(
-        mark=MARK,
+    return OPENING + environment.get_template("report.html.j2").render(
         figures=figures,
         headline=headline(figures),
         overview=charts.confusion(

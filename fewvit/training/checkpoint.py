@@ -12,6 +12,7 @@ from torch import Tensor
 from fewvit.errors import FewvitError, first_line, require_format
 from fewvit.models.model import FORMAT, Model
 from fewvit.system.files import write_whole
+from fewvit.system.outputs import begins_with
 from fewvit.system.tensors import pack_tensors
 
 NAME = "checkpoint.safetensors"
@@ -36,6 +37,11 @@ class Run:
     scaler: dict[str, Any] = field(default_factory=dict)
     log: list[dict[str, Any]] = field(default_factory=list)
     format: int = FORMAT
+
+
+def is_in(folder: Path) -> bool:
+    """A safetensors file starts with its header's length in 8 bytes, and then its metadata."""
+    return begins_with(folder / NAME, b'{"__metadata__":{"fewvit":', offset=8)
 
 
 def changing_state(model: Model) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """`fewvit.train`: from data and choices to a trained model."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,31 @@ from fewvit.runtime.embedding import report_unreadable
 from fewvit.settings import Settings, read_recipe, resolve
 from fewvit.system import ranks as processes
 from fewvit.system.devices import choose_device
-from fewvit.system.files import PathLike, claim, starts_with, write_whole
+from fewvit.system.files import PathLike, write_whole
+from fewvit.system.outputs import Output
 from fewvit.system.tensors import hash_tensors
 from fewvit.training import budget, checkpoint
 from fewvit.training.curves import draw_curves
 from fewvit.training.feed import CachedFeed, LiveFeed, Rows, decode_all
-from fewvit.training.loop import LOG, Loop, learns_nothing
+from fewvit.training.loop import Loop, learns_nothing
+from fewvit.training.output import claim_run, require_no_other_model
 from fewvit.training.plan import make_plan
 from fewvit.training.step import Step
 from fewvit.training.validation import Validator
 
 DEFAULT_HEAD = "protonet"
+
+
+@dataclass(frozen=True)
+class Request:
+    data: Data
+    val: Data | None
+    spec: registry.HeadSpec
+    settings: Settings
+    chosen: Collection[str]  # The options that the user gave, beyond any recipe.
+    strict: bool
+    device: torch.device
+    started: float
 
 
 def train(
@@ -51,24 +65,33 @@ def train(
     started = budget.start()
     target = choose_device(device)
     ranks = processes.join(target)
-    folder, resumed = _open_output(out, resume, force)
-    if resume and folder and not resumed and is_model(folder):
-        log.warning(f"The run in {folder} has finished, so there is nothing to resume.")
-        return Model.load(folder, head=head, device=device)
-    spec, settings = _choose(head, recipe, options, resumed)
+    with claim_run(out, resume, force) as (output, resumed):
+        if resume and output and not resumed and is_model(output.path):
+            log.warning(f"The run in {output.path} has finished, so there is nothing to resume.")
+            return Model.load(output.path, head=head, device=device)
+        spec, settings = _choose(head, recipe, options, resumed)
+        request = Request(data, val, spec, settings, options.keys(), strict, target, started)
+        return _run(request, output, resumed, ranks)
 
-    examples = load_examples(data, strict)
+
+def _run(
+    request: Request, output: Output | None, resumed: checkpoint.Run | None, ranks: processes.Ranks
+) -> Model:
+    spec, settings, strict = request.spec, request.settings, request.strict
+    folder = output.path if output else None
+    examples = load_examples(request.data, strict)
     count = len(examples)
-    examples += load_examples(val, strict) if val is not None else []
+    examples += load_examples(request.val, strict) if request.val is not None else []
     pixels, hashes, errors = decode_all(examples, Preprocess(settings.size, settings.fit), folder)
     report_unreadable(examples, errors, strict)
     own, held = [i for i in hashes if i < count], [i for i in hashes if i >= count]
-    plan = make_plan(examples, own, held, settings, options.keys(), strict)
+    plan = make_plan(examples, own, held, settings, request.chosen, strict)
     identity = digest(
         [(hashes[i], examples[i].label, examples[i].group, i < count) for i in hashes]
     )
 
-    model = untrained(plan.settings, spec, (examples[i].label for i in plan.train)).to(target)
+    labels = (examples[i].label for i in plan.train)
+    model = untrained(plan.settings, spec, labels).to(request.device)
     start = model.backbone.pinned or hash_tensors(model.backbone.state_dict())
     run = resumed or checkpoint.Run(asdict(spec), settings.to_json(), identity, start)
     if (run.data, run.start) != (identity, start):
@@ -80,48 +103,26 @@ def train(
     validator = Validator(examples, plan, feed, step) if len(plan.held_out) else None
     log.info(
         f"Training {spec.name} on {plural(len(plan.train), 'image')} of "
-        f"{plural(len(model.labels), 'label')}, on {target}"
+        f"{plural(len(model.labels), 'label')}, on {request.device}"
         + (f", from episode {run.episode}." if resumed else ".")
     )
+    if output:
+        output.require_free()
     ranks.gather(None)  # Every process has judged the folder before one writes to it.
     with torch.random.fork_rng(devices=[]):
-        Loop(run, plan, feed, step, validator, folder, ranks, started).train()
+        Loop(run, plan, feed, step, validator, folder, ranks, request.started).train()
 
     validation = validator.description if validator else None
     model.backbone.fuse_attention(True)
     model.trained_on = sorted({hashes[i][:16] for i in plan.train})
     model.summary = _summarise(run, validation)
-    if folder and ranks.leads:
-        write_model(model, folder)
-        write_whole(folder / "curves.png", draw_curves(run.log, run.best_episode, validation))
-        (folder / checkpoint.NAME).unlink(missing_ok=True)
+    if output and ranks.leads:
+        require_no_other_model(output)
+        write_model(model, output.path)
+        write_whole(output.path / "curves.png", draw_curves(run.log, run.best_episode, validation))
+        (output.path / checkpoint.NAME).unlink(missing_ok=True)
     ranks.gather(None)
     return model
-
-
-def _open_output(
-    out: PathLike | None, resume: bool, force: bool
-) -> tuple[Path | None, checkpoint.Run | None]:
-    if out is None:
-        if resume:
-            raise FewvitError("resume=True needs the `out` folder of the run to continue.")
-        return None, None
-    unfinished = (Path(out) / checkpoint.NAME).is_file()
-    if unfinished and resume:
-        return Path(out), checkpoint.read_run(Path(out))
-    if unfinished and not force:
-        raise FewvitError(
-            f"{out} holds an unfinished run. Add --resume, or --force to start again."
-        )
-
-    def ours(folder: Path) -> bool:
-        logged = starts_with(folder / LOG, b'{"episode": ')
-        return is_model(folder) or logged or starts_with(folder / checkpoint.NAME, b'"fewvit"')
-
-    folder = claim(out, force or resume, ours)
-    if resume and not is_model(folder):
-        log.warning(f"{folder} holds no checkpoint, so the run starts from the beginning.")
-    return folder, None
 
 
 def _choose(
@@ -132,13 +133,14 @@ def _choose(
 ) -> tuple[registry.HeadSpec, Settings]:
     """Lay flags over the recipe, over the head's suggestions or else the resumed run's settings."""
     from_recipe = read_recipe(Path(recipe)) if recipe else {}
-    from_recipe.pop("description", None)
-    head, _ = head or from_recipe.get("head"), from_recipe.pop("head", None)
+    head = head or from_recipe.get("head")
+    from_recipe = {k: v for k, v in from_recipe.items() if k not in ("description", "head")}
     if resumed and not head:
         plugin = registry.HeadSpec(**resumed.head).plugin()
     else:
         plugin = registry.find(head or DEFAULT_HEAD)
-    (recipe_settings, recipe_own), (flags, own) = map(plugin.separate, (from_recipe, options))
+    recipe_settings, recipe_own = plugin.separate(from_recipe)
+    flags, own = plugin.separate(options)
     if not resumed:
         settings = resolve(plugin.load().suggests, recipe_settings, flags)
         return registry.HeadSpec.of(plugin, recipe_own | own), settings
