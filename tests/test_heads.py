@@ -103,8 +103,10 @@ def whitened_by_formula(support, labels, query, ridge, centre):
     return normalize((query - centre) @ root) @ normalize((means - centre) @ root).T
 
 
+@pytest.mark.parametrize("block", [4, 999])
 @pytest.mark.parametrize("width", [6, 40])
-def test_whitened_matches_the_formula(width):
+def test_whitened_matches_the_formula(width, block, monkeypatch):
+    monkeypatch.setattr(whitened, "BLOCK", block)
     support, labels, query = task(width)
     features = normalize(support)
     mean_eigenvalue = (
@@ -127,9 +129,9 @@ def test_closed_form_leave_one_out_equals_refitting():
         )[0]
         margins.append(cosines[labels[row]] - cosines[torch.arange(4) != labels[row]].max())
     margins = torch.stack(margins)
-    means = fewvit.class_means(features, labels)
-    weight = whitened.factor(*whitened.spectrum(features - means[labels]), ridge)
-    found = whitened.LeaveOneOut(features, labels, means).whitened(weight, ridge)
+    statistics = whitened.Support(support, labels)
+    weight = whitened.factor(*statistics.spectrum(), ridge)
+    found = whitened.LeaveOneOut(statistics).whitened(weight, ridge)
     assert found == pytest.approx(
         torch.tanh(3 * margins / margins.abs().mean()).mean().item(), abs=1e-3
     )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from fewvit import Head, Memory, class_means
+from fewvit import Head, Memory
 
 # As multiples of the mean eigenvalue. Enrolled photos are more alike than later ones, so their
 # own verdict would always go lower than serves; the last candidate is a floor.
@@ -14,6 +14,7 @@ SHRINKAGES = (10.0, 3.0, 1.0, 0.3)
 ONE_SHOT_SHRINKAGE = 30.0
 LEAST_GAIN = 0.005
 MOST_TRIALS = 1000
+BLOCK = 2**15  # Rows.
 
 
 class Whitened(Head):
@@ -34,45 +35,72 @@ class Whitened(Head):
         self.log_scale = nn.Parameter(torch.tensor(math.log(20)))
 
     def fit(self, embeddings: Tensor, labels: Tensor) -> Memory:
-        features, scale = normalize(embeddings), self.log_scale.exp()
-        means, centre = class_means(features, labels), features.mean(0)
-        weight = self.whitening(features, labels, means) if len(means) > 1 else None
+        support, scale = Support(embeddings, labels), self.log_scale.exp()
+        means = support.means
+        weight = self.whitening(support) if len(means) > 1 else None
         if weight is None:
             return Memory(means, metric="cosine", scale=scale, normalize=True)
-        offset = -centre @ weight
+        offset = -support.centre @ weight
+        for rows in blocks(means):  # In place, since a million means are gigabytes.
+            means[rows] = torch.addmm(offset, means[rows], weight)
         return Memory(
-            torch.addmm(offset, means, weight), None, "cosine", scale, None, True, weight, offset
+            means, metric="cosine", scale=scale, normalize=True, weight=weight, offset=offset
         )
 
     @torch.no_grad()  # The gradient of an eigendecomposition is unstable.
-    def whitening(self, features: Tensor, labels: Tensor, means: Tensor) -> Tensor | None:
+    def whitening(self, support: "Support") -> Tensor | None:
         """Return the (width, width) map, or None for plain prototypes."""
-        one_shot = len(features) == len(means)  # Then only the total covariance is known.
-        values, vectors = spectrum(features - (features.mean(0) if one_shot else means[labels]))
-        unit = values.sum() / features.shape[1]
+        values, vectors = support.spectrum()
+        unit = values.sum() / len(vectors)
         if unit < 1e-12:
             return None
-        shrinkage = self.shrinkage or (ONE_SHOT_SHRINKAGE if one_shot else None)
+        shrinkage = self.shrinkage or (ONE_SHOT_SHRINKAGE if support.one_shot else None)
         if shrinkage is None:
-            trial = LeaveOneOut(features, labels, means)
+            trial = LeaveOneOut(support)
+            ridges = {s: s * unit for s in SHRINKAGES}
             scores = {None: trial.plain() + LEAST_GAIN} | {
-                s: trial.whitened(factor(values, vectors, s * unit), s * unit) for s in SHRINKAGES
+                s: trial.whitened(factor(values, vectors, r), r) for s, r in ridges.items()
             }
             if (shrinkage := max(scores, key=scores.__getitem__)) is None:
                 return None
         return factor(values, vectors, shrinkage * unit)
 
 
-def spectrum(residuals: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the eigenvalues and eigenvectors (as columns) of the scatter matrix."""
-    device = residuals.device
-    residuals = residuals.cpu() if device.type == "mps" else residuals
-    if len(residuals) < residuals.shape[1]:
-        _, singular, rows = torch.linalg.svd(residuals.double(), full_matrices=False)
-        values, vectors = singular**2, rows.T
-    else:
-        values, vectors = torch.linalg.eigh((residuals.T @ residuals).double())
-    return values.clamp(min=0).float().to(device), vectors.float().to(device)
+def blocks(rows: Tensor) -> list[slice]:
+    return [slice(start, start + BLOCK) for start in range(0, len(rows), BLOCK)]
+
+
+class Support:
+    """The statistics of the normalised embeddings, which are never all held at once."""
+
+    def __init__(self, embeddings: Tensor, labels: Tensor) -> None:
+        self.embeddings, self.labels = embeddings, labels
+        self.counts = torch.bincount(labels)
+        self.one_shot = len(labels) == len(self.counts)
+        sums = embeddings.new_zeros(len(self.counts), embeddings.shape[1])
+        for rows in blocks(embeddings):
+            sums.index_add_(0, labels[rows], normalize(embeddings[rows]))
+        self.centre = sums.sum(0) / len(labels)
+        self.means = sums.div_(self.counts[:, None])
+
+    def residuals(self, rows: slice) -> Tensor:
+        """With one shot, only the total covariance is known, and it stands in for the pooled."""
+        around = self.centre if self.one_shot else self.means[self.labels[rows]]
+        return normalize(self.embeddings[rows]) - around
+
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """Return the eigenvalues and eigenvectors (as columns) of the residuals' scatter matrix."""
+        device = self.embeddings.device
+        solver = "cpu" if device.type == "mps" else device
+        if len(self.embeddings) < self.embeddings.shape[1]:
+            residuals = self.residuals(slice(None)).to(solver).double()
+            _, singular, rows = torch.linalg.svd(residuals, full_matrices=False)
+            values, vectors = singular**2, rows.T
+        else:
+            parts = map(self.residuals, blocks(self.embeddings))
+            scatter = sum((part.T @ part).to(solver).double() for part in parts)
+            values, vectors = torch.linalg.eigh(scatter)
+        return values.clamp(min=0).float().to(device), vectors.float().to(device)
 
 
 def factor(values: Tensor, vectors: Tensor, ridge: Tensor) -> Tensor:
@@ -84,17 +112,16 @@ def factor(values: Tensor, vectors: Tensor, ridge: Tensor) -> Tensor:
 class LeaveOneOut:
     """How well each support image is named once it has left its class mean and the scatter."""
 
-    def __init__(self, features: Tensor, labels: Tensor, means: Tensor) -> None:
-        counts = torch.bincount(labels)[labels]
-        rows = torch.nonzero(counts > 1)[:, 0]
-        # A bounded sample, picked by value so that the support's order cannot matter.
-        rows = rows[features[rows, 0].mul(1e4).frac().argsort()[:MOST_TRIALS]]
+    def __init__(self, support: Support) -> None:
+        embeddings, labels, means = support.embeddings, support.labels, support.means
+        rows = torch.nonzero(support.counts[labels] > 1)[:, 0]
+        rows = sample(rows, (embeddings[:, 0] / embeddings.norm(dim=1).clamp(min=1e-12))[rows])
         classes, self.labels = labels[rows].unique(return_inverse=True)
         others = torch.arange(len(means), device=labels.device)
         others = others[~torch.isin(others, classes)]
-        others = others[means[others, 0].mul(1e4).frac().argsort()[:MOST_TRIALS]]
-        self.queries, self.means = features[rows], means[torch.cat([classes, others])]
-        self.centre, self.counts = features.mean(0), counts[rows, None]
+        self.means = means[torch.cat([classes, sample(others, means[others, 0])])]
+        self.queries, self.centre = normalize(embeddings[rows]), support.centre
+        self.counts = support.counts[labels[rows], None]
 
     def plain(self) -> float:
         return self.score(self.queries, self.means, math.inf)
@@ -105,25 +132,39 @@ class LeaveOneOut:
         )
 
     def score(self, queries: Tensor, means: Tensor, ridge: float) -> float:
-        """Return a smooth accuracy. Leaving an image out is a rank-one change of the metric,
-        which by Sherman-Morrison adds gain x (a.r)(b.r) to each inner product a.b."""
+        """Return a smooth accuracy: each query's cosine to its own class, less the best rival's.
+
+        Let r be a query's residual from its class mean, in a class of n. Leaving the query out
+        moves that mean by -r / (n - 1), and takes n / (n - 1) r r' from the scatter. By
+        Sherman-Morrison, the latter adds gain x (a.r)(b.r) to each whitened inner product a.b.
+        So no query needs a fit of its own.
+        """
         residuals = queries - means[self.labels]
         own = means[self.labels] - residuals / (self.counts - 1)
         share = self.counts / (self.counts - 1) / ridge
-        gain = share / (1 - share * residuals.square().sum(1, keepdim=True)).clamp(min=1e-6)
+        gain = share / (1 - share * dot(residuals, residuals)).clamp(min=1e-6)
+        query_along, own_along = dot(queries, residuals), dot(own, residuals)
+        means_along = residuals @ means.T
 
-        def inner(a: Tensor, b: Tensor) -> Tensor:
-            plain, a_along, b_along = (
-                (x * y).sum(1, keepdim=True) for x, y in ((a, b), (a, residuals), (b, residuals))
-            )
-            return plain + gain * a_along * b_along
-
-        along = residuals @ means.T
-        products = queries @ means.T + gain * (queries * residuals).sum(1, keepdim=True) * along
-        rivals = products / (means.square().sum(1) + gain * along**2).sqrt().clamp(min=1e-12)
+        rivals = queries @ means.T + gain * query_along * means_along
+        rivals /= root(means.square().sum(1) + gain * means_along**2)
         rival = rivals.scatter(1, self.labels[:, None], -math.inf).amax(1, keepdim=True)
-        right = inner(queries, own) / inner(own, own).sqrt().clamp(min=1e-12)
-        margins = (right - rival) / inner(queries, queries).sqrt().clamp(min=1e-12)
+        right = dot(queries, own) + gain * query_along * own_along
+        right /= root(dot(own, own) + gain * own_along**2)
+        margins = (right - rival) / root(dot(queries, queries) + gain * query_along**2)
         return round(
             float(torch.tanh(3 * margins / margins.abs().mean().clamp(min=1e-12)).mean()), 4
         )
+
+
+def sample(rows: Tensor, values: Tensor) -> Tensor:
+    """Pick a bounded number of rows by their values, so that the support's order cannot matter."""
+    return rows[values.mul(1e4).frac().argsort()[:MOST_TRIALS]]
+
+
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(1, keepdim=True)
+
+
+def root(squares: Tensor) -> Tensor:
+    return squares.sqrt().clamp(min=1e-12)
