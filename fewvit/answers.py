@@ -47,11 +47,6 @@ class Prediction:
         return record
 
 
-def require_top(top: int) -> None:
-    if top < 1:
-        raise FewvitError(f"--top must be at least 1, not {top}.")
-
-
 def predict_one(
     many: Callable[..., Iterable[Prediction]], image: ImageLike, top: int
 ) -> Prediction:

@@ -164,6 +164,15 @@ def test_weights_count_as_the_hubs_only_while_they_are_untouched(offline_timm):
     assert backbone.pinned == published
 
 
+@pytest.mark.parametrize(
+    "option", [{"depth": 2}, {"stride": 4}, {"last_block": "random"}, {"width": 64}, {"patch": 4}]
+)
+def test_a_setting_that_the_backbone_cannot_take_stops(option, offline_timm, photos, tmp_path):
+    for command in (fewvit.train, fewvit.Index.build):
+        with pytest.raises(fewvit.FewvitError, match=f"Option {next(iter(option))} "):
+            command(photos, tmp_path / "out", backbone="test_resnet", size=32, **option)
+
+
 def test_a_cnn_serves_heads_that_need_no_attention(offline_timm, photos, tmp_path):
     how = {"backbone": "test_resnet", "size": 32, "episodes": 2, "train_blocks": 1}
     fewvit.train(photos, tmp_path / "model", **how)

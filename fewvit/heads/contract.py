@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fewvit.heads.memory import Memory, class_count
+from fewvit.heads.memory import InvalidMemoryError, Memory, class_count, require_sound
 
 if TYPE_CHECKING:
     from fewvit.backbone.tokens import Tokens
@@ -54,7 +54,7 @@ def class_means(embeddings: Tensor, labels: Tensor) -> Tensor:
     """Average by class: (images, width) -> (classes, width)."""
     sums = embeddings.new_zeros(class_count(labels), embeddings.shape[1])
     counts = labels.new_zeros(len(sums)).index_add(0, labels, torch.ones_like(labels))
-    return sums.index_add(0, labels, embeddings) / counts[:, None]
+    return sums.index_add_(0, labels, embeddings).div_(counts[:, None])
 
 
 class Head(nn.Module):
@@ -96,3 +96,19 @@ class Head(nn.Module):
     def regions(self, tokens: Tokens) -> dict[str, Tensor]:
         """Return titled (images, rows, columns) maps for `fewvit explain`. Booleans draw boxes."""
         return {}
+
+
+def fit_soundly(head: Head, embeddings: Tensor, labels: Tensor) -> Memory:
+    """Return the head's memory as NumPy arrays, or say what is wrong with it."""
+    try:
+        fitted = head.fit(embeddings, labels)
+        if not isinstance(fitted, Memory):
+            raise InvalidMemoryError(f"`fit` must return a Memory, not {type(fitted).__name__}.")
+        memory = fitted.numpy()
+        require_sound(memory, class_count(labels), embeddings.shape[1])
+    except InvalidMemoryError as error:
+        raise InvalidMemoryError(
+            f"The head {type(head).__name__} cannot answer. {error} Check its options, or try "
+            "`fewvit heads check`."
+        ) from None
+    return memory

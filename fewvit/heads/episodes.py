@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fewvit.heads.contract import Head
+from fewvit.errors import FewvitError
+from fewvit.heads.contract import Head, fit_soundly
 from fewvit_episodes import Draw, EpisodeSampler
 from fewvit_episodes.sampler import positions
 
@@ -25,7 +26,14 @@ def episode_accuracies(
     for numbers, shape, support, query in _stacks(embeddings, sampler, episodes):
         labels = torch.from_numpy(shape.support_labels).to(embeddings.device)
         for row, head in enumerate(heads):
+            if numbers[0] == 0:
+                fit_soundly(head, support[0], labels)
             logits, vectorised[row] = _logits(head, support, labels, query, vectorised[row])
+            if logits.isnan().any() or logits.shape[-1] != len(shape.classes):
+                raise FewvitError(
+                    f"The head {type(head).__name__} scores NaN, or not one score for each class. "
+                    "Try `fewvit heads check`."
+                )
             right = logits.cpu().numpy().argmax(-1) == shape.query_labels
             accuracies[row, numbers] = right.mean(1)
     return accuracies

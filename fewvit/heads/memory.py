@@ -4,11 +4,19 @@ The same code runs on torch tensors, for training, and on NumPy arrays, for the 
 """
 
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from fewvit.system.arrays import Array, unit
+from fewvit.errors import FewvitError
+from fewvit.system.arrays import Array, all_finite, unit
+
+SCALES = (1e-20, 1e20)  # Beyond these, float32 logits vanish or overflow.
+
+
+class InvalidMemoryError(FewvitError, ValueError):
+    """A head made a memory that cannot give right answers."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +37,16 @@ class Memory:
     offset: Array | None = None  # (width,)
 
     def __post_init__(self) -> None:
+        # Only what needs no tensor's values, which a GPU would stall for. See `require_sound`.
         if self.metric not in ("euclidean", "cosine", "dot"):
-            raise ValueError(f"metric must be euclidean, cosine or dot, not {self.metric!r}")
+            raise InvalidMemoryError(
+                f"A memory's metric must be euclidean, cosine or dot, not {self.metric!r}."
+            )
+        if isinstance(self.scale, Real) and not SCALES[0] <= float(self.scale) <= SCALES[1]:
+            raise InvalidMemoryError(
+                f"The scale must be above 0 (from {SCALES[0]} to {SCALES[1]}), not {self.scale}."
+            )
+        _require_shapes(self)
 
     def logits(self, queries: Array) -> Array:
         """Score embeddings: (queries, embedding width) -> (queries, classes)."""
@@ -50,7 +66,46 @@ class Memory:
             if hasattr(value, "detach")
         }
         copy = replace(self, **arrays)
-        return replace(copy, scale=float(copy.scale))
+        if np.size(copy.scale) != 1:
+            raise InvalidMemoryError("A memory's scale must be one number.")
+        return replace(copy, scale=float(np.squeeze(copy.scale)))
+
+
+def require_sound(memory: Memory, classes: int, width: int) -> None:
+    """Check that a NumPy memory scores each of so many classes, for embeddings of this width."""
+    for name in ("references", "bias", "weight", "offset"):
+        values = getattr(memory, name)
+        if values is not None and np.size(values) and not all_finite(values):
+            raise InvalidMemoryError(f"The memory holds NaN or infinity in its {name}.")
+    owners = np.arange(len(memory.references)) if memory.classes is None else memory.classes
+    if owners.dtype.kind not in "iu" or not np.array_equal(np.unique(owners), np.arange(classes)):
+        raise InvalidMemoryError(
+            f"The memory must have a reference for each of the classes 0 to {classes - 1}, and "
+            "for no other."
+        )
+    takes = memory.references.shape[1] if memory.weight is None else len(memory.weight)
+    if takes != width:
+        raise InvalidMemoryError(f"The memory takes embeddings of width {takes}, not {width}.")
+
+
+def _require_shapes(memory: Memory) -> None:
+    shape = tuple(np.shape(memory.references))
+    if len(shape) != 2:
+        raise InvalidMemoryError(f"A memory's references must be (count, width), not {shape}.")
+    count, width = shape
+    allowed: dict[str, list[tuple[int, ...]]] = {  # A bias or an offset may also broadcast.
+        "classes": [(count,)],
+        "bias": [(count,), (1, count), (1,), ()],
+        "offset": [(width,), (1, width), (1,), ()],
+    }
+    if memory.weight is not None:
+        allowed["weight"] = [(len(memory.weight), width)]
+    for name, shapes in allowed.items():
+        if (values := getattr(memory, name)) is not None and np.shape(values) not in shapes:
+            raise InvalidMemoryError(
+                f"With references of shape {shape}, a memory's {name} must be {shapes[0]}, not "
+                f"{tuple(np.shape(values))}."
+            )
 
 
 def class_count(labels: Array) -> int:

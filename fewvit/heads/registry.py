@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -156,6 +156,15 @@ def find(head: str | type[Head]) -> Plugin:
         return find(entry.name)
     register(found.__name__)(found)
     return _registered[found.__name__]
+
+
+def require_among(supplied: Plugin | None, names: Sequence[str], file: object) -> None:
+    """Where a file is opened, `--head` only supplies its head's code. It cannot swap the head."""
+    if supplied and supplied.name not in names:
+        raise FewvitError(
+            f"{file} uses the head {names[0]!r}, so --head {supplied.name} would change nothing. "
+            "Drop it, or give it to `fewvit index build`."
+        )
 
 
 def _installed(**match: Any) -> Iterable[EntryPoint]:

@@ -7,7 +7,7 @@ from operator import length_hint
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fewvit.answers import Prediction, predict_one, require_top
+from fewvit.answers import Prediction, predict_one
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP
 from fewvit.data.dataset import Data, first_of_each, load_examples, load_strangers
 from fewvit.data.example import Example, ImageLike, clean_label
@@ -18,6 +18,7 @@ from fewvit.index import edits, records
 from fewvit.index.store import is_index, reading, writing
 from fewvit.index.view import View
 from fewvit.runtime.embedding import embed, embed_examples
+from fewvit.settings.options import share, whole_number
 from fewvit.system import ranks as processes
 from fewvit.system.devices import choose_device
 from fewvit.system.files import PathLike
@@ -37,12 +38,17 @@ class Index:
     def __init__(
         self, path: PathLike, *, head: str | type[Head] | None = None, device: str = "auto"
     ) -> None:
-        if head is not None:
-            registry.find(head)
+        supplied = None if head is None else registry.find(head)
         if device not in ("auto", "cpu"):
             choose_device(device)
         self.path = Path(path)
         self._view = View(self.path.absolute() if self.path.is_file() else self.path, device)
+        if supplied:
+            names = [
+                self._view.get("head")["spec"]["name"],
+                self._view.get("model")["head"]["name"],
+            ]
+            registry.require_among(supplied, names, self.path)
 
     @classmethod
     def build(
@@ -64,8 +70,7 @@ class Index:
 
         `options` are backbone settings (`backbone`, `size`, ...) and the head's own options.
         """
-        if shots is not None and shots < 1:
-            raise FewvitError(f"--shots must be at least 1, not {shots}.")
+        shots = None if shots is None else whole_number("shots", shots, 1)
         with claim_file(out, force, is_index) as output:
             examples = load_examples(data, strict)
             examples = first_of_each(examples, shots) if shots else examples
@@ -87,7 +92,7 @@ class Index:
         self, images: ImageLike | Iterable[ImageLike], *, top: int = 5
     ) -> Iterator[Prediction]:
         """Yield an answer for each image or folder's image. An unreadable one has an `error`."""
-        require_top(top)
+        top = whole_number("top", top, 1)
         images = stream(images)
         for result in embed(self._view.embedder(length_hint(images)), images, keep=False):
             yield self._view.judge(result, top)[0]
@@ -134,9 +139,7 @@ class Index:
         `keep` is the share of known images not to call unknown, and `coverage` the share of
         shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
         """
-        for name, share in (("keep", keep), ("coverage", coverage)):
-            if not 0 < share < 1:
-                raise FewvitError(f"--{name} must be above 0 and below 1, not {share}.")
+        keep, coverage = share("keep", keep), share("coverage", coverage)
         parts = load_examples(data, strict), load_strangers(unknown, strict)
         embedder = self._view.embedder(sum(map(len, parts)))
         known, strangers = (embed_examples(embedder, part, strict) for part in parts)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,12 +12,14 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from fewvit.errors import FewvitError
-from fewvit.heads.contract import Head, Shape
+from fewvit.heads.contract import Head, Shape, fit_soundly
 from fewvit.heads.memory import Memory
 from fewvit.heads.registry import HeadSpec
 from fewvit.models.model import load_weights
 from fewvit.system.tensors import pack_tensors
+
+SMALL = 2**22  # Values. Up to here, more threads would mostly wait for each other.
+_turn = threading.RLock()
 
 
 @dataclass
@@ -26,15 +31,12 @@ class Fitter:
     shape: Shape
     head: Head
 
-    @torch.no_grad()
     def fit(self, vectors: np.ndarray, classes: np.ndarray) -> Memory:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            memory = self.head.fit(torch.from_numpy(vectors), torch.from_numpy(classes)).numpy()
-        arrays = [value for value in vars(memory).values() if isinstance(value, np.ndarray | float)]
-        if not all(np.isfinite(array).all() for array in arrays):
-            raise FewvitError(f"The head {self.spec.name!r} fitted NaN. Try `fewvit heads check`.")
-        return memory
+        """Fit the same memory every time. The head gets a copy, unless that is too large."""
+        small = vectors.size <= SMALL
+        tensor = torch.tensor if small else torch.from_numpy
+        with _alone(one_thread=small), torch.no_grad():
+            return fit_soundly(self.head, tensor(vectors), torch.tensor(classes))
 
     def pack(self) -> tuple[dict[str, Any], bytes]:
         record = {"spec": asdict(self.spec), "labels": self.labels, "shape": asdict(self.shape)}
@@ -47,3 +49,16 @@ class Fitter:
         head = spec.create(record["labels"], shape)
         load_weights(head, safetensors.torch.load(weights), spec)
         return cls(spec, record["labels"], shape, head)
+
+
+@contextmanager
+def _alone(one_thread: bool) -> Iterator[None]:
+    """Set torch's seed and threads for a while. They are global, so fits take turns."""
+    with _turn, torch.random.fork_rng(devices=[]):
+        usual = torch.get_num_threads()
+        torch.set_num_threads(1 if one_thread else usual)
+        torch.default_generator.manual_seed(0)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)

@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import json
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fewvit.answers import Prediction, predict_one, read_out, require_top
+from fewvit.answers import Prediction, predict_one, read_out
 from fewvit.data.example import ImageLike
 from fewvit.data.folders import gather, stream
 from fewvit.data.pixels import Preprocess
@@ -28,6 +28,7 @@ from fewvit.runtime.cache import digest
 from fewvit.runtime.embedder import Embedder, EmbedderSpec
 from fewvit.runtime.embedding import Embedded, embed, vectors_of
 from fewvit.settings import BACKBONE_SETTINGS, Settings
+from fewvit.settings.options import whole_number
 from fewvit.system.devices import autocast, choose_device, half_precision
 from fewvit.system.files import PathLike, write_whole
 from fewvit.system.outputs import claim_folder, is_json_of_kind
@@ -62,8 +63,7 @@ class Model(nn.Module):
         cls, path: PathLike, *, head: str | type[Head] | None = None, device: str = "auto"
     ) -> Model:
         """Open a model folder. `head` supplies the class of a head that is not installed."""
-        if head is not None:
-            registry.find(head)
+        supplied = None if head is None else registry.find(head)
         folder, target = Path(path), choose_device(device)
         if not is_model(folder):
             raise FewvitError(
@@ -73,6 +73,7 @@ class Model(nn.Module):
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             require_format(manifest.get("format"), FORMAT, folder)
+            registry.require_among(supplied, [manifest["head"]["name"]], folder)
             weights = (folder / _weights_name(manifest["sha256"])).read_bytes()
             return unpack(manifest, weights).to(target)
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -100,7 +101,7 @@ class Model(nn.Module):
         self, images: ImageLike | Iterable[ImageLike], *, top: int = 5
     ) -> Iterator[Prediction]:
         """Yield an answer for each image or folder's image. An unreadable one has an `error`."""
-        require_top(top)
+        top = whole_number("top", top, 1)
         require_reader(self)
         for result in embed(embedder_of(self, cached=False), stream(images), keep=False):
             yield answer(self, result, top)
@@ -109,10 +110,13 @@ class Model(nn.Module):
         return self.head.embed(self.backbone(pixels))
 
 
-def untrained(settings: Settings, spec: HeadSpec, labels: Iterable[str] = ()) -> Model:
+def untrained(
+    settings: Settings, spec: HeadSpec, labels: Iterable[str] = (), chosen: Collection[str] = ()
+) -> Model:
+    """Make a model. The settings that the user has `chosen` must apply to its backbone."""
     from fewvit.backbone.create import create_backbone
 
-    return Model(settings, spec, sorted(set(labels)), create_backbone(settings))
+    return Model(settings, spec, sorted(set(labels)), create_backbone(settings, chosen))
 
 
 def device_of(model: Model) -> torch.device:

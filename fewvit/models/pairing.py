@@ -11,6 +11,7 @@ from fewvit.errors import FewvitError
 from fewvit.heads import registry
 from fewvit.heads.contract import Head, Shape
 from fewvit.heads.registry import HeadSpec
+from fewvit.models.effects import require_effects
 from fewvit.models.fitter import Fitter
 from fewvit.models.model import Model, blank_pixels, load_weights, untrained
 from fewvit.settings import BACKBONE_SETTINGS, resolve
@@ -32,31 +33,56 @@ def pair(
     if model is not None and not isinstance(model, Model):
         model = Model.load(model, device=device)
     plugins = plugins or [registry.find(DEFAULT_HEAD) if model is None else model.spec.plugin()]
-    theirs = {name for plugin in plugins for name in plugin.options()}
-    settings, _ = plugins[0].separate({k: v for k, v in options.items() if k not in theirs})
+    settings = _settings_among(options, plugins)
+    if model is not None and settings:
+        raise FewvitError(
+            f"The model fixes {next(iter(settings))}. Drop either that option or --model."
+        )
+    head_embeds = model is None and len(plugins) == 1
+    if head_embeds:
+        (plugin,) = plugins
+        spec = HeadSpec.of(plugin, _options_of(plugin, options))
+        model = untrained(resolve(plugin.load().suggests, settings), spec, chosen=settings)
+    elif model is None:  # Rivals share the plain class token.
+        spec = HeadSpec.of(registry.find(DEFAULT_HEAD), {})
+        model = untrained(resolve({}, settings), spec, chosen=settings)
+    assert model is not None
+    model = model.to(target).eval()
+    return model, [_fitter(model, p, _options_of(p, options), head_embeds) for p in plugins]
+
+
+def _settings_among(
+    options: Mapping[str, Any], plugins: Sequence[registry.Plugin]
+) -> dict[str, Any]:
+    """Return the options that belong to no head. They must be settings of the backbone."""
+    of_heads = {name for plugin in plugins for name in plugin.options()}
+    settings, _ = plugins[0].separate({k: v for k, v in options.items() if k not in of_heads})
     for name in settings:
-        if model is not None:
-            raise FewvitError(f"The model fixes {name}. Drop either that option or --model.")
         if name not in (*BACKBONE_SETTINGS, "seed"):
             raise FewvitError(f"Option {name} applies only to training.")
-    owns = [p.separate({k: v for k, v in options.items() if k in p.options()})[1] for p in plugins]
-    if model is None:
-        if len(plugins) == 1:
-            spec, suggested = HeadSpec.of(plugins[0], owns[0]), plugins[0].load().suggests
-        else:  # Rivals share the plain class token.
-            spec, suggested = HeadSpec.of(registry.find(DEFAULT_HEAD), {}), {}
-        model = untrained(resolve(suggested, settings), spec)
-    model = model.to(target).eval()
-    return model, [_fitter(model, plugin, own) for plugin, own in zip(plugins, owns, strict=True)]
+    return settings
 
 
-def _fitter(model: Model, plugin: registry.Plugin, options: dict[str, Any]) -> Fitter:
-    if plugin.name == model.spec.name:
-        spec = HeadSpec.of(plugin, model.spec.options | options)
-        head = spec.create(model.labels, model.shape)
+def _options_of(plugin: registry.Plugin, options: Mapping[str, Any]) -> dict[str, Any]:
+    return plugin.separate({k: v for k, v in options.items() if k in plugin.options()})[1]
+
+
+def _fitter(
+    model: Model, plugin: registry.Plugin, options: dict[str, Any], head_embeds: bool
+) -> Fitter:
+    """The model's own head fits with its trained weights, and any other starts afresh."""
+    is_own = plugin.name == model.spec.name
+    trained = is_own and not head_embeds
+    usual = HeadSpec.of(plugin, model.spec.options if trained else {})
+    spec = HeadSpec.of(plugin, usual.options | options)
+    labels, shape = (model.labels, model.shape) if is_own else ([], _embedding_shape(model))
+    require_effects(model, usual, spec, trained, head_embeds)
+    head = spec.create(labels, shape)
+    if is_own:
         load_weights(head, model.head.state_dict(), spec)
-        return Fitter(spec, model.labels, model.shape, head)
-    with torch.no_grad():
-        shape = Shape(model(blank_pixels(model)).shape[1], model.shape.grid)
-    spec = HeadSpec.of(plugin, options)
-    return Fitter(spec, [], shape, spec.create([], shape))
+    return Fitter(spec, labels, shape, head)
+
+
+@torch.no_grad()
+def _embedding_shape(model: Model) -> Shape:
+    return Shape(model(blank_pixels(model)).shape[1], model.shape.grid)

@@ -69,8 +69,23 @@ def describe(kind: Any) -> str:
 def coerce(name: str, value: Any, kind: Any) -> Any:
     try:
         return _convert(value, kind)
-    except (TypeError, ValueError, KeyError):
+    except (TypeError, ValueError, KeyError, OverflowError):
         raise FewvitError(f"Option {name} must be {describe(kind)}, not {value!r}.") from None
+
+
+def whole_number(flag: str, value: Any, least: int) -> int:
+    """Check a count that came through the Python API, where no parser has."""
+    number = coerce(flag, value, int)
+    if number < least:
+        raise FewvitError(f"--{flag} must be at least {least}, not {number}.")
+    return number
+
+
+def share(flag: str, value: Any) -> float:
+    number = coerce(flag, value, float)
+    if not 0 < number < 1:
+        raise FewvitError(f"--{flag} must be above 0 and below 1, not {number}.")
+    return number
 
 
 def _convert(value: Any, kind: Any) -> Any:

@@ -11,6 +11,11 @@ def unit(vectors: Array) -> Array:
     return vectors / (vectors * vectors).sum(-1)[..., None].clip(min=1e-24) ** 0.5
 
 
+def all_finite(values: np.ndarray) -> bool:
+    """The extremes tell, with no second array as large as the first."""
+    return bool(np.isfinite([np.min(values), np.max(values)]).all())
+
+
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

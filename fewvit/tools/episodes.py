@@ -13,7 +13,7 @@ from fewvit.heads.episodes import episode_accuracies
 from fewvit.models.model import Model, embedder_of
 from fewvit.models.pairing import pair
 from fewvit.runtime.embedding import embed, report_unreadable, vectors_of
-from fewvit.settings.options import Span, coerce
+from fewvit.settings.options import Span, coerce, whole_number
 from fewvit.system.files import PathLike
 from fewvit_episodes import EpisodeSampler, SamplingError
 from fewvit_episodes.sampler import too_small
@@ -38,8 +38,8 @@ def episode_eval(
     `ways` and `queries` default to 5, or to as many as the data allows. Each row holds a 95%
     `interval`, and the paired `difference` from the best head with its own interval.
     """
-    if episodes < 2:
-        raise FewvitError("An interval needs at least 2 --episodes.")
+    episodes, seed = whole_number("episodes", episodes, 2), whole_number("seed", seed, 0)
+    queries = None if queries is None else whole_number("queries", queries, 1)
     examples = load_examples(data, strict)
     embedding, fitters = pair(model, [heads] if isinstance(heads, str) else heads, options, device)
     results = list(embed(embedder_of(embedding), [example.image for example in examples]))

@@ -25,19 +25,19 @@ def open_either(
     source: Index | Model | PathLike, head: str | type[Head] | None, device: str
 ) -> Index | Model:
     """Open a path: a file is an index, and a folder is a model."""
-    if head is not None:
-        registry.find(head)
-    if not isinstance(source, (str, os.PathLike)):
+    if not isinstance(source, str | os.PathLike):
+        if head is not None:
+            registry.find(head)
         return source
     if not Path(source).exists():
         raise FewvitError(
             f"There is no index or model {source}. Make one with `fewvit index build`."
         )
     if not Path(source).is_dir():
-        return Index(source, device=device)
+        return Index(source, head=head, device=device)
     from fewvit.models.model import Model
 
-    return Model.load(source, device=device)
+    return Model.load(source, head=head, device=device)
 
 
 class Subject:

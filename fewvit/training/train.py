@@ -91,7 +91,7 @@ def _run(
     )
 
     labels = (examples[i].label for i in plan.train)
-    model = untrained(plan.settings, spec, labels).to(request.device)
+    model = untrained(plan.settings, spec, labels, request.chosen).to(request.device)
     start = model.backbone.pinned or hash_tensors(model.backbone.state_dict())
     run = resumed or checkpoint.Run(asdict(spec), settings.to_json(), identity, start)
     if (run.data, run.start) != (identity, start):

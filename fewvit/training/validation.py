@@ -8,6 +8,7 @@ import torch
 from fewvit.answers import read_out
 from fewvit.data.example import Example
 from fewvit.errors import FewvitError, log, plural
+from fewvit.heads.contract import fit_soundly
 from fewvit.heads.episodes import episode_accuracies
 from fewvit.models.model import batch_size
 from fewvit.training.feed import LiveFeed
@@ -79,9 +80,9 @@ class Validator:
         else:
             sizes = torch.tensor([len(rows) for rows in self._support.values()])
             support = self._embed(np.concatenate(list(self._support.values())))
-            memory = head.fit(support, torch.repeat_interleave(sizes).to(support.device))
+            memory = fit_soundly(head, support, torch.repeat_interleave(sizes).to(support.device))
             names = list(self._support)
-            predicted = [names[c] for c in memory.logits(embeddings).argmax(1).tolist()]
+            predicted = [names[c] for c in memory.logits(embeddings.cpu().numpy()).argmax(1)]
         return float(np.mean([a == b for a, b in zip(predicted, self._labels, strict=True)]))
 
     def _embed(self, numbers: np.ndarray) -> torch.Tensor:

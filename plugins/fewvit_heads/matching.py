@@ -18,6 +18,8 @@ class Matching(Head):
 
     def __init__(self, scale: float = 20.0) -> None:
         super().__init__()
+        if scale <= 0:
+            raise ValueError("scale must be above 0")
         self.log_scale = nn.Parameter(torch.tensor(math.log(scale)))
 
     def fit(self, embeddings: Tensor, labels: Tensor) -> Memory:

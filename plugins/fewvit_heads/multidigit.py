@@ -86,6 +86,8 @@ class MultiDigit(Head):
         return Reading(logits + self.prior, self.symbols)
 
     def loss(self, episode: Episode) -> Tensor:
+        if not 0 <= self.smoothing <= 1:
+            raise FewvitError(f"Option smoothing must be from 0 to 1, not {self.smoothing}.")
         rows = [
             [self.symbols.index(name[i : i + 1]) for i in range(self.length)]
             for name in episode.classes

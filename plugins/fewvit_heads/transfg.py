@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fewvit import Episode, Head, Reading, Shape, Tokens
+from fewvit import Episode, FewvitError, Head, Reading, Shape, Tokens
 
 
 class TransFG(Head):
@@ -54,6 +54,8 @@ class TransFG(Head):
         return Reading(logits[:, None], list(self.numbers))
 
     def loss(self, episode: Episode) -> Tensor:
+        if not -1 <= self.margin <= 1:
+            raise FewvitError(f"Option margin is a cosine, from -1 to 1, not {self.margin}.")
         numbers = torch.tensor([self.numbers[name] for name in episode.classes])
         targets = numbers.to(episode.query.device, non_blocking=True)[episode.query_labels]
         logits = self.decode(episode.query).logits[:, 0]

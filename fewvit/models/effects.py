@@ -1,0 +1,103 @@
+"""Where nothing trains, a head's option must still change the answers, or stop the command.
+
+Heads do not declare what their options are for. So each option is tried: the head is made with
+it and without it, and the two are compared.
+"""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import replace
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewvit.errors import FewvitError
+from fewvit.heads.contract import Head
+from fewvit.heads.registry import HeadSpec
+from fewvit.models.model import Model, blank_pixels, device_of
+
+NOT_FITTING = {"__init__", "setup", "embed", "loss", "decode", "metrics", "regions"}
+CLASSES, SHOTS = 4, 5
+
+
+@torch.no_grad()
+def require_effects(
+    model: Model, usual: HeadSpec, asked: HeadSpec, trained: bool, head_embeds: bool
+) -> None:
+    """Check each option in which `asked` differs from `usual`.
+
+    A `trained` head takes the model's weights. Unless `head_embeds`, it only fits.
+    """
+
+    def make(spec: HeadSpec, option: str) -> Head:
+        head = spec.create(model.labels if trained else [], model.shape)
+        try:
+            head.load_state_dict(model.head.state_dict() if trained else head.state_dict())
+        except RuntimeError:
+            raise _idle(option, "changes the layers that the model trained") from None
+        return head.to(device_of(model))
+
+    for option, value in usual.options.items():
+        if asked.options[option] == value:
+            continue
+        given = make(asked, option)
+        without = make(replace(asked, options=asked.options | {option: value}), option)
+        if not torch.equal(_embedding(model, given), _embedding(model, without)):
+            if head_embeds:
+                continue
+            raise _idle(option, "changes how the head embeds, and here it only fits")
+        if not _fits_otherwise(model, given, without):
+            raise _idle(option, "applies only to training")
+
+
+def _idle(option: str, why: str) -> FewvitError:
+    return FewvitError(f"Option {option} {why}. Drop it, or give it to episode-train.")
+
+
+def _embedding(model: Model, head: Head) -> Tensor:
+    blank = blank_pixels(model)
+    pixels = torch.randint(256, blank.shape, generator=torch.Generator().manual_seed(0))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return head.embed(model.backbone(pixels.to(blank)))
+
+
+def _fits_otherwise(model: Model, given: Head, without: Head) -> bool:
+    """A made-up support may not show the difference, so it also counts if `fit` could read it."""
+    if not torch.equal(_logits(model, given), _logits(model, without)):
+        return True
+    return any(
+        _shown(given, name) != _shown(without, name) for name in _names_read_in_fitting(given)
+    )
+
+
+def _logits(model: Model, head: Head) -> Tensor:
+    width, device = _embedding(model, head).shape[1], device_of(model)
+    labels = torch.arange(CLASSES).repeat(SHOTS).to(device)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        embeddings = torch.randn(len(labels), width).to(device)
+        return head.fit(embeddings, labels).logits(embeddings)
+
+
+def _shown(head: Head, name: str) -> str:
+    value: Any = getattr(head, name, None)
+    return "" if inspect.ismethod(value) else repr(value)
+
+
+def _names_read_in_fitting(head: Head) -> Iterator[str]:
+    """Yield the names in `fit`, and in every method of the head that could be its helper."""
+    for kind in type(head).__mro__:
+        for name, member in vars(kind).items() if issubclass(kind, Head) else ():
+            function = inspect.unwrap(getattr(member, "fget", member))
+            if name not in NOT_FITTING and inspect.isfunction(function):
+                yield from _names_in(function.__code__)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
