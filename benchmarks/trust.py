@@ -4,12 +4,13 @@ import csv
 from functools import partial
 from pathlib import Path
 
+from fewvit.index.records import embeddings_of
+from fewvit.index.store import reading
+
 import fewvit as api
 from common import GROCERY, WORK, fewvit, indexed, main, show
 from fewvit.calibration.calibration import outcome
 from fewvit.calibration.metrics import auroc
-from fewvit.index.records import embeddings_of
-from fewvit.index.store import reading
 from fewvit.runtime.embedding import embed
 
 

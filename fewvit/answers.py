@@ -47,6 +47,15 @@ class Prediction:
         return record
 
 
+class Answer(NamedTuple):
+    prediction: Prediction
+    familiarity: float  # The score that "unknown" is a threshold on.
+
+    @classmethod
+    def unreadable(cls, path: str | None, error: str) -> "Answer":
+        return cls(Prediction(path=path, error=error), -np.inf)
+
+
 def predict_one(
     many: Callable[..., Iterable[Prediction]], image: ImageLike, top: int
 ) -> Prediction:

@@ -114,7 +114,7 @@ def edit(path, sql):
         (lambda path: path.write_bytes(b"x" * 5000), "not a fewvit index"),
         (lambda path: path.write_bytes(b""), "not a fewvit index"),
         (lambda path: edit(path, "PRAGMA application_id = 1"), "not a fewvit index"),
-        (lambda path: edit(path, "PRAGMA user_version = 2"), "Upgrade fewvit"),
+        (lambda path: edit(path, "PRAGMA user_version = 3"), "Upgrade fewvit"),
         (lambda path: edit(path, "UPDATE blobs SET data = x'00' WHERE name = 'graph'"), "checksum"),
     ],
 )

@@ -1,5 +1,4 @@
 import shutil
-import sqlite3
 import sys
 
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 import torch
 
 import fewvit
+from fewvit.index.storage.connection import reading, write_lock
 from fewvit.runtime import compilation
 from helpers import HEADS, TINY, picture, probabilities, process
 
@@ -144,10 +144,10 @@ def test_real_photos_with_the_default_backbone(real_data, tmp_path):
     names = ["Banana", "Cabbage", "Oatly-Oat-Milk"]
     index = fewvit.Index.build({name: novel / name for name in names}, tmp_path / "i.fv", shots=3)
     assert [index.predict(novel / name / "10.jpg").label for name in names] == names
-    with sqlite3.connect(index.path) as database:
-        database.execute(
-            """UPDATE meta SET value = json_set(value, '$.pinned', 'other') WHERE key = 'model'"""
-        )
+    with reading(index.path) as reader:
+        revision, model = reader.revision, reader.description("model")
+    with write_lock(index.path) as lock, lock.writing(revision) as writer:
+        writer.put_description("model", model | {"pinned": "other"})
     with pytest.raises(fewvit.FewvitError, match=r"pretrained weights .* have changed"):
         fewvit.explain(index.path, novel / "Banana/10.jpg", tmp_path / "x.png")
     assert fewvit.Index(index.path).predict(novel / "Banana/10.jpg").label == "Banana"

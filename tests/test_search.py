@@ -5,16 +5,16 @@ import sys
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 import fewvit
-from fewvit.heads.ranking import Match
-from fewvit.index import fitting, matcher
-from fewvit.index.build import prepare, write_index
-from fewvit.index.search import Compressed, nearest
-from fewvit.index.view import View
-from fewvit.runtime.embedding import Embedded
-from fewvit.system.outputs import Output
+from fewvit.heads.ranking import Ranking
+from fewvit.index import fitting
+from fewvit.index.search import compressed
+from fewvit.index.search.codes import Codes
+from fewvit.index.search.nearest import Cloud, closest_among
 from helpers import TINY, picture
+from vectors import answers, index_of
 
 
 @pytest.mark.parametrize("head", ["whitened", "protonet", "matching"])
@@ -23,7 +23,7 @@ def test_a_large_index_is_compressed_and_edited_in_place(head, tmp_path, monkeyp
     queries = [picture(f"c{c}", 9, noise=4) for c in range(40)]
     exact = fewvit.Index.build(data, tmp_path / "exact.fv", head=head, **TINY)
     monkeypatch.setattr(fitting, "LARGE", 200)
-    monkeypatch.setattr("fewvit.index.search.SHARD", 150)
+    monkeypatch.setattr("fewvit.index.search.codes.SHARD", 150)
     index = fewvit.Index.build(data, tmp_path / "large.fv", head=head, **TINY)
     assert index.info()["approximate"] and not exact.info()["approximate"]
     assert [a.label for a in index.predict_many(queries)] == [
@@ -51,16 +51,27 @@ def test_a_large_index_is_compressed_and_edited_in_place(head, tmp_path, monkeyp
 def test_the_best_classes_are_those_of_a_full_sort():
     rng = np.random.default_rng(0)
     for classes, count in [(1, 1), (3, 9), *rng.integers(1, (3000, 40), size=(200, 2)).tolist()]:
-        logits = rng.integers(500, size=classes).astype("float32")  # With ties.
-        best = Match(np.arange(classes), (), logits, 1.0).best(count)
-        assert best.tolist() == sorted(range(classes), key=lambda i: -logits[i])[:count]
+        logits = rng.integers(500, size=(3, classes)).astype("float32")  # With ties.
+        best = Ranking(slice(3), np.arange(classes), (), logits, 1.0).best(count)
+        assert np.array_equal(best, np.argsort(-logits, kind="stable")[:, :count])
 
 
-def test_the_numpy_search_equals_faiss(monkeypatch):
-    vectors = np.random.default_rng(0).normal(size=(50, 8)).astype("float32")
-    expected = nearest(vectors[0], vectors, 99).tolist()
-    monkeypatch.setattr(sys, "platform", "darwin")
-    assert nearest(vectors[0], vectors, 99).tolist() == expected and len(expected) == 50
+@pytest.mark.parametrize("seed", range(20))
+def test_the_nearest_photo_is_that_of_a_full_search(seed):
+    rng = np.random.default_rng(seed)
+    far, spread = rng.choice([0, 100]), rng.choice([0.01, 1, 5])  # Far out, products round badly.
+
+    def around(centre, count):
+        return (centre + spread * rng.standard_normal((count, 8))).astype("float32")
+
+    centres = far + rng.standard_normal((12, 8))
+    clouds = [around(centre, rng.integers(1, 30)) for centre in centres]
+    queries = around(rng.choice(centres, 50), 50)
+    choices = np.array([rng.permutation(12)[:5] for _ in queries])
+    found = closest_among(list(map(Cloud, clouds)), choices, queries)
+    for query, allowed, (number, row) in zip(queries, choices, found, strict=True):
+        gaps = {n: cdist([query], clouds[n])[0] for n in allowed}
+        assert gaps[number][row] == min(map(min, gaps.values()))
 
 
 def test_look_alikes_that_the_codes_cannot_tell_apart_get_more_candidates(tmp_path, monkeypatch):
@@ -70,24 +81,20 @@ def test_look_alikes_that_the_codes_cannot_tell_apart_get_more_candidates(tmp_pa
     queries = classes[::120] + 0.1 * rng.standard_normal((100, 128), np.float32)
     truths = [str(np.square(classes - query).sum(1).argmin()) for query in queries]
     monkeypatch.setattr(fitting, "LARGE", 1000)
-    images = (Embedded(None, f"{i:064x}", vector, label=str(i)) for i, vector in enumerate(classes))
-    prepared = prepare([], None, "protonet", "fp32", "cpu", TINY | {"width": 128})
-    write_index(Output(tmp_path / "i.fv", False, bool), images, prepared, thumbnails=False)
-    view = View(tmp_path / "i.fv", "cpu")
+    index = index_of(tmp_path / "i.fv", classes, range(len(classes)), "protonet")
 
     def recall():
-        answers = [view.judge(Embedded(None, vector=query), 1)[0].label for query in queries]
-        return np.mean(np.array(answers) == truths)
+        return np.mean(np.array([answer.label for answer in answers(index, queries)]) == truths)
 
     assert recall() >= 0.98
-    monkeypatch.setattr(matcher, "MOST_CANDIDATES", matcher.CANDIDATES)
+    monkeypatch.setattr(compressed, "MOST_CANDIDATES", compressed.CANDIDATES)
     assert recall() < 0.8
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_a_forked_process_can_search_its_parents_codes():
     vectors = np.random.default_rng(0).standard_normal((500, 16), np.float32)
-    codes = Compressed.build(vectors)
+    codes = Codes.build(fewvit.Memory(vectors))
     found = codes.search(vectors[7], 5)
     child = multiprocessing.get_context("fork").Process(
         target=lambda: sys.exit(codes.search(vectors[7], 5) != found), daemon=True

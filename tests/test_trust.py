@@ -14,8 +14,9 @@ from sklearn import metrics as oracle
 
 import fewvit
 from fewvit.calibration import metrics
-from fewvit.calibration.calibration import Outcome, calibrate, fit_temperature, outcome
-from fewvit.calibration.holdout import Support, calibrate_on_enrolled, cross_validate
+from fewvit.calibration.calibration import calibrate, fit_temperature
+from fewvit.calibration.holdout import Support, calibrate_on_enrolled, cross_validate, deal_folds
+from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import Gallery
 from helpers import TINY, picture, write_classes
@@ -35,7 +36,7 @@ def test_statistics_match_scipy_and_scikit_learn():
     )
 
 
-def outcomes(count, seed):
+def too_sharp(count, seed):
     """Logits that are three times too sharp, and standard normal familiarity."""
     rng = np.random.default_rng(seed)
     logits = -np.sort(rng.normal(0, 2, (count, 8)))
@@ -47,9 +48,9 @@ def outcomes(count, seed):
 
 
 def test_calibration_recovers_the_temperature_and_keeps_its_promises():
-    fitted = calibrate(outcomes(2000, 0), 8, keep=0.8, coverage=0.9)
+    fitted = calibrate(too_sharp(2000, 0), 8, keep=0.8, coverage=0.9)
     assert fitted.temperature == pytest.approx(3, rel=0.07)
-    fresh = outcomes(3000, 1)
+    fresh = too_sharp(3000, 1)
     assert np.mean([o.familiarity["contrast"] >= fitted.threshold for o in fresh]) == pytest.approx(
         0.8, abs=0.03
     )
@@ -76,10 +77,12 @@ def test_twin_photos_do_not_flatter_the_calibration():
 
     twins = shoot(classes[::2]).repeat(2, axis=0)
     support = Support(twins, classes, [rng.bytes(8).hex() for _ in classes])
-    naive = calibrate(list(cross_validate(Exemplars(), support, 999, apart=False).values()), 40)
+    folds = deal_folds(support, 999, 999)
+    naive = calibrate(list(cross_validate(Exemplars(), support, folds, apart=False).values()), 40)
     careful = calibrate_on_enrolled(Exemplars(), support)
     gallery = Gallery(Exemplars().fit(twins, classes), np.arange(40))
-    judged = [outcome(gallery.match(v), None, v, lambda _: twins) for v in shoot(classes)]
+    queries = shoot(classes)
+    judged = outcomes(gallery.rankings(queries), classes, queries, None)
     later = [result.familiarity["contrast"] for result in judged]
     assert np.mean(np.array(later) >= naive.threshold) < 0.7
     assert np.mean(np.array(later) >= careful.threshold) > 0.9
@@ -93,10 +96,11 @@ def test_no_image_is_scored_against_itself(apart):
         np.array([0] * 7 + [1] * 3 + [2] * 2 + [3]),
         list("abcdefghijklm"),
     )
-    found = cross_validate(Exemplars(), support, 99, apart)
-    assert sorted(found) == list(range(12)) and {
-        o.familiarity["image"] for o in found.values()
-    } == {0}
+    found = cross_validate(Exemplars(), support, deal_folds(support, 99, 99), apart)
+    assert sorted(found) == list(range(12))
+    # Against itself an image would score 1. Against all others it is 0, and their count adds a bit.
+    assert max(o.familiarity["similarity"] for o in found.values()) < 0.1
+    assert np.array_equal(support.vectors, np.eye(13))
 
 
 def test_one_class_can_tell_itself_from_everything_else(strangers, tmp_path):

@@ -1,21 +1,19 @@
 """From held-out images to a temperature, an "unknown" threshold and a shortlist cutoff."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from fewvit.calibration.metrics import auroc
-from fewvit.heads.ranking import Match
-from fewvit.system.arrays import log_softmax, unit
+from fewvit.calibration.outcomes import Outcome
+from fewvit.system.arrays import log_softmax
 
 DEFAULT_KEEP = 0.95
 DEFAULT_COVERAGE = 0.9
 FEWEST_IMAGES = 3
 MOST_IMAGES = 2000
-KEPT_LOGITS = 256
-RIVALS = 5
 
 
 @dataclass(frozen=True)
@@ -31,38 +29,17 @@ class Calibration:
     unknown_rejected: float | None = None  # Of the strangers given to `index calibrate`.
 
 
-class Outcome(NamedTuple):
-    """What calibration keeps of one held-out image."""
+@dataclass(frozen=True)
+class Rates:
+    """The share of known images not to call unknown, and of shortlists that hold the truth."""
 
-    logits: np.ndarray  # The highest, in order.
-    rank: int  # Where the true class stands in them; past their end if it is not there.
-    best: int  # The id of the class that won.
-    familiarity: dict[str, float]
-
-
-def familiarity(ranked: np.ndarray, vector: np.ndarray, enrolled: np.ndarray) -> dict[str, float]:
-    """Score how known an image looks, in three ways.
-
-    `ranked` are its highest similarities, in order, and `enrolled` its best class's embeddings.
-    A stranger that resembles a whole family of classes is as close to the runners-up as to the
-    winner. `contrast` takes off half of that shared likeness, and so stays an absolute score.
-    """
-    best, *rivals = ranked[: 1 + RIVALS].tolist()
-    return {
-        "contrast": best - (sum(rivals) / len(rivals) / 2 if rivals else 0),
-        "similarity": best,
-        "image": float((unit(enrolled) @ unit(vector)).max()),
-    }
+    keep: float
+    coverage: float
 
 
-def outcome(
-    match: Match, truth: int | None, vector: np.ndarray, enrolled: Callable[[int], np.ndarray]
-) -> Outcome:
-    """Judge one held-out image. `enrolled` gives the embeddings of a class, by its id."""
-    order = match.best(KEPT_LOGITS)
-    logits, ids = match.logits[order], match.ids[order]
-    rank, best = int(next(iter(np.flatnonzero(ids == truth)), len(order))), int(ids[0])
-    return Outcome(logits, rank, best, familiarity(logits / match.scale, vector, enrolled(best)))
+def usual_score(classes: int) -> str:
+    """With one or two classes, a head's scores may say nothing but which is closer."""
+    return "contrast" if classes > 2 else "image"
 
 
 def calibrate(
@@ -74,10 +51,9 @@ def calibrate(
 ) -> Calibration:
     """Calibrate. A `coverage` says that the images are separate from the enrolled ones."""
     if len(known) < FEWEST_IMAGES:
-        return Calibration()
+        return Calibration(keep=keep)
     temperature = fit_temperature(known)
-    # With one or two classes, a head's scores may say nothing but which is closer.
-    score = "contrast" if classes > 2 else "image"
+    score = usual_score(classes)
     if strangers:
         areas = {
             name: auroc(_scores(known, name), _scores(strangers, name))
@@ -105,9 +81,9 @@ def fit_temperature(outcomes: Sequence[Outcome]) -> float:
     width = max((len(o.logits) for o in outcomes), default=0)
     if width < 2:
         return 1.0
-    logits = np.array(
-        [np.pad(o.logits, (0, width - len(o.logits)), "edge") for o in outcomes], float
-    )
+    logits = np.empty((len(outcomes), width))
+    for row, outcome in zip(logits, outcomes, strict=True):
+        row[: len(outcome.logits)], row[len(outcome.logits) :] = outcome.logits, outcome.logits[-1]
     logits -= logits[:, :1]
     ranks = np.minimum([o.rank for o in outcomes], width - 1)
     rows, doubt = np.arange(len(logits)), 1 / (len(logits) + 2)
@@ -116,7 +92,8 @@ def fit_temperature(outcomes: Sequence[Outcome]) -> float:
     low, high = middle - 8, middle + 8
     for _ in range(24):  # The loss is convex, so bisect for where its slope is zero.
         middle = (low + high) / 2
-        expected = (np.exp(log_softmax(logits / np.exp(middle))) * logits).sum(1).mean()
+        weights = np.exp(logits / np.exp(middle))  # The highest logit is 0, so none overflows.
+        expected = (np.einsum("ij,ij->i", weights, logits) / weights.sum(1)).mean()
         low, high = (middle, high) if expected > wanted else (low, middle)
     return float(np.exp(middle))
 

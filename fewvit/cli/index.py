@@ -163,9 +163,10 @@ def info(path: str, head: str | None, as_json: bool) -> None:
 def _done(opened: "fewvit.Index", news: str, as_json: bool) -> None:
     if as_json:
         return say_json(opened.info())
-    facts = opened._view.get("search")
-    note = " Its answers are approximate at this size." if facts["approximate"] else ""
-    say(f"{news} {opened.path} holds {_holds(*opened._view.totals())}.{note}")
+    manifest = opened._live.manifest()  # `info` would read a million labels.
+    note = " Its answers are approximate at this size." if manifest.rule else ""
+    rows = manifest.ledger.rows
+    say(f"{news} {opened.path} holds {_holds(rows['photos'], rows['classes'])}.{note}")
 
 
 def _holds(images: int, classes: int) -> str:

@@ -134,10 +134,10 @@ def similarity(queries: Array, references: Array, metric: str) -> Array:
 
 def _pool_numpy(scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
     order = np.argsort(classes, kind="stable")
-    scores, classes = scores[:, order], classes[order]
+    scores, classes = scores[..., order], classes[order]
     starts = np.flatnonzero(np.diff(classes, prepend=-1))
-    peak = np.maximum.reduceat(scores, starts, axis=1)
-    return peak + np.log(np.add.reduceat(np.exp(scores - peak[:, classes]), starts, axis=1))
+    peak = np.maximum.reduceat(scores, starts, axis=-1)
+    return peak + np.log(np.add.reduceat(np.exp(scores - peak[..., classes]), starts, axis=-1))
 
 
 def _pool_torch(scores: Array, classes: Array) -> Array:

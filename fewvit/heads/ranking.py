@@ -1,66 +1,77 @@
 """A memory with its classes' names, ready to score queries."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from fewvit.heads.memory import Memory, project
-from fewvit.system.arrays import unit
+from fewvit.heads.memory import InvalidMemoryError, Memory, project
+from fewvit.system.arrays import all_finite, squared_lengths, unit
 
-SCORES_AT_ONCE = 2**25
+SCORES_AT_ONCE = 2**20
+SCORES_TOGETHER = 2**25
 
 
 @dataclass(frozen=True)
-class Match:
-    """One query's logits for some classes."""
+class Ranking:
+    """Some queries' logits for the same classes."""
 
+    rows: slice  # Where these queries stand among those that were asked.
     ids: np.ndarray
     labels: Sequence[str]
-    logits: np.ndarray
+    logits: np.ndarray  # (queries, classes)
     scale: float
 
     def best(self, count: int) -> np.ndarray:
-        """Return the positions of the highest logits, highest first."""
-        count = min(count, len(self.logits))
-        # The best of a sample bound the best of all from below, and leave few to sort.
-        sample = self.logits[:: math.isqrt(len(self.logits) // count)]
-        chosen = np.flatnonzero(self.logits >= np.partition(sample, -count)[-count])
-        return chosen[np.argsort(-self.logits[chosen], kind="stable")[:count]]
+        """Return the positions of each query's highest logits, highest first: (queries, count)."""
+        count = min(count, len(self.ids))
+        lowest = np.partition(self.logits, -count, axis=1)[:, -count]
+        # Ties can let more than `count` through. The earlier class wins them.
+        queries, places = np.nonzero(self.logits >= lowest[:, None])
+        order = np.lexsort((-self.logits[queries, places], queries))
+        starts = np.searchsorted(queries, np.arange(len(self.logits)))
+        return places[order[starts[:, None] + np.arange(count)]]
 
 
 class Gallery:
     def __init__(self, memory: Memory, ids: np.ndarray, labels: Sequence[str] = ()) -> None:
         self.memory, self.ids, self.labels = memory, ids, labels
-        # Every metric is a dot product once the references' norms are dealt with, here and once.
-        references, bias = searchable(memory, memory.references), memory.bias
-        if memory.metric == "euclidean":
-            bias = (0 if bias is None else bias) - memory.scale * np.einsum(
-                "ij,ij->i", references, references
+        # Every metric is a dot product once the references' lengths are dealt with, here and once.
+        squares = squared_lengths(memory.references)
+        scale, bias = memory.scale, memory.bias
+        if memory.metric == "cosine":
+            scale = memory.scale / np.sqrt(squares.clip(min=1e-24))
+        elif memory.metric == "euclidean":
+            scale, bias = (
+                np.full_like(squares, 2 * memory.scale),
+                (0 if bias is None else bias) - memory.scale * squares,
             )
-        self._dot = Memory(references, memory.classes, "dot", memory.scale, bias)
+        self._dot = Memory(memory.references, memory.classes, "dot", scale, bias)
 
-    def distances(self, query: np.ndarray) -> np.ndarray:
-        """Return the squared distance from a `searchable` query to each reference."""
-        return np.square(self._dot.references - query).sum(1)
+    def rankings(self, vectors: np.ndarray, together: bool = False) -> Iterator[Ranking]:
+        """Score embeddings, block by block.
 
-    def match(self, vector: np.ndarray) -> Match:
-        return next(self.matches(vector[None]))
-
-    def matches(self, vectors: np.ndarray) -> Iterator[Match]:
+        Each is multiplied by itself, so that not even its last bit depends on its neighbours.
+        `together` gives that up, and is many times as fast for a large memory.
+        """
         memory = self.memory
-        step = max(1, SCORES_AT_ONCE // len(memory.references))
+        step = max(1, (SCORES_TOGETHER if together else SCORES_AT_ONCE) // len(memory.references))
         for start in range(0, len(vectors), step):
-            queries = searchable(memory, project(memory, vectors[start : start + step]))
+            rows = slice(start, start + step)
+            queries = locate(memory, vectors[rows])
+            logits = (
+                self._dot.logits(queries) if together else self._dot.logits(queries[:, None])[:, 0]
+            )
             if memory.metric == "euclidean":
-                logits = (
-                    self._dot.logits(2 * queries)
-                    - memory.scale * np.square(queries).sum(1)[:, None]
-                )
-            else:
-                logits = self._dot.logits(queries)
-            yield from (Match(self.ids, self.labels, row, memory.scale) for row in logits)
+                logits -= memory.scale * np.square(queries).sum(1, keepdims=True)
+            if not all_finite(logits):
+                raise InvalidMemoryError("The scores overflow. Lower the head's scale.")
+            yield Ranking(rows, self.ids, self.labels, logits, memory.scale)
+
+
+def locate(memory: Memory, embeddings: np.ndarray) -> np.ndarray:
+    """Map embeddings, each by itself, to where they lie among the `searchable` references."""
+    return searchable(memory, project(memory, embeddings[:, None])[:, 0])
 
 
 def searchable(memory: Memory, projected: np.ndarray) -> np.ndarray:

@@ -1,15 +1,20 @@
 """Making a new index."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from fewvit.data.example import Example
 from fewvit.errors import FewvitError, log, plural, suggest
 from fewvit.heads.contract import Head
-from fewvit.index import records
-from fewvit.index.fitting import refit
-from fewvit.index.store import creating
+from fewvit.index import fitting
+from fewvit.index.photos import photo_of, thumbnail_of
+from fewvit.index.storage.connection import creating
+from fewvit.index.storage.manifest import Build, Manifest
+from fewvit.index.storage.records import ClassRow
+from fewvit.index.storage.writer import Writer
 from fewvit.models.fitter import Fitter
 from fewvit.models.model import Model, device_of, embedder_of, fingerprint, pack, preprocess_of
 from fewvit.models.pairing import pair
@@ -53,10 +58,7 @@ def prepare(
     compiled = ranks.gather(choice)[0]
     assert compiled
     if compiled.graph and device_of(model).type == "cpu":
-        embedder = Embedder(
-            graph_runner(compiled.graph),
-            EmbedderSpec(compiled.key, preprocess_of(model), compiled.precision, "onnx"),
-        )
+        embedder = Embedder(graph_runner(compiled.graph), _graph_spec(model, compiled))
     else:
         embedder = embedder_of(model)
     return Prepared(model, fitter, compiled, embedder)
@@ -82,41 +84,64 @@ def build(
 def write_index(
     output: Output, images: Iterable[Embedded], prepared: Prepared, thumbnails: bool
 ) -> None:
+    rest = iter(images)
+    first = next(rest)
+    width = len(first.vector)
+    with creating(output, Manifest(_describe(prepared, width, thumbnails))) as writer:
+        _enrol(writer, chain([first], rest))
+        _store_model(writer, prepared)
+        support, ids = fitting.support_of(writer.photos(), width)
+        fitting.fit(prepared.fitter, support, ids).write(writer)
+
+
+def _graph_spec(model: Model, compiled: Compiled) -> EmbedderSpec:
+    return EmbedderSpec(compiled.key, preprocess_of(model), compiled.precision, "onnx")
+
+
+def _describe(prepared: Prepared, dimensions: int, thumbnails: bool) -> Build:
     model, compiled = prepared.model, prepared.compiled
-    with creating(output) as store:
-        _, repeated = records.insert_images(store, images, thumbnails)
-        if repeated:
-            log.warning(
-                f"Leaving out {plural(repeated, 'exact duplicate')} of another image in "
-                "the same class."
-            )
-        manifest, weights = pack(model, whole=False)
-        head, head_weights = prepared.fitter.pack()
-        embedder = {
-            "backbone": model.settings.backbone,
-            "size": model.settings.size,
-            "fit": model.settings.fit,
-            "dimensions": store.one("SELECT length(embedding) / 4 FROM images"),
-            "precision": compiled.precision,
-            "reason": compiled.reason,
-            "key": compiled.key,
-            "thumbnails": thumbnails,
-        }
-        built = digest(fingerprint(model), compiled.key)
-        for key, value in {
-            "built": built,
-            "embedder": embedder,
-            "model": manifest,
-            "head": head,
-        }.items():
-            store.set(key, value)
-        for name, data in {
-            "graph": compiled.graph,
-            "weights": weights,
-            "head": head_weights,
-        }.items():
-            store.set_blob(name, data)
-        refit(store, prepared.fitter)
+    return Build(
+        id=digest(fingerprint(model), _graph_spec(model, compiled).key),
+        backbone=model.settings.backbone,
+        head=prepared.fitter.spec.name,
+        height=model.settings.size.height,
+        width=model.settings.size.width,
+        fit=model.settings.fit,
+        dimensions=dimensions,
+        graph=compiled.key,
+        precision=compiled.precision,
+        reason=compiled.reason,
+        thumbnails=thumbnails,
+    )
+
+
+def _enrol(writer: Writer, images: Iterable[Embedded]) -> None:
+    ids: dict[str, int] = {}
+    sizes, repeated = Counter[str](), 0
+    for image in images:
+        class_id = ids.setdefault(image.label, len(ids) + 1)
+        if not writer.add_photo(photo_of(image, writer.count("photos") + 1, class_id, "build")):
+            repeated += 1
+            continue
+        sizes[image.label] += 1
+        if writer.manifest.build.thumbnails:
+            writer.add_picture(thumbnail_of(image))
+    for label, class_id in ids.items():
+        writer.put_class(ClassRow(class_id, label, sizes[label]))
+    if repeated:
+        log.warning(
+            f"Leaving out {plural(repeated, 'exact duplicate')} of another image in the same class."
+        )
+
+
+def _store_model(writer: Writer, prepared: Prepared) -> None:
+    model, weights = pack(prepared.model, whole=False)
+    head, head_weights = prepared.fitter.pack()
+    writer.put_description("model", model)
+    writer.put_description("head", head)
+    writer.put_blob("graph", prepared.compiled.graph)
+    writer.put_blob("weights", weights)
+    writer.put_blob("head", head_weights)
 
 
 def _embed_shared(

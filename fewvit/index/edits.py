@@ -1,132 +1,121 @@
-"""Changes to an index. Each is one transaction, which starts after all the slow work."""
+"""The edits of an index. Each says what changes, and `changes.make` does the rest."""
 
-from __future__ import annotations
+from collections.abc import Sequence
+from pathlib import Path
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
-
-from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES
+from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Rates
 from fewvit.errors import FewvitError, complain, listing, log, plural
-from fewvit.index import fitting, records
-from fewvit.index.store import Store, reading, to_blob, writing
-from fewvit.index.view import View
+from fewvit.index.changes import Change, make
+from fewvit.index.photos import photo_of, thumbnail_of
+from fewvit.index.snapshot import require_build
+from fewvit.index.storage.reader import Reader
+from fewvit.index.storage.records import ClassRow
 from fewvit.runtime.embedding import Embedded
 
-if TYPE_CHECKING:
-    from fewvit.models.fitter import Fitter
 
-
-def add(view: View, images: list[Embedded]) -> int:
-    with _editing(view) as store:
-        view.require_same_build(store)
-        added, _ = records.insert_images(store, images, store.get("embedder")["thumbnails"])
-        owner = records.require_class(store, images[0].label)
-        rivals = (
-            "SELECT label FROM images JOIN classes ON classes.id = class WHERE hash = ? "
-            "AND class != ?"
-        )
+def add(path: Path, label: str, images: Sequence[Embedded]) -> int:
+    def plan(reader: Reader) -> Change:
+        build = reader.manifest.build
+        require_build(path, build, images)
+        owner = reader.class_named(label) or ClassRow(reader.next_id("classes"), label)
+        new: dict[str, Embedded] = {}
         for image in images:
-            if other := store.one(rivals, image.hash, owner):
-                log.warning(f"{image.path or 'An image'} is also enrolled as {other!r}.")
-        if added:
-            _update(store, owner)
-    return added
+            holders = {photo.class_id or 0 for photo in reader.photos_with(image.hash)}
+            for other in reader.classes_numbered(holders - {owner.id})[:1]:
+                log.warning(f"{image.path or 'An image'} is also enrolled as {other.label!r}.")
+            if owner.id not in holders:
+                new.setdefault(image.hash, image)
+        if not new:
+            return Change()
+        numbered = enumerate(new.values(), reader.next_id("photos"))
+        return Change(
+            classes=[owner._replace(photos=owner.photos + len(new))],
+            photos=[photo_of(image, number, owner.id, "hand") for number, image in numbered],
+            pictures=[thumbnail_of(image) for image in new.values() if build.thumbnails],
+        )
+
+    return len(make(path, plan).photos)
 
 
-def remove(view: View, label: str) -> None:
-    with reading(view.path) as store:
-        records.require_class(store, label)
-    with _editing(view) as store:
-        owner = records.require_class(store, label)
-        store.run("DELETE FROM classes WHERE id = ?", owner)
-        _update(store, owner)
+def remove(path: Path, label: str) -> None:
+    make(path, lambda reader: Change(removed=[reader.require_class(label).id]))
 
 
-def refit(view: View) -> None:
-    with _editing(view) as store:
-        fitting.refit(store, _fitter(store))
+def rename(path: Path, old: str, new: str) -> None:
+    def plan(reader: Reader) -> Change:
+        owner = reader.require_class(old)
+        if new == old:
+            return Change()
+        if reader.class_named(new):
+            raise FewvitError(
+                f"The index already has a class {new!r}. Choose another name, or remove it."
+            )
+        return Change(classes=[owner._replace(label=new)])
+
+    make(path, plan)
+
+
+def refit(path: Path) -> None:
+    make(path, lambda reader: Change(refit=True))
 
 
 def calibrate(
-    view: View,
-    known: list[Embedded],
-    strangers: list[Embedded],
-    request: dict[str, float],
+    path: Path,
+    known: Sequence[Embedded],
+    strangers: Sequence[Embedded],
+    rates: Rates,
     strict: bool,
 ) -> None:
     """Keep the images' embeddings as probes, so that later edits can calibrate on them again."""
-    with writing(view.path) as store:
-        view.require_same_build(store)
-        owners = {
-            label: records.class_id(store, label) for label in {image.label for image in known}
-        }
-        if absent := sorted(label for label, owner in owners.items() if owner is None):
-            complain(
-                f"Leaving out classes that are not enrolled: {listing(absent)}. Strangers "
-                "go in --unknown.",
-                strict,
-            )
-        enrolled = {
-            i.hash for i in known if store.one("SELECT 1 FROM images WHERE hash = ?", i.hash)
-        }
-        if enrolled:
-            complain(
-                f"Leaving out {plural(len(enrolled), 'enrolled image')}, which would flatter.",
-                strict,
-            )
-        usable = {i.hash: i for i in known if owners[i.label] and i.hash not in enrolled}
-        if len(usable) < FEWEST_IMAGES:
-            raise FewvitError(
-                f"Calibration needs at least {FEWEST_IMAGES} images of enrolled "
-                "classes that are not "
-                f"themselves enrolled, and found {len(usable)}."
-            )
-        if len(usable) + 1 < (needed := round(1 / (1 - max(request.values())))):
-            log.warning(
-                f"{plural(len(usable), 'image')} cannot vouch for these rates, so the "
-                "shortlists may "
-                f"be long and the threshold rough. Give at least {needed - 1}."
-            )
-        if both := sorted({i.label for i in strangers if records.class_id(store, i.label)}):
+
+    def plan(reader: Reader) -> Change:
+        require_build(path, reader.manifest.build, [*known, *strangers])
+        labels = {image.label for image in (*known, *strangers)}
+        owners = {label: row.id for label in labels if (row := reader.class_named(label))}
+        usable = _usable_known(reader, known, owners, strict)
+        _require_enough(len(usable), rates)
+        if both := sorted({image.label for image in strangers} & owners.keys()):
             complain(f"Leaving out --unknown classes that are enrolled: {listing(both)}.", strict)
-        others = {i.hash: i for i in strangers if i.label not in both and i.hash not in usable}
-        store.run("DELETE FROM probes")
-        for images in (usable, others):
-            for content in sorted(images)[:MOST_IMAGES]:
-                owner = owners[images[content].label] if images is usable else None
-                store.run(
-                    "INSERT INTO probes VALUES (?, ?, ?)",
-                    owner,
-                    content,
-                    to_blob(images[content].vector),
-                )
-        store.set("request", request)
-        fitting.calibrate_on_probes(store)
+        others = {
+            image.hash: image
+            for image in strangers
+            if image.label not in owners
+            and image.hash not in usable
+            and not reader.photos_with(image.hash)
+        }
+        chosen = [side[key] for side in (usable, others) for key in sorted(side)[:MOST_IMAGES]]
+        numbered = enumerate(sorted(chosen, key=lambda image: image.hash), reader.next_id("photos"))
+        probes = [photo_of(image, n, owners.get(image.label), "hand") for n, image in numbered]
+        return Change(probes=probes, rates=rates)
+
+    make(path, plan)
 
 
-@contextmanager
-def _editing(view: View) -> Iterator[Store]:
-    with reading(view.path) as store:
-        head = (
-            None if store.get("search")["approximate"] else (store.get("head"), store.blob("head"))
+def _usable_known(
+    reader: Reader, known: Sequence[Embedded], owners: dict[str, int], strict: bool
+) -> dict[str, Embedded]:
+    """Return, by hash, the images of enrolled classes that are not themselves enrolled."""
+    if absent := sorted({image.label for image in known} - owners.keys()):
+        complain(
+            f"Leaving out classes that are not enrolled: {listing(absent)}. Strangers go in "
+            "--unknown.",
+            strict,
         )
-    if head:
-        from fewvit.models.fitter import Fitter
-
-        Fitter.unpack(*head)  # Import torch and the plugin now, not while other writers wait.
-    with writing(view.path) as store:
-        yield store
-
-
-def _fitter(store: Store) -> Fitter:
-    from fewvit.models.fitter import Fitter
-
-    return Fitter.unpack(store.get("head"), store.blob("head"))
+    if enrolled := {image.hash for image in known if reader.photos_with(image.hash)}:
+        complain(
+            f"Leaving out {plural(len(enrolled), 'enrolled image')}, which would flatter.", strict
+        )
+    return {i.hash: i for i in known if i.label in owners and i.hash not in enrolled}
 
 
-def _update(store: Store, owner: int) -> None:
-    if store.get("search")["approximate"] and store.one("SELECT 1 FROM classes"):
-        fitting.update_class(store, owner)
-    else:
-        fitting.refit(store, _fitter(store))
+def _require_enough(count: int, rates: Rates) -> None:
+    if count < FEWEST_IMAGES:
+        raise FewvitError(
+            f"Calibration needs at least {FEWEST_IMAGES} images of enrolled classes that are not "
+            f"themselves enrolled, and found {count}."
+        )
+    if count + 1 < (needed := round(1 / (1 - max(rates.keep, rates.coverage)))):
+        log.warning(
+            f"{plural(count, 'image')} cannot vouch for these rates, so the shortlists may be "
+            f"long and the threshold rough. Give at least {needed - 1}."
+        )

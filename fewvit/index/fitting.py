@@ -1,125 +1,163 @@
-"""Deriving the memory, the search codes and the calibration from the enrolled embeddings."""
+"""Deriving the memory, the search codes and the calibration from the photos.
+
+This is the slow part of a build or an edit, and touches no file. Its result depends on what is
+enrolled, and not on the order in which it came.
+"""
 
 from __future__ import annotations
 
 import uuid
-from dataclasses import asdict
-from functools import partial
-from typing import TYPE_CHECKING
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 
-from fewvit.calibration import calibration
-from fewvit.calibration.calibration import Calibration, Outcome, outcome
+from fewvit.calibration.calibration import (
+    DEFAULT_KEEP,
+    FEWEST_IMAGES,
+    Calibration,
+    Rates,
+    calibrate,
+)
 from fewvit.calibration.holdout import Support, calibrate_on_enrolled
+from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.heads.memory import Memory, project
-from fewvit.heads.ranking import searchable
-from fewvit.index import records
-from fewvit.index.matcher import Matcher
-from fewvit.index.search import Compressed
-from fewvit.index.store import Store, from_blobs, to_blob
+from fewvit.heads.ranking import Gallery
+from fewvit.index.search.codes import Codes
+from fewvit.index.storage.manifest import Fit, Rule
+from fewvit.index.storage.memories import write_memory
+from fewvit.index.storage.reader import Reader
+from fewvit.index.storage.records import Photo, from_blobs
+from fewvit.index.storage.writer import Writer
 
 if TYPE_CHECKING:
     from fewvit.models.fitter import Fitter
 
 LARGE = 50_000  # References. docs/benchmarks.md has the timings on each side of it.
-ROWS_AT_ONCE = 4096
+RULES: tuple[Rule, ...] = get_args(Rule)
 
 
-def refit(store: Store, fitter: Fitter) -> None:
-    """Derive everything afresh. The result depends on what is enrolled, and not on its history."""
-    support, ids = _read_support(store)
-    if not len(ids):
-        store.set("search", {"approximate": False, "edits": 0})
-        store.set("calibration", asdict(Calibration()))
-        return
+@dataclass(frozen=True)
+class Fitted:
+    fit: Fit
+    gallery: Gallery
+    codes: bytes
+    calibration: Calibration
+
+    def write(self, writer: Writer) -> None:
+        write_memory(writer, self.fit, self.gallery)
+        writer.put_blob("codes", self.codes)
+        writer.update(calibration=self.calibration)
+
+
+def stored_fitter(reader: Reader) -> Callable[[], Fitter]:
+    """Read the head now, and make it when asked: that imports torch, and takes seconds."""
+    stored = reader.description("head"), reader.blob("head")
+
+    def make() -> Fitter:
+        from fewvit.models.fitter import Fitter
+
+        return Fitter.unpack(*stored)
+
+    return make
+
+
+def support_of(photos: Iterable[Photo], width: int) -> tuple[Support, np.ndarray]:
+    """Return the embeddings in order of content, and the id of each class by its number."""
+    hashes, class_ids = [], []
+
+    def embeddings() -> Iterator[bytes]:
+        for photo in photos:
+            hashes.append(photo.hash + photo.box)
+            class_ids.append(photo.class_id)
+            yield photo.embedding
+
+    vectors = from_blobs(embeddings(), width)
+    # One image may be in two classes. What else those hold decides which comes first.
+    contents = dict.fromkeys(class_ids, 0)
+    for content, class_id in zip(hashes, class_ids, strict=True):
+        contents[class_id] += zlib.crc32(content.encode())
+    tie_breaks = np.array([contents[class_id] for class_id in class_ids])
+    order = np.lexsort((tie_breaks, np.array(hashes, dtype=bytes)))
+    owners = [class_ids[row] for row in order.tolist()]
+    numbers = {class_id: number for number, class_id in enumerate(dict.fromkeys(owners))}
+    classes = np.array([numbers[class_id] for class_id in owners], dtype=np.int64)
+    support = Support(vectors[order], classes, [hashes[row] for row in order.tolist()])
+    return support, np.array(list(numbers))
+
+
+def fit(
+    fitter: Fitter,
+    support: Support,
+    ids: np.ndarray,
+    probes: Iterable[Photo] = (),
+    rates: Rates | None = None,
+) -> Fitted:
+    """Calibrate on the `probes` if enough of them are not enrolled, and else on the support."""
+    usable = _not_enrolled(probes, support)
+    calibration = None
+    if not rates or sum(probe.class_id is not None for probe in usable) < FEWEST_IMAGES:
+        # Before the fit, so that two memories are never held at once.
+        calibration = calibrate_on_enrolled(fitter, support, rates.keep if rates else DEFAULT_KEEP)
     memory = fitter.fit(support.vectors, support.classes)
-    records.write_memory(store, memory, ids)
-    rule = _enrolment_rule(memory, support) if len(memory.references) >= LARGE else None
-    codes = Compressed.build(searchable(memory, memory.references)).to_bytes() if rule else b""
-    store.set_blob("codes", codes)
-    store.set(
-        "search", {"approximate": bool(rule), "rule": rule, "fit": uuid.uuid4().hex, "edits": 0}
-    )
-    del memory
-    if not calibrate_on_probes(store):
-        store.set("calibration", asdict(calibrate_on_enrolled(fitter, support)))
-
-
-def update_class(store: Store, owner: int) -> None:
-    """In a large index, redo one class under the metric as it was fitted."""
-    search = store.get("search")
-    store.set("search", search | {"edits": search["edits"] + 1})
-    store.run("DELETE FROM refs WHERE class = ?", owner)
-    vectors = records.embeddings_of(store, owner, store.get("embedder")["dimensions"])
-    if len(vectors):
-        references = _enrol(records.read_template(store), vectors, search["rule"])
-        store.run_many(
-            "INSERT INTO refs (class, vector) VALUES (?, ?)",
-            ((owner, to_blob(r)) for r in references),
+    gallery = Gallery(memory, ids)
+    large = len(memory.references) >= LARGE
+    rule = _enrolment_rule(memory, support) if large else None
+    if calibration is None:
+        assert rates
+        numbers = {class_id: number for number, class_id in enumerate(ids.tolist())}
+        vectors = from_blobs((probe.embedding for probe in usable), support.vectors.shape[1])
+        judged = outcomes(
+            gallery.rankings(vectors, together=large),
+            [probe.class_id for probe in usable],
+            vectors,
+            lambda class_id: support.vectors_of(numbers[class_id]),
         )
+        calibration = calibrate_on_probes(usable, judged, len(ids), rates)
+    width = memory.references.shape[1]
+    fitted = Fit(uuid.uuid4().hex, memory.metric, memory.scale, bool(memory.normalize), width, rule)
+    return Fitted(fitted, gallery, Codes.build(memory).to_bytes() if rule else b"", calibration)
 
 
-def calibrate_on_probes(store: Store) -> bool:
-    """Calibrate on the images that `index calibrate` kept. Say whether there were enough."""
-    rows = store.run(
-        "SELECT class, embedding FROM probes WHERE hash NOT IN (SELECT hash FROM "
-        "images) ORDER BY hash"
-    ).fetchall()
-    if sum(owner is not None for owner, _ in rows) < calibration.FEWEST_IMAGES:
-        return False
-    matcher, width = Matcher(store), store.get("embedder")["dimensions"]
-    enrolled = partial(records.embeddings_of, store, width=width)
+def calibrate_on_probes(
+    probes: Sequence[Photo], judged: Iterable[Outcome], classes: int, rates: Rates
+) -> Calibration:
     known: list[Outcome] = []
     strangers: list[Outcome] = []
-    for owner, blob in rows:
-        vector = from_blobs([blob], width)[0]
-        match = matcher.match(store, vector, 1 + calibration.RIVALS)
-        (strangers if owner is None else known).append(outcome(match, owner, vector, enrolled))
-    classes = store.one("SELECT count(*) FROM classes")
-    result = calibration.calibrate(known, classes, strangers, **store.get("request"))
-    store.set("calibration", asdict(result))
-    return True
+    for probe, outcome in zip(probes, judged, strict=True):
+        (strangers if probe.class_id is None else known).append(outcome)
+    return calibrate(known, classes, strangers, rates.keep, rates.coverage)
 
 
-def _read_support(store: Store) -> tuple[Support, np.ndarray]:
-    """Read the embeddings in order of content, which no edit or rename can change."""
-    width = store.get("embedder")["dimensions"]
-    ids, hashes = [], []
-    for image, content in store.run("SELECT id, hash FROM images ORDER BY hash"):
-        ids.append(image)
-        hashes.append(content)
-    # The table is read front to back and shuffled here, which is far quicker than seeking.
-    places = np.argsort(ids)
-    vectors, owners = np.empty((len(ids), width), np.float32), np.empty(len(ids), np.int64)
-    rows = store.run("SELECT class, embedding FROM images ORDER BY id")
-    for start in range(0, len(ids), ROWS_AT_ONCE):
-        here = places[start : start + ROWS_AT_ONCE]
-        owners[here], blobs = zip(*rows.fetchmany(ROWS_AT_ONCE), strict=True)
-        vectors[here] = from_blobs(blobs, width)
-    numbers = {owner: number for number, owner in enumerate(dict.fromkeys(owners.tolist()))}
-    classes = np.array([numbers[owner] for owner in owners.tolist()], dtype=np.int64)
-    return Support(vectors, classes, hashes), np.array(list(numbers))
-
-
-def _enrol(memory: Memory, vectors: np.ndarray, rule: str) -> np.ndarray:
+def enrol(memory: Memory, vectors: np.ndarray, rule: Rule) -> np.ndarray:
+    """Return one class's references, under the metric as it was fitted."""
     projected = project(memory, vectors)
     return projected.mean(0, keepdims=True) if rule == "mean" else projected
 
 
-def _enrolment_rule(memory: Memory, support: Support) -> str | None:
+def _not_enrolled(probes: Iterable[Photo], support: Support) -> list[Photo]:
+    ordered = sorted(probes, key=lambda probe: probe.hash)
+    enrolled = {probe.hash + probe.box for probe in ordered}.intersection(support.hashes)
+    return [probe for probe in ordered if probe.hash + probe.box not in enrolled]
+
+
+def _enrolment_rule(memory: Memory, support: Support) -> Rule | None:
     """Find how one class's references follow from its images alone: as their mean, or one each.
 
     Only then can a class be added without a refit. Other memories stay exact at any size.
     """
     if memory.metric == "dot" or memory.bias is not None:
         return None
-    rule = "mean" if memory.classes is None else "each"
+    rule: Rule = "mean" if memory.classes is None else "each"
+    if memory.classes is not None and not np.array_equal(
+        np.bincount(memory.classes), np.bincount(support.classes)
+    ):
+        return None
     for number in np.linspace(0, support.classes.max(), 20).astype(int):
         stored = memory.references[[number] if memory.classes is None else memory.classes == number]
-        derived = _enrol(memory, support.vectors[support.rows_of(number)], rule)
-        if stored.shape != derived.shape or np.linalg.norm(
-            stored - derived
-        ) > 1e-3 * np.linalg.norm(stored):
+        derived = enrol(memory, support.vectors_of(number), rule)
+        if np.linalg.norm(stored - derived) > 1e-3 * np.linalg.norm(stored):
             return None
     return rule

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from operator import length_hint
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fewvit.answers import Prediction, predict_one
-from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP
+from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
 from fewvit.data.dataset import Data, first_of_each, load_examples, load_strangers
 from fewvit.data.example import Example, ImageLike, clean_label
 from fewvit.data.folders import gather, stream
 from fewvit.errors import FewvitError, log
 from fewvit.heads import registry
-from fewvit.index import edits, records
-from fewvit.index.store import is_index, reading, writing
-from fewvit.index.view import View
-from fewvit.runtime.embedding import embed, embed_examples
+from fewvit.index import edits
+from fewvit.index.live import Job, LiveIndex
+from fewvit.index.storage.connection import is_index, reading
+from fewvit.runtime.embedder import Embedder
+from fewvit.runtime.embedding import embed_examples, embed_in_batches
 from fewvit.settings.options import share, whole_number
 from fewvit.system import ranks as processes
 from fewvit.system.devices import choose_device
@@ -42,13 +44,12 @@ class Index:
         if device not in ("auto", "cpu"):
             choose_device(device)
         self.path = Path(path)
-        self._view = View(self.path.absolute() if self.path.is_file() else self.path, device)
-        if supplied:
-            names = [
-                self._view.get("head")["spec"]["name"],
-                self._view.get("model")["head"]["name"],
-            ]
-            registry.require_among(supplied, names, self.path)
+        with reading(self.path) as reader:
+            names = [reader.manifest.build.head]
+            if supplied:
+                names.append(reader.description("model")["head"]["name"])
+        registry.require_among(supplied, names, self.path)
+        self._live = LiveIndex(self.path.absolute(), device)
 
     @classmethod
     def build(
@@ -80,7 +81,7 @@ class Index:
             prepared = prepare(examples, model, head, precision, device, options, ranks)
             build(output, examples, prepared, thumbnails, strict, ranks)
         index = cls(output.path, device=device)
-        if index._view.calibration().kind == "none":
+        if index._live.manifest().calibration.kind == "none":
             log.warning(UNCALIBRATED)
         return index
 
@@ -91,11 +92,14 @@ class Index:
     def predict_many(
         self, images: ImageLike | Iterable[ImageLike], *, top: int = 5
     ) -> Iterator[Prediction]:
-        """Yield an answer for each image or folder's image. An unreadable one has an `error`."""
-        top = whole_number("top", top, 1)
-        images = stream(images)
-        for result in embed(self._view.embedder(length_hint(images)), images, keep=False):
-            yield self._view.judge(result, top)[0]
+        """Yield an answer for each image or folder's image. An unreadable one has an `error`.
+
+        A generator is read only a few images ahead of the answers.
+        """
+        top, images = whole_number("top", top, 1), stream(images)
+        job = Job(self._live, length_hint(images))
+        for batch in embed_in_batches(job.embedder, images, keep=False):
+            yield from (answer.prediction for answer in job.answers(batch, top))
 
     def add(
         self, label: str, images: ImageLike | Iterable[ImageLike], *, strict: bool = False
@@ -104,26 +108,18 @@ class Index:
         label = clean_label(str(label))
         if not (examples := [Example(image, label) for image in gather(images)]):
             raise FewvitError(f"There are no images to add to {label!r}.")
-        return edits.add(
-            self._view, embed_examples(self._view.embedder(len(examples)), examples, strict)
-        )
+        embedded = embed_examples(self._embedder(len(examples)), examples, strict)
+        return edits.add(self._live.path, label, embedded)
 
     def remove(self, label: str) -> None:
-        edits.remove(self._view, clean_label(str(label)))
+        edits.remove(self._live.path, clean_label(str(label)))
 
     def rename(self, old: str, new: str) -> None:
-        old, new = clean_label(str(old)), clean_label(str(new))
-        with writing(self._view.path) as store:
-            owner = records.require_class(store, old)
-            if records.class_id(store, new) not in (None, owner):
-                raise FewvitError(
-                    f"The index already has a class {new!r}. Choose another name, or remove it."
-                )
-            store.run("UPDATE classes SET label = ? WHERE id = ?", new, owner)
+        edits.rename(self._live.path, clean_label(str(old)), clean_label(str(new)))
 
     def refit(self) -> None:
         """Fit the memory and the calibration afresh. Only a large index ever needs it."""
-        edits.refit(self._view)
+        edits.refit(self._live.path)
 
     def calibrate(
         self,
@@ -139,32 +135,31 @@ class Index:
         `keep` is the share of known images not to call unknown, and `coverage` the share of
         shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
         """
-        keep, coverage = share("keep", keep), share("coverage", coverage)
+        rates = Rates(share("keep", keep), share("coverage", coverage))
         parts = load_examples(data, strict), load_strangers(unknown, strict)
-        embedder = self._view.embedder(sum(map(len, parts)))
+        embedder = self._embedder(sum(map(len, parts)))
         known, strangers = (embed_examples(embedder, part, strict) for part in parts)
-        edits.calibrate(self._view, known, strangers, {"keep": keep, "coverage": coverage}, strict)
-        return self._view.get("calibration")
+        edits.calibrate(self._live.path, known, strangers, rates, strict)
+        return asdict(self._live.manifest().calibration)
 
     def info(self) -> dict[str, Any]:
-        with reading(self._view.path) as store:
-            classes, embedder, search = (
-                records.class_sizes(store),
-                store.get("embedder"),
-                store.get("search"),
-            )
+        with reading(self._live.path) as reader:
+            manifest = reader.manifest
             return {
-                "classes": classes,
-                "images": sum(classes.values()),
-                "head": store.get("head")["spec"]["name"],
-                "backbone": embedder["backbone"],
-                "precision": embedder["precision"],
-                "precision_reason": embedder["reason"],
-                "approximate": search["approximate"],
-                "edits_since_refit": search["edits"],
-                "calibration": store.get("calibration"),
-                "format": store.one("PRAGMA user_version"),
+                "classes": dict(sorted((row.label, row.photos) for row in reader.classes())),
+                "images": reader.count("photos"),
+                "head": manifest.build.head,
+                "backbone": manifest.build.backbone,
+                "precision": manifest.build.precision,
+                "precision_reason": manifest.build.reason,
+                "approximate": manifest.rule is not None,
+                "edits_since_refit": manifest.fit.edits if manifest.fit else 0,
+                "calibration": asdict(manifest.calibration),
+                "format": reader.format,
             }
+
+    def _embedder(self, images: int) -> Embedder:
+        return self._live.embedder(self._live.manifest().build, images)
 
 
 UNCALIBRATED = (

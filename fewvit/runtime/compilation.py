@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Compiled:
     precision: str
     reason: str
 
-    @property
+    @cached_property
     def key(self) -> str:
         return hashlib.sha256(self.graph).hexdigest()
 

@@ -81,13 +81,8 @@ def embed_in_batches(
 
 def embed_examples(embedder: Embedder, examples: Sequence[Example], strict: bool) -> list[Embedded]:
     """Embed labelled images, naming and leaving out those that cannot be read."""
-    return list(stream_examples(embedder, examples, strict))
-
-
-def stream_examples(
-    embedder: Embedder, examples: Sequence[Example], strict: bool
-) -> Iterator[Embedded]:
-    return labelled(examples, embed(embedder, [example.image for example in examples]), strict)
+    results = embed(embedder, [example.image for example in examples])
+    return list(labelled(examples, results, strict))
 
 
 def labelled(

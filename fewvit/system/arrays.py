@@ -11,6 +11,10 @@ def unit(vectors: Array) -> Array:
     return vectors / (vectors * vectors).sum(-1)[..., None].clip(min=1e-24) ** 0.5
 
 
+def squared_lengths(vectors: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", vectors, vectors)
+
+
 def all_finite(values: np.ndarray) -> bool:
     """The extremes tell, with no second array as large as the first."""
     return bool(np.isfinite([np.min(values), np.max(values)]).all())

@@ -113,11 +113,13 @@ def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:
 
 def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str, Any]]:
     from fewvit.calibration.calibration import fit_temperature
-    from fewvit.calibration.holdout import Support, cross_validate
+    from fewvit.calibration.holdout import Support, cross_validate, deal_folds
 
     names, classes = np.unique([image.label for image in images], return_inverse=True)
     support = Support(vectors_of(images), classes, [image.hash for image in images])
-    outcomes = cross_validate(fitter, support, len(images), apart=False)
+    outcomes = cross_validate(
+        fitter, support, deal_folds(support, len(images), len(images)), apart=False
+    )
     temperature = fit_temperature(list(outcomes.values()))
     for row, outcome in sorted(outcomes.items()):
         probabilities = np.exp(log_softmax(outcome.logits / temperature))

@@ -13,7 +13,7 @@ from fewvit.errors import listing, log, plural
 from fewvit.system.files import PathLike, write_whole
 from fewvit.system.outputs import claim_file
 from fewvit.tools import report as html
-from fewvit.tools.subject import Subject, open_either
+from fewvit.tools.subject import IndexSubject, open_either
 from fewvit.tools.trial import Trial, run_trial
 
 if TYPE_CHECKING:
@@ -38,22 +38,22 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score labelled images, and optionally `unknown` strangers. `report` names an HTML page."""
     with nullcontext() if report is None else claim_file(report, force, html.is_report) as page:
-        subject = Subject(open_either(source, head, device))
-        trial = run_trial(subject, data, unknown, strict)
-        figures = _figures(subject, trial)
+        trial = run_trial(open_either(source, head, device), data, unknown, strict)
+        figures = _figures(trial)
         if page:
-            text = html.render(subject, trial, figures)
+            text = html.render(trial, figures)
             page.require_free()
             write_whole(page.path, text.encode(errors="backslashreplace"))
     return figures
 
 
-def _figures(subject: Subject, trial: Trial) -> dict[str, Any]:
+def _figures(trial: Trial) -> dict[str, Any]:
+    subject = trial.subject
     predicted = [case.prediction.label for case in trial.cases]
     extra = subject.metrics(predicted, [case.image.label for case in trial.cases])
-    figures = _accuracy(trial) | (_trust(trial) if subject.view else {})
+    figures = _accuracy(trial) | (_trust(trial) if isinstance(subject, IndexSubject) else {})
     figures |= {key: value for key, value in extra.items() if key not in figures}
-    figures["warnings"] = list(_warnings(subject, trial, figures))
+    figures["warnings"] = list(_warnings(trial, figures))
     for warning in figures["warnings"]:
         log.warning(warning)
     return figures
@@ -110,18 +110,20 @@ def _trust(trial: Trial) -> dict[str, Any]:
     return figures
 
 
-def _warnings(subject: Subject, trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
+def _warnings(trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
+    subject = trial.subject
+    is_index = isinstance(subject, IndexSubject)
     if missing := figures["missing_labels"]:
         yield (
             f"{plural(sum(missing.values()), 'test image')} count as wrong, because their labels "
-            f"are not in the {'index' if subject.view else 'model'}: {listing(list(missing), 50)}."
+            f"are not in the {'index' if is_index else 'model'}: {listing(list(missing), 50)}."
         )
     trained_labels, trained_hashes = map(set, subject.training())
     if repeats := [c.image.path for c in trial.cases if c.image.hash[:16] in trained_hashes]:
         yield _repeat_warning(repeats, "training")
-    if not subject.view:
+    if not isinstance(subject, IndexSubject):
         return
-    hashes = subject.view.hashes()
+    hashes = subject.repeats({case.image.hash for case in trial.cases})
     for kind in ("enrolled", "calibration"):
         if repeats := [c.image.path for c in trial.cases if c.image.hash in hashes[kind]]:
             yield _repeat_warning(repeats, kind)
@@ -133,13 +135,13 @@ def _warnings(subject: Subject, trial: Trial, figures: dict[str, Any]) -> Iterat
             f"The model was trained on {plural(len(seen), 'class')} of these, so they are not "
             f"new: {listing(seen, 5)}."
         )
-    enrolled = subject.view.classes().keys()
+    enrolled = subject.labels()
     leaves = {_leaf(label) for label in enrolled}
     if both := sorted(
         {c.image.label for c in trial.strangers if c.image.label in leaves | enrolled}
     ):
         yield f"These --unknown classes are enrolled, so they are no strangers: {listing(both, 5)}."
-    calibration = subject.view.calibration()
+    calibration = subject.calibration
     if calibration.threshold is None:
         yield 'The index is uncalibrated: it never says "unknown", and its confidence is a guess.'
         return

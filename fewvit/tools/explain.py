@@ -16,11 +16,11 @@ from PIL import Image
 from fewvit.answers import Prediction
 from fewvit.data.example import ImageLike, path_of, printable
 from fewvit.errors import FewvitError
-from fewvit.models.model import Model, device_of, embedder_of, preprocess_of
+from fewvit.models.model import Model, device_of, preprocess_of
 from fewvit.runtime.embedding import embed
 from fewvit.system.files import PathLike, write_whole
 from fewvit.system.outputs import claim_file
-from fewvit.tools.subject import Subject, open_either
+from fewvit.tools.subject import IndexSubject, Subject, open_either, subject_of
 
 if TYPE_CHECKING:
     from fewvit.heads.contract import Head
@@ -48,7 +48,7 @@ def explain(
 ) -> Prediction | None:
     """Draw a PNG for one image. Return the answer, unless the model has no classes to give."""
     with claim_file(out, force, _is_explanation) as output:
-        prediction, picture = _explain(Subject(open_either(source, head, device)), image)
+        prediction, picture = _explain(subject_of(open_either(source, head, device), 1), image)
         output.require_free()
         write_whole(output.path, picture)
     return prediction
@@ -64,11 +64,7 @@ def _is_explanation(path: Path) -> bool:
 
 def _explain(subject: Subject, image: ImageLike) -> tuple[Prediction | None, bytes]:
     model = subject.model
-    (result,) = embed(
-        subject.view.embedder(1) if subject.view else embedder_of(model, cached=False),
-        [image],
-        False,
-    )
+    (result,) = embed(subject.embedder(), [image], keep=False)
     if result.error:
         raise FewvitError(f"Cannot read {path_of(image) or 'the image'}: {result.error}")
     preprocess = preprocess_of(model)
@@ -80,16 +76,19 @@ def _explain(subject: Subject, image: ImageLike) -> tuple[Prediction | None, byt
             attention = tokens.attention(-1)[:, :, 0, tokens.prefix :].mean(1)
             maps["Attention"] = attention.unflatten(1, tokens.grid)
         maps |= model.head.regions(tokens)
-        answers = subject.view or model.head.decode(model.head.embed(tokens)) is not None
+        answers = (
+            isinstance(subject, IndexSubject)
+            or model.head.decode(model.head.embed(tokens)) is not None
+        )
     panels = [
         Panel("Input", pixels),
         *(Panel(k, pixels, v[0].cpu().numpy()) for k, v in maps.items()),
     ]
-    for neighbour in subject.view.neighbours(result.vector, NEIGHBOURS) if subject.view else []:
+    for neighbour in subject.neighbours(result, NEIGHBOURS):
         small = Image.open(io.BytesIO(neighbour.thumbnail)) if neighbour.thumbnail else None
         picture = np.asarray(small or Image.new("RGB", (1, 1), "lightgrey"))
         panels.append(Panel(f"Enrolled: {neighbour.label}", picture))
-    prediction = subject.judge(result, 5)[0] if answers else None
+    prediction = subject.answers([result], 5)[0].prediction if answers else None
     title = f"{prediction.words()}, {prediction.confidence:.0%}" if prediction else ""
     return prediction, _draw(title, panels, model.settings.stride)
 

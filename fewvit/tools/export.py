@@ -18,15 +18,17 @@ from torch import Tensor, nn
 from fewvit.data.pixels import PADDING, Preprocess
 from fewvit.errors import FewvitError
 from fewvit.heads.memory import Memory
-from fewvit.index.view import View
+from fewvit.index.live import LiveIndex
+from fewvit.index.storage.connection import reading
+from fewvit.index.storage.memories import read_gallery
 from fewvit.models.model import Model, blank_pixels, preprocess_of
 from fewvit.models.tracing import compiler_for
 from fewvit.runtime.graph import trace
-from fewvit.runtime.session import open_session
+from fewvit.runtime.session import graph_runner, open_session
 from fewvit.system.arrays import log_softmax
 from fewvit.system.files import PathLike, write_together
 from fewvit.system.outputs import claim_folder, is_json_of_kind
-from fewvit.tools.subject import Subject, open_either
+from fewvit.tools.subject import open_either
 from fewvit_episodes.sampler import positions
 
 if TYPE_CHECKING:
@@ -58,8 +60,8 @@ def export(
 ) -> dict[str, Any]:
     """Write model.onnx and config.json, and an index's memory.npz. Return the configuration."""
     with claim_folder(out, force, _is_export) as output:
-        subject = Subject(open_either(source, head, "cpu"))
-        parts = _of_index(subject.view) if subject.view else _of_model(subject.model)
+        opened = open_either(source, head, "cpu")
+        parts = _of_model(opened) if isinstance(opened, Model) else _of_index(opened._live)
         config, graph = _assemble(parts)
         output.require_free()
         _write(output.path, config, graph, parts.memory)
@@ -130,33 +132,37 @@ class Decoder(nn.Module):
         self.head = head
 
     def forward(self, embedding: Tensor) -> Tensor:
-        reading = self.head.decode(embedding)
-        assert reading is not None
-        return reading.logits.softmax(-1)
+        decoded = self.head.decode(embedding)
+        assert decoded is not None
+        return decoded.logits.softmax(-1)
 
 
-def _of_index(view: View) -> Parts:
-    graph, embedder = view.graph(), view.embedder(1)
+def _of_index(index: LiveIndex) -> Parts:
+    snapshot = index.snapshot()
+    with reading(index.path, at=snapshot.revision) as reader:
+        graph, gallery = reader.blob("graph"), read_gallery(reader)
     if not graph:
         raise FewvitError("This index's model does not export to ONNX: see `fewvit index info`.")
-    gallery, temperature = view.whole_gallery(), view.calibration().temperature
     if len(graph) + gallery.memory.references.nbytes > MOST_BYTES:
         raise FewvitError("This index is too large for one ONNX file. Deploy the index itself.")
+    spec, run = snapshot.manifest.build.graph_spec, graph_runner(graph)
+    temperature = snapshot.manifest.calibration.temperature
 
     def expected(pixels: np.ndarray) -> np.ndarray:
-        return np.exp(log_softmax(gallery.match(embedder.run(pixels)[0]).logits / temperature))
+        (ranking,) = gallery.rankings(run(pixels))
+        return np.exp(log_softmax(ranking.logits / temperature))
 
-    scorer, precision = Scorer(gallery.memory, temperature), view.get("embedder")["precision"]
+    scorer = Scorer(gallery.memory, temperature)
     return Parts(
-        graph, embedder.spec.preprocess, precision, expected, scorer, gallery.labels, gallery.memory
+        graph, spec.preprocess, spec.precision, expected, scorer, gallery.labels, gallery.memory
     )
 
 
 @torch.no_grad()
 def _of_model(model: Model) -> Parts:
     model = copy.deepcopy(model).cpu()
-    reading = model.head.decode(model(blank_pixels(model)))
-    decoder = Decoder(model.head) if reading else None
+    decoded = model.head.decode(model(blank_pixels(model)))
+    decoder = Decoder(model.head) if decoded else None
 
     @torch.no_grad()
     def expected(pixels: np.ndarray) -> np.ndarray:
@@ -165,7 +171,7 @@ def _of_model(model: Model) -> Parts:
 
     graph = compiler_for(model).graph("fp32")
     return Parts(
-        graph, preprocess_of(model), "fp32", expected, decoder, reading.symbols if reading else ()
+        graph, preprocess_of(model), "fp32", expected, decoder, decoded.symbols if decoded else ()
     )
 
 

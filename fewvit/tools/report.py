@@ -10,7 +10,7 @@ import numpy as np
 
 from fewvit.system.outputs import begins_with
 from fewvit.tools import charts
-from fewvit.tools.subject import Subject
+from fewvit.tools.subject import IndexSubject
 from fewvit.tools.summary import headline
 from fewvit.tools.trial import Case, Trial
 
@@ -33,23 +33,23 @@ def is_report(path: Path) -> bool:
     return begins_with(path, OPENING.encode())
 
 
-def render(subject: Subject, trial: Trial, figures: dict[str, Any]) -> str:
+def render(trial: Trial, figures: dict[str, Any]) -> str:
     import jinja2
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fewvit.tools", "."), autoescape=True, trim_blocks=True
     )
     environment.filters["uri"] = _data_uri
-    cases, view = trial.cases, subject.view
+    cases, subject = trial.cases, trial.subject
     pairs = Counter((case.image.label, case.prediction.label) for case in cases)
     names = {name: i for i, name in enumerate(sorted({name for pair in pairs for name in pair}))}
     wrong = sorted((c for c in cases if not c.right), key=lambda c: -c.prediction.confidence)
     trade_off = None
-    if view and trial.strangers and trial.known:
+    if isinstance(subject, IndexSubject) and trial.strangers and trial.known:
         known, strangers = (
             [c.familiarity for c in side] for side in (trial.known, trial.strangers)
         )
-        trade_off = charts.trade_off(known, strangers, view.calibration().threshold)
+        trade_off = charts.trade_off(known, strangers, subject.calibration.threshold)
     return OPENING + environment.get_template("report.html.j2").render(
         figures=figures,
         headline=headline(figures),
@@ -67,10 +67,8 @@ def render(subject: Subject, trial: Trial, figures: dict[str, Any]) -> str:
         pairs=pairs,
         sizes=Counter(case.image.label for case in cases),
         recall=sorted(figures["recall"].items(), key=lambda item: item[1])[:RECALL_CLASSES],
-        points=_map(trial, view.project if view else lambda vectors: vectors),
-        mistakes=[
-            (c, view.neighbours(c.image.vector, 3) if view else []) for c in wrong[:MISTAKES]
-        ],
+        points=_map(trial, subject.project),
+        mistakes=[(c, subject.neighbours(c.image, 3)) for c in wrong[:MISTAKES]],
     )
 
 

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fewvit.answers import Prediction
+import numpy as np
+
+from fewvit.answers import Answer
+from fewvit.calibration.calibration import Calibration
 from fewvit.errors import FewvitError
 from fewvit.heads import registry
+from fewvit.heads.memory import project
 from fewvit.index.index import Index
-from fewvit.index.view import View
+from fewvit.index.live import Job
+from fewvit.index.storage.reader import Reader
 from fewvit.runtime.embedder import Embedder
 from fewvit.runtime.embedding import Embedded
 from fewvit.system.files import PathLike
@@ -40,38 +46,33 @@ def open_either(
     return Model.load(source, head=head, device=device)
 
 
-class Subject:
-    """`view` is set for an index. A model has no enrolled images, and no notion of unknown."""
+class Shown(NamedTuple):
+    """An enrolled photo, as a picture or a page shows it."""
 
-    def __init__(self, source: Index | Model) -> None:
-        self.view: View | None = source._view if isinstance(source, Index) else None
-        self._source = source
+    path: str
+    label: str
+    thumbnail: bytes | None
 
-    @property
-    def model(self) -> Model:
-        return self._source._view.model() if isinstance(self._source, Index) else self._source
 
-    def embedder(self, images: int) -> Embedder:
-        if self.view:
-            return self.view.embedder(images)
-        from fewvit.models.model import embedder_of, require_reader
+class ModelSubject:
+    """A model has no enrolled images, and no notion of unknown."""
 
-        require_reader(self.model)
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def embedder(self) -> Embedder:
+        from fewvit.models.model import embedder_of
+
         return embedder_of(self.model)
 
-    def judge(self, result: Embedded, top: int) -> tuple[Prediction, float]:
-        """Return the answer, and how familiar the image is."""
-        if self.view:
-            return self.view.judge(result, top)
+    def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
         from fewvit.models.model import answer
 
-        prediction = answer(self.model, result, top)
-        return prediction, prediction.confidence
+        predictions = (answer(self.model, image, top) for image in images)
+        return [Answer(prediction, prediction.confidence) for prediction in predictions]
 
     def cannot_answer(self, labels: set[str]) -> list[str]:
         """Return the labels that no answer could ever be."""
-        if self.view:
-            return sorted(labels - self.view.classes().keys())
         from fewvit.models.model import require_reader
 
         reading = require_reader(self.model)
@@ -82,10 +83,76 @@ class Subject:
 
     def training(self) -> tuple[list[str], list[str]]:
         """Return the labels that the model trained on, and its images' short hashes."""
-        if self.view:
-            manifest = self.view.get("model")
-            return manifest["labels"], manifest["trained_on"]
         return self.model.labels, self.model.trained_on
 
     def metrics(self, predicted: Sequence[str], actual: Sequence[str]) -> dict[str, Any]:
-        return {} if self.view else self.model.head.metrics(predicted, actual)
+        return self.model.head.metrics(predicted, actual)
+
+    def neighbours(self, image: Embedded, count: int) -> list[Shown]:
+        return []
+
+    def project(self, vectors: np.ndarray) -> np.ndarray:
+        return vectors
+
+
+class IndexSubject:
+    """An index, for a job of so many images."""
+
+    def __init__(self, index: Index, images: int) -> None:
+        self._live = index._live
+        self._job = Job(self._live, images)
+
+    @property
+    def model(self) -> Model:
+        return self._live.model(self._job.snapshot.manifest.build)
+
+    @property
+    def calibration(self) -> Calibration:
+        return self._job.snapshot.manifest.calibration
+
+    def embedder(self) -> Embedder:
+        return self._job.embedder
+
+    def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
+        return self._job.answers(images, top)
+
+    def cannot_answer(self, labels: set[str]) -> list[str]:
+        return sorted(labels - self.labels())
+
+    def training(self) -> tuple[list[str], list[str]]:
+        with self._reading() as reader:
+            model = reader.description("model")
+        return model["labels"], model["trained_on"]
+
+    def metrics(self, predicted: Sequence[str], actual: Sequence[str]) -> dict[str, Any]:
+        return {}
+
+    def neighbours(self, image: Embedded, count: int) -> list[Shown]:
+        found = self._job.ask(lambda snapshot: snapshot.neighbours(image, count))
+        with self._reading() as reader:
+            return [Shown(photo.path, label, reader.thumbnail(photo)) for photo, label in found]
+
+    def project(self, vectors: np.ndarray) -> np.ndarray:
+        return project(self._job.snapshot.search.memory, vectors)
+
+    def labels(self) -> set[str]:
+        with self._reading() as reader:
+            return {row.label for row in reader.classes()}
+
+    def repeats(self, hashes: set[str]) -> dict[str, set[str]]:
+        """Find which of some images are enrolled, and which it was calibrated on."""
+        with self._reading() as reader:
+            return {
+                "enrolled": {content for content in hashes if reader.photos_with(content)},
+                "calibration": hashes & {probe.hash for probe in reader.probes()},
+            }
+
+    def _reading(self) -> AbstractContextManager[Reader]:
+        return self._live.reading(self._job.snapshot.manifest.build)
+
+
+Subject = ModelSubject | IndexSubject
+
+
+def subject_of(source: Index | Model, images: int) -> Subject:
+    return IndexSubject(source, images) if isinstance(source, Index) else ModelSubject(source)

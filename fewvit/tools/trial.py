@@ -1,12 +1,21 @@
 """One pass of test images through an index or a model."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fewvit.answers import Prediction
 from fewvit.data.dataset import Data, load_examples, load_strangers
 from fewvit.errors import FewvitError
-from fewvit.runtime.embedding import Embedded, stream_examples
-from fewvit.tools.subject import Subject
+from fewvit.index.index import Index
+from fewvit.runtime.embedding import Embedded, embed_examples
+from fewvit.tools.subject import Subject, subject_of
+
+if TYPE_CHECKING:
+    from fewvit.models.model import Model
+
+BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Trial:
+    subject: Subject
     cases: list[Case]
     strangers: list[Case]
     missing: list[str]  # Test labels that the subject cannot answer with.
@@ -33,17 +43,30 @@ class Trial:
         return [case for case in self.cases if case.image.label not in missing]
 
 
-def run_trial(subject: Subject, data: Data, unknown: Data | None, strict: bool) -> Trial:
-    if unknown is not None and not subject.view:
-        raise FewvitError("--unknown needs an index. Make one with `fewvit index build --model`.")
-    examples = load_examples(data, strict)
-    others = load_strangers(unknown, strict)
-    embedder = subject.embedder(len(examples) + len(others))
+def run_trial(source: Index | Model, data: Data, unknown: Data | None, strict: bool) -> Trial:
+    if not isinstance(source, Index):
+        from fewvit.models.model import require_reader
+
+        if unknown is not None:
+            raise FewvitError(
+                "--unknown needs an index. Make one with `fewvit index build --model`."
+            )
+        require_reader(source)
+    examples, others = load_examples(data, strict), load_strangers(unknown, strict)
+    total = len(examples) + len(others)
+    subject = subject_of(source, total)
+    embedder = subject.embedder()
     cases, strangers = (
-        [Case(image, *subject.judge(image, 5)) for image in stream_examples(embedder, part, strict)]
-        for part in (examples, others)
+        _cases(subject, embed_examples(embedder, part, strict)) for part in (examples, others)
     )
     missing = subject.cannot_answer({case.image.label for case in cases})
-    return Trial(
-        cases, strangers, missing, len(examples) + len(others) - len(cases) - len(strangers)
-    )
+    return Trial(subject, cases, strangers, missing, total - len(cases) - len(strangers))
+
+
+def _cases(subject: Subject, images: list[Embedded]) -> list[Case]:
+    cases = []
+    for start in range(0, len(images), BATCH):
+        batch = images[start : start + BATCH]
+        answers = subject.answers(batch, top=5)
+        cases += [Case(image, *answer) for image, answer in zip(batch, answers, strict=True)]
+    return cases

@@ -1,7 +1,6 @@
-"""FAISS: exact neighbours, and compressed candidates for a large index."""
+"""FAISS: compressed references, which propose candidates in a large index."""
 
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -9,26 +8,18 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from fewvit.heads.memory import Memory
+from fewvit.heads.ranking import searchable
 from fewvit.system.threads import cores
 
 TRAINING_VECTORS = 20_000
+VECTORS_AT_ONCE = 2**15
 DIMENSIONS_A_CODE = 4
 STANDARD_ERRORS = 4
 SHARD = 2**18  # Vectors. One core cannot read a long scan as fast as the memory can give it.
 
 
-def nearest(query: np.ndarray, vectors: np.ndarray, count: int) -> np.ndarray:
-    """Return the rows of `vectors` that are closest to one query, closest first."""
-    count = min(count, len(vectors))
-    if sys.platform == "darwin" and "torch" in sys.modules:
-        # There FAISS and torch each bring an OpenMP runtime, and two can crash.
-        return np.argsort(np.square(vectors - query).sum(1), kind="stable")[:count]
-    import faiss
-
-    return faiss.knn(query[None], vectors, count)[1][0]
-
-
-class Compressed:
+class Codes:
     """Four-bit product codes, scanned with SIMD. It only proposes; the core scores exactly."""
 
     def __init__(self, shards: list[Any]) -> None:
@@ -36,10 +27,11 @@ class Compressed:
         self._starts = np.cumsum([0, *(shard.ntotal for shard in shards)])
 
     @classmethod
-    def build(cls, vectors: np.ndarray) -> "Compressed":
-        """Compress vectors. Row i is found as i."""
+    def build(cls, memory: Memory) -> "Codes":
+        """Compress the `searchable` references. Reference i is found as i."""
         import faiss
 
+        vectors = memory.references
         width = vectors.shape[1]
         codes = -(-width // (2 * DIMENSIONS_A_CODE)) * 2
         # A rotation spreads the variance evenly over the codes, and pads any width to fit them.
@@ -49,15 +41,16 @@ class Compressed:
             rotation, faiss.IndexPQFastScan(codes * DIMENSIONS_A_CODE, codes, 4)
         )
         sample = np.random.default_rng(0).permutation(len(vectors))[:TRAINING_VECTORS]
-        empty.train(vectors[np.resize(sample, max(len(sample), 1024))])
+        empty.train(searchable(memory, vectors[np.resize(sample, max(len(sample), 1024))]))
         shards = []
         for part in np.array_split(vectors, -(-len(vectors) // SHARD)):
             shards.append(faiss.deserialize_index(faiss.serialize_index(empty)))
-            shards[-1].add(part)
+            for start in range(0, len(part), VECTORS_AT_ONCE):
+                shards[-1].add(searchable(memory, part[start : start + VECTORS_AT_ONCE]))
         return cls(shards)
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Compressed":
+    def from_bytes(cls, data: bytes) -> "Codes":
         import faiss
 
         parts = safetensors.numpy.load(data)

@@ -1,0 +1,130 @@
+"""An open index file: its newest snapshot, and the embedder that goes with it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from fewvit.answers import Answer
+from fewvit.index.snapshot import Snapshot, rebuilt
+from fewvit.index.storage.connection import BUSY_SECONDS, BusyError, MovedError, reading
+from fewvit.index.storage.manifest import Build, Manifest
+from fewvit.index.storage.reader import Reader
+from fewvit.runtime.embedder import Embedder
+from fewvit.runtime.embedding import Embedded
+from fewvit.runtime.session import graph_runner
+from fewvit.system.devices import choose_device, gpu_likely
+
+if TYPE_CHECKING:
+    from fewvit.models.model import Model
+
+GPU_JOB = 500  # Images. For fewer, importing torch costs more than a GPU saves.
+PATIENCE = 1.0  # Seconds to wait for a writer's commit, before answering from the last snapshot.
+
+Result = TypeVar("Result")
+
+
+class LiveIndex:
+    """Threads may share it. Its locks only keep two of them from loading the same thing."""
+
+    def __init__(self, path: Path, device: str) -> None:
+        self.path, self._device = path, device
+        self._snapshot: Snapshot | None = None
+        self._embedders: dict[tuple[str, bool], Embedder] = {}  # By build, and whether on a GPU.
+        self._models: dict[str, Model] = {}  # By build.
+        self._loading_snapshot, self._loading_model = threading.Lock(), threading.RLock()
+
+    def manifest(self) -> Manifest:
+        with reading(self.path) as reader:
+            return reader.manifest
+
+    def snapshot(self, patience: float = PATIENCE) -> Snapshot:
+        last = self._snapshot
+        try:
+            with reading(self.path, patience=patience if last else BUSY_SECONDS) as reader:
+                if last and last.revision == reader.revision:
+                    return last
+                with self._loading_snapshot:
+                    if not self._snapshot or self._snapshot.revision != reader.revision:
+                        self._snapshot = Snapshot.load(self.path, reader, self._snapshot)
+                    return self._snapshot
+        except BusyError:
+            if last:
+                return last
+            raise
+
+    def embedder(self, build: Build, images: int) -> Embedder:
+        """Return the stored graph on a CPU, and the torch model on a GPU."""
+        key = build.id, self._wants_gpu(images)
+        if embedder := self._embedders.get(key):
+            return embedder
+        with self._loading_model:
+            if key not in self._embedders:
+                current = {k: v for k, v in self._embedders.items() if k[0] == build.id}
+                self._embedders = current | {key: self._load_embedder(build, on_gpu=key[1])}
+            return self._embedders[key]
+
+    def model(self, build: Build) -> Model:
+        from fewvit.models.model import unpack
+
+        with self._loading_model:
+            if build.id not in self._models:
+                with self.reading(build) as reader:
+                    stored = reader.description("model"), reader.blob("weights")
+                self._models = {build.id: unpack(*stored).to(choose_device(self._device))}
+            return self._models[build.id]
+
+    def _wants_gpu(self, images: int) -> bool:
+        if self._device == "cpu" or (
+            self._device == "auto" and not (images >= GPU_JOB and gpu_likely())
+        ):
+            return False
+        return choose_device(self._device).type != "cpu"
+
+    def _load_embedder(self, build: Build, on_gpu: bool) -> Embedder:
+        with self.reading(build) as reader:
+            graph = b"" if on_gpu else reader.blob("graph")
+        if graph:
+            return Embedder(graph_runner(graph), build.graph_spec, build=build.id)
+        from fewvit.models.model import embedder_of
+
+        return replace(embedder_of(self.model(build)), build=build.id)
+
+    @contextmanager
+    def reading(self, build: Build) -> Iterator[Reader]:
+        """Read the newest revision, unless it belongs to another build."""
+        with reading(self.path) as reader:
+            if reader.manifest.build.id != build.id:
+                raise rebuilt(self.path)
+            yield reader
+
+
+class Job:
+    """One stream of images. It keeps its embedder, and follows edits for as long as that fits.
+
+    After a rebuild with another model it goes on with its last snapshot, or stops if that needs
+    the file.
+    """
+
+    def __init__(self, index: LiveIndex, images: int) -> None:
+        self._index, self.snapshot = index, index.snapshot()
+        self.embedder = index.embedder(self.snapshot.manifest.build, images)
+
+    def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
+        return self.ask(lambda snapshot: snapshot.answers(images, top))
+
+    def ask(self, question: Callable[[Snapshot], Result]) -> Result:
+        while True:
+            newest = self._index.snapshot(patience=0)
+            same_build = newest.manifest.build.id == self.embedder.build
+            if same_build:
+                self.snapshot = newest
+            try:
+                return question(self.snapshot)
+            except MovedError:
+                if not same_build:
+                    raise rebuilt(self._index.path) from None

@@ -1,0 +1,36 @@
+"""From an embedded image to the rows that keep it."""
+
+import time
+from pathlib import Path
+from typing import Literal
+
+from fewvit.index.storage.records import Photo, Picture, to_blob
+from fewvit.runtime.embedding import Embedded
+
+Origin = Literal["build", "hand"]
+
+
+def photo_of(image: Embedded, photo_id: int, class_id: int | None, origin: Origin) -> Photo:
+    return Photo(
+        id=photo_id,
+        class_id=class_id,
+        hash=image.hash,
+        box="",
+        path=_storable(image.path or f"sha256:{image.hash[:16]}"),
+        location=Path(image.path).absolute().as_uri() if image.path else None,
+        group=_storable(image.group) if image.group else None,
+        added=int(time.time()),
+        origin=origin,
+        tuned=0,
+        embedding=to_blob(image.vector),
+        extra=b"",
+    )
+
+
+def thumbnail_of(image: Embedded) -> Picture:
+    return Picture(image.hash, "", "thumbnail", image.thumbnail)
+
+
+def _storable(text: str) -> str:
+    """A file's name need not be valid Unicode."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""Finding a query's best classes and its nearest photos."""

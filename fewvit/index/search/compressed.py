@@ -1,0 +1,67 @@
+"""Search that takes candidates from the codes, reads their rows, and scores those exactly."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from fewvit.heads.ranking import Gallery, Ranking, locate, searchable
+from fewvit.index.search.base import Search
+from fewvit.index.search.codes import Codes, could_miss
+from fewvit.index.storage.connection import LazyReader
+from fewvit.index.storage.memories import gallery_of, read_template
+from fewvit.index.storage.reader import Reader
+from fewvit.index.storage.records import from_blobs
+from fewvit.system.arrays import squared_lengths
+
+CANDIDATES = 50
+MOST_CANDIDATES = 6250  # A stranger has no clear best class, and would go on to the end.
+
+
+class CompressedSearch:
+    def __init__(self, reader: Reader, previous: Search | None) -> None:
+        """Edits leave the codes alone, so those of a `previous` revision may still serve."""
+        fit = reader.manifest.fit
+        assert fit
+        self.memory, self._fit = read_template(reader), fit
+        if isinstance(previous, CompressedSearch) and previous._fit.id == fit.id:
+            self._codes: Codes = previous._codes
+        else:
+            self._codes = Codes.from_bytes(reader.blob("codes"))
+        # References added since the codes were made are searched exactly.
+        late = reader.references_from(len(self._codes))
+        self._late_ids = np.array([reference.id for reference in late], dtype=int)
+        self._late = searchable(self.memory, from_blobs((r.vector for r in late), fit.width))
+        self._late_squares = squared_lengths(self._late)
+
+    def rankings(self, read: LazyReader, vectors: np.ndarray, classes: int) -> Iterator[Ranking]:
+        for row, query in enumerate(locate(self.memory, vectors)):
+            rows = slice(row, row + 1)
+            (ranking,) = self._candidates(read(), query, classes).rankings(vectors[rows])
+            yield replace(ranking, rows=rows)
+
+    def _candidates(self, reader: Reader, query: np.ndarray, classes: int) -> Gallery:
+        """Take more and more candidates, until the best class is unlikely to be left out."""
+        closest_late = np.argsort(self._late_squares - 2 * self._late @ query)[:CANDIDATES]
+        late = self._late_ids[closest_late].tolist()
+        count = max(CANDIDATES, classes)
+        while True:
+            estimates = self._codes.search(query, count)
+            # A retired reference keeps its code, but drops out here.
+            references = reader.references_numbered([*estimates, *late])
+            proposed = sum(reference.id in estimates for reference in references)
+            exhausted = count >= len(self._codes)
+            if exhausted or proposed >= CANDIDATES // 2:
+                owners = reader.classes_numbered({r.class_id for r in references if r.class_id})
+                if self._fit.rule == "each":
+                    references = reader.references_of(owners)
+                gallery = gallery_of(self.memory, references, owners)
+                if exhausted:
+                    return gallery
+                offsets = searchable(self.memory, gallery.memory.references) - query
+                ids = (reference.id for reference in references)
+                exact = dict(zip(ids, squared_lengths(offsets).tolist(), strict=True))
+                settled = count >= MOST_CANDIDATES or not could_miss(estimates, exact)
+                if settled and len(owners) >= classes:
+                    return gallery
+            count *= 5

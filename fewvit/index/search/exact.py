@@ -1,0 +1,19 @@
+"""Search that holds every reference, and scores every class."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fewvit.heads.ranking import Ranking
+from fewvit.index.storage.connection import LazyReader
+from fewvit.index.storage.memories import read_gallery
+from fewvit.index.storage.reader import Reader
+
+
+class ExactSearch:
+    def __init__(self, reader: Reader) -> None:
+        self._gallery = read_gallery(reader)
+        self.memory = self._gallery.memory
+
+    def rankings(self, read: LazyReader, vectors: np.ndarray, classes: int) -> Iterator[Ranking]:
+        return self._gallery.rankings(vectors)

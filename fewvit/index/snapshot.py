@@ -1,0 +1,164 @@
+"""One revision of an index: vectors in, answers out. It needs no torch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fewvit.answers import Answer, Candidate, Prediction
+from fewvit.calibration.outcomes import RIVALS, Outcome, familiarity, outcomes
+from fewvit.errors import FewvitError
+from fewvit.heads.ranking import Ranking, locate
+from fewvit.index.albums import Albums
+from fewvit.index.audit import audit
+from fewvit.index.search.base import Search
+from fewvit.index.search.compressed import CompressedSearch
+from fewvit.index.search.exact import ExactSearch
+from fewvit.index.search.nearest import closest_among, distances
+from fewvit.index.storage.connection import LazyReader, reading_if_needed
+from fewvit.index.storage.manifest import Build, Manifest
+from fewvit.index.storage.reader import Reader
+from fewvit.index.storage.records import Photo
+from fewvit.runtime.embedding import Embedded, vectors_of
+from fewvit.system.arrays import log_softmax, unit
+from fewvit_episodes.sampler import positions
+
+NEIGHBOUR_CLASSES = 5
+
+
+class Neighbour(NamedTuple):
+    photo: Photo
+    label: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """It never changes and takes no lock, so any thread may use it.
+
+    A small index is held whole. A large one reads the rows that a batch needs, and raises
+    `MovedError` if the file has left this revision by then.
+    """
+
+    path: Path
+    revision: str
+    manifest: Manifest
+    search: Search
+    albums: Albums
+
+    @classmethod
+    def load(cls, path: Path, reader: Reader, previous: "Snapshot | None" = None) -> "Snapshot":
+        if reader.manifest.fit is None:
+            raise FewvitError(f"{path} has no classes. Add one with `fewvit index add`.")
+        audit(reader)
+        search: Search
+        if reader.manifest.rule:
+            search = CompressedSearch(reader, previous.search if previous else None)
+        else:
+            search = ExactSearch(reader)
+        return cls(path, reader.revision, reader.manifest, search, Albums(reader, search.memory))
+
+    def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
+        """Answer for each image, exactly as if it were alone."""
+        require_build(self.path, self.manifest.build, images)
+        readable = [image for image in images if not image.error]
+        found: list[Answer] = []
+        if readable:
+            vectors = vectors_of(readable)
+            with reading_if_needed(self.path, self.revision) as read:
+                for ranking in self.search.rankings(read, vectors, max(top, 1 + RIVALS)):
+                    rows = ranking.rows
+                    found += self._answers(read, ranking, readable[rows], vectors[rows], top)
+        each = iter(found)
+        return [Answer.unreadable(i.path, i.error) if i.error else next(each) for i in images]
+
+    def neighbours(self, image: Embedded, count: int) -> list[Neighbour]:
+        """Return the closest photos of the likeliest classes, closest first."""
+        require_build(self.path, self.manifest.build, [image])
+        with reading_if_needed(self.path, self.revision) as read:
+            (ranking,) = self.search.rankings(read, image.vector[None], NEIGHBOUR_CLASSES)
+            (places,) = ranking.best(NEIGHBOUR_CLASSES)
+            albums = self.albums.of(read, ranking.ids[places].tolist())
+        everyone = [
+            Neighbour(photo, ranking.labels[place])
+            for place, album in zip(places, albums, strict=True)
+            for photo in album.photos
+        ]
+        points = np.concatenate([album.located.points for album in albums])
+        gaps = distances(points, locate(self.search.memory, image.vector[None]))
+        return [everyone[row] for row in np.argsort(gaps, kind="stable")[:count]]
+
+    def outcomes(self, vectors: np.ndarray, truths: Sequence[int | None]) -> list[Outcome]:
+        """Judge embeddings whose true classes are known, for calibration."""
+        with reading_if_needed(self.path, self.revision) as read:
+
+            def enrolled(class_id: int) -> np.ndarray:
+                return self.albums.of(read, [class_id])[0].embeddings
+
+            rankings = self.search.rankings(read, vectors, 1 + RIVALS)
+            return list(outcomes(rankings, truths, vectors, enrolled))
+
+    def _answers(
+        self,
+        read: LazyReader,
+        ranking: Ranking,
+        images: Sequence[Embedded],
+        vectors: np.ndarray,
+        top: int,
+    ) -> Iterator[Answer]:
+        calibration = self.manifest.calibration
+        logs = log_softmax(ranking.logits / calibration.temperature)
+        listed = np.ones(len(images), int)  # The length of each shortlist.
+        if calibration.cutoff is not None:
+            listed = np.maximum(1, (np.exp(logs) >= calibration.cutoff).sum(1))
+        best = ranking.best(max(top, 1 + RIVALS, listed.max()))
+        probabilities = np.exp(np.take_along_axis(logs, best[:, :top], 1)).tolist()
+        known = self._familiarity(read, ranking, best, vectors).tolist()
+        nearest = self._nearest(read, ranking.ids[best[:, :NEIGHBOUR_CLASSES]], vectors)
+        for row, places in enumerate(best.tolist()):
+            labels = [ranking.labels[place] for place in places]
+            prediction = Prediction(
+                path=images[row].path,
+                label=labels[0],
+                confidence=probabilities[row][0],
+                top=tuple(map(Candidate, labels, probabilities[row])),
+                unknown=None
+                if calibration.threshold is None
+                else known[row] < calibration.threshold,
+                nearest=nearest[row].path,
+                shortlist=None if calibration.cutoff is None else tuple(labels[: listed[row]]),
+            )
+            yield Answer(prediction, known[row])
+
+    def _familiarity(
+        self, read: LazyReader, ranking: Ranking, best: np.ndarray, vectors: np.ndarray
+    ) -> np.ndarray:
+        score = self.manifest.calibration.score
+        if score != "image":
+            return familiarity(np.take_along_axis(ranking.logits, best, 1) / ranking.scale)[score]
+        cosines, winners = np.empty(len(vectors)), positions(ranking.ids[best[:, 0]].tolist())
+        for album, rows in zip(self.albums.of(read, winners), winners.values(), strict=True):
+            cloud, queries = album.directions, unit(vectors[rows])
+            cosines[rows] = (cloud.points[cloud.closest(queries)] * queries).sum(1)
+        return cosines
+
+    def _nearest(self, read: LazyReader, likeliest: np.ndarray, vectors: np.ndarray) -> list[Photo]:
+        class_ids, choices = np.unique(likeliest, return_inverse=True)
+        albums = self.albums.of(read, class_ids.tolist())
+        found = closest_among(
+            [album.located for album in albums],
+            choices.reshape(likeliest.shape),
+            locate(self.search.memory, vectors),
+        )
+        return [albums[number].photos[row] for number, row in found]
+
+
+def require_build(path: Path, build: Build, images: Sequence[Embedded]) -> None:
+    """Vectors from the model of another build would be nonsense in this one."""
+    if any(image.build != build.id for image in images):
+        raise rebuilt(path)
+
+
+def rebuilt(path: Path) -> FewvitError:
+    return FewvitError(f"{path} was rebuilt with another model meanwhile. Try again.")

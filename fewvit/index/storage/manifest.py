@@ -1,0 +1,83 @@
+"""What an index says of itself, as one checksummed JSON value."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from fewvit.calibration.calibration import Calibration, Rates
+from fewvit.data.pixels import Preprocess
+from fewvit.runtime.embedder import EmbedderSpec
+from fewvit.settings.options import Size
+
+Rule = Literal["mean", "each"]  # A class's references: its photos' mean, or one for each photo.
+
+
+@dataclass(frozen=True)
+class Build:
+    """What `index build` chose. No edit changes it."""
+
+    id: str  # The same only for builds whose vectors are interchangeable.
+    backbone: str
+    head: str
+    height: int
+    width: int
+    fit: str
+    dimensions: int
+    graph: str  # Its SHA-256.
+    precision: str
+    reason: str  # For the precision.
+    thumbnails: bool
+
+    @property
+    def graph_spec(self) -> EmbedderSpec:
+        preprocess = Preprocess(Size(self.height, self.width), self.fit)
+        return EmbedderSpec(self.graph, preprocess, self.precision, "onnx")
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The memory, apart from its arrays."""
+
+    id: str
+    metric: Literal["euclidean", "cosine", "dot"]
+    scale: float
+    normalize: bool
+    width: int
+    rule: Rule | None = None  # Set when search is compressed.
+    edits: int = 0  # Since the fit. Only a compressed index has any.
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What the file must hold. A checksum shows a changed row, and this shows a lost one."""
+
+    rows: dict[str, int] = field(default_factory=dict)  # By table.
+    last_ids: dict[str, int] = field(default_factory=dict)  # So that no id is used twice.
+    blobs: dict[str, list[str]] = field(default_factory=dict)  # The SHA-256 of each part.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    build: Build
+    fit: Fit | None = None  # None while there are no classes.
+    calibration: Calibration = Calibration()
+    rates: Rates | None = None  # As asked of `index calibrate`.
+    ledger: Ledger = field(default_factory=Ledger)
+
+    @property
+    def rule(self) -> Rule | None:
+        return self.fit.rule if self.fit else None
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def loads(cls, text: str) -> "Manifest":
+        stored = json.loads(text)
+        return cls(
+            Build(**stored["build"]),
+            stored["fit"] and Fit(**stored["fit"]),
+            Calibration(**stored["calibration"]),
+            stored["rates"] and Rates(**stored["rates"]),
+            Ledger(**stored["ledger"]),
+        )

@@ -1,0 +1,76 @@
+"""A memory, to and from its rows and blobs."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import safetensors.numpy
+
+from fewvit.heads.memory import Memory
+from fewvit.heads.ranking import Gallery
+from fewvit.index.storage.manifest import Fit
+from fewvit.index.storage.reader import Reader
+from fewvit.index.storage.records import ClassRow, DamageError, Reference, from_blobs, to_blob
+from fewvit.index.storage.writer import Writer
+
+
+def write_memory(writer: Writer, fit: Fit, gallery: Gallery) -> None:
+    memory = gallery.memory
+    writer.replace_references(fit, _references(gallery))
+    arrays = {"weight": memory.weight, "offset": memory.offset}
+    present = {name: np.ascontiguousarray(a) for name, a in arrays.items() if a is not None}
+    writer.put_blob("map", safetensors.numpy.save(present))
+
+
+def _references(gallery: Gallery) -> Iterator[Reference]:
+    memory = gallery.memory
+    owners = (gallery.ids if memory.classes is None else gallery.ids[memory.classes]).tolist()
+    biases = [None] * len(owners)
+    if memory.bias is not None:  # Adding to zeros also turns -0.0, which SQLite loses, into 0.0.
+        biases = (np.zeros(len(owners)) + memory.bias).ravel().tolist()
+    for number, (owner, vector, bias) in enumerate(
+        zip(owners, memory.references, biases, strict=True)
+    ):
+        yield Reference(number, owner, to_blob(vector), bias)
+
+
+def read_template(reader: Reader) -> Memory:
+    """Return the memory without its references."""
+    fit, arrays = reader.manifest.fit, safetensors.numpy.load(reader.blob("map"))
+    assert fit
+    takes = len(arrays["weight"]) if "weight" in arrays else fit.width
+    gives = arrays["weight"].shape[1] if "weight" in arrays else takes
+    if (takes, gives) != (reader.manifest.build.dimensions, fit.width):
+        raise DamageError("its widths disagree")
+    return Memory(
+        np.empty((0, fit.width), np.float32),
+        metric=fit.metric,
+        scale=fit.scale,
+        normalize=fit.normalize,
+        weight=arrays.get("weight"),
+        offset=arrays.get("offset"),
+    )
+
+
+def read_gallery(reader: Reader) -> Gallery:
+    return gallery_of(read_template(reader), reader.references(), reader.classes())
+
+
+def gallery_of(
+    template: Memory, references: Iterable[Reference], classes: Iterable[ClassRow]
+) -> Gallery:
+    """Join some references with their classes. These stand in the order of the references."""
+    rows, labels = list(references), {row.id: row.label for row in classes}
+    ids = list(dict.fromkeys(row.class_id for row in rows))
+    biases = [row.bias for row in rows if row.bias is not None]
+    if not ids or labels.keys() != set(ids) or len(biases) not in (0, len(rows)):
+        raise DamageError("its references and its classes disagree")
+    position = {class_id: number for number, class_id in enumerate(ids)}
+    memory = replace(
+        template,
+        references=from_blobs((row.vector for row in rows), template.references.shape[1]),
+        classes=np.array([position[r.class_id] for r in rows]) if len(rows) > len(ids) else None,
+        bias=np.array(biases, np.float32) if biases else None,
+    )
+    return Gallery(memory, np.array(ids), [labels[cast(int, class_id)] for class_id in ids])

@@ -1,0 +1,164 @@
+"""Reading one revision. Every row is checked, and so is that none is missing."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from fewvit.errors import FewvitError, suggest
+from fewvit.index.storage.manifest import Manifest
+from fewvit.index.storage.records import (
+    ClassRow,
+    DamageError,
+    Photo,
+    Picture,
+    Reference,
+    checksum,
+)
+from fewvit.index.storage.schema import FORMAT
+
+Record = TypeVar("Record")
+Numbered = TypeVar("Numbered", ClassRow, Photo, Reference)
+IN_LIST = "IN (SELECT value FROM json_each(?))"
+
+
+class Reader:
+    """It lives as long as its transaction, and so do the iterators that it returns."""
+
+    format = FORMAT
+    checksummed = True
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+
+    @cached_property
+    def revision(self) -> str:
+        """A name that every write changes."""
+        return self._one("SELECT value FROM meta WHERE key = 'revision'")
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        for _, text in self._select(lambda *row: row, "meta", "key = 'manifest'"):
+            return Manifest.loads(text)
+        raise DamageError("it has no manifest")
+
+    def require_intact(self) -> None:
+        """Check the file's structure. Checksums and the ledger make that needless."""
+
+    def count(self, table: str) -> int:
+        return self.manifest.ledger.rows.get(table, 0)
+
+    def next_id(self, table: str) -> int:
+        return self.manifest.ledger.last_ids.get(table, 0) + 1
+
+    def classes(self) -> Iterator[ClassRow]:
+        return self._whole(ClassRow, "classes")
+
+    def classes_numbered(self, ids: Collection[int]) -> list[ClassRow]:
+        return self._numbered(ClassRow, "classes", ids)
+
+    def class_named(self, label: str) -> ClassRow | None:
+        rows = list(self._select(ClassRow, "classes", "label = ?", label))
+        self._require(all(row.label == label for row in rows), "classes")
+        return rows[0] if rows else None
+
+    def require_class(self, label: str) -> ClassRow:
+        if (found := self.class_named(label)) is None:
+            labels = [row.label for row in self._select(ClassRow, "classes", "1 LIMIT 10000")]
+            raise FewvitError(f"The index has no class {label!r}. {suggest(label, labels)}")
+        return found
+
+    def photos(self) -> Iterator[Photo]:
+        return self._whole(Photo, "photos")
+
+    def photos_of(self, owner: ClassRow) -> list[Photo]:
+        photos = list(self._select(Photo, "photos", "class = ?", owner.id))
+        own = {photo.id for photo in photos if photo.class_id == owner.id}
+        self._require(len(photos) == len(own) == owner.photos, "photos")
+        return photos
+
+    def photos_with(self, content: str) -> list[Photo]:
+        """Find an image, by its hash, in every class that has it."""
+        return list(self._select(Photo, "photos", "hash = ?", content))
+
+    def probes(self) -> Iterator[Photo]:
+        return self._whole(Photo, "probes")
+
+    def thumbnail(self, photo: Photo) -> bytes | None:
+        where = "hash = ? AND box = ? AND kind = 'thumbnail'"
+        found = list(self._select(Picture, "pictures", where, photo.hash, photo.box))
+        return found[0].data if found else None
+
+    def references(self) -> Iterator[Reference]:
+        return _in_force(self._whole(Reference, "refs"))
+
+    def references_numbered(self, ids: Collection[int]) -> list[Reference]:
+        return list(_in_force(self._numbered(Reference, "refs", ids)))
+
+    def references_from(self, first: int) -> list[Reference]:
+        return self.references_numbered(range(first, self.count("refs")))
+
+    def references_of(self, owners: Sequence[ClassRow]) -> list[Reference]:
+        """Return the references of classes that have one for each photo."""
+        ids = {owner.id for owner in owners}
+        rows = list(self._select(Reference, "refs", f"class {IN_LIST}", json.dumps(sorted(ids))))
+        own = {row.id for row in rows if row.class_id in ids}
+        self._require(len(rows) == len(own) == sum(owner.photos for owner in owners), "refs")
+        return rows
+
+    def blob(self, name: str) -> bytes:
+        """Return the named bytes, or none if there never were any."""
+        query = "SELECT CAST(data AS BLOB) FROM blobs WHERE name = ? ORDER BY part"
+        parts = [data or b"" for (data,) in self._connection.execute(query, [name])]
+        found = [hashlib.sha256(part).hexdigest() for part in parts]
+        if found != self.manifest.ledger.blobs.get(name, []):
+            raise DamageError(f"its {name} does not match its checksum")
+        return b"".join(parts)
+
+    def description(self, name: str) -> dict[str, Any]:
+        """Return what the `model` or the `head` wrote of itself."""
+        return json.loads(self.blob(f"{name}.json"))
+
+    def _one(self, query: str, *values: Any) -> Any:
+        row = self._connection.execute(query, values).fetchone()
+        return row[0] if row else None
+
+    def _salt(self, table: str) -> str:
+        """A row is valid only in its own table, and a reference only under its own fit."""
+        fit = self.manifest.fit if table == "refs" else None
+        return fit.id if fit else table
+
+    def _select(
+        self, record: Callable[..., Record], table: str, where: str, *values: Any
+    ) -> Iterator[Record]:
+        salt = self._salt(table)
+        for *row, stored in self._connection.execute(
+            f"SELECT * FROM {table} WHERE {where}", values
+        ):
+            if checksum(salt, row) != stored:
+                raise DamageError(f"a row of its {table} does not match its checksum")
+            yield record(*row)
+
+    def _whole(self, record: type[Numbered], table: str) -> Iterator[Numbered]:
+        count, last = 0, -1
+        for row in self._select(record, table, "1 ORDER BY id"):
+            self._require(row.id > last, table)
+            count, last = count + 1, row.id
+            yield row
+        self._require(count == self.count(table), table)
+
+    def _numbered(self, record: type[Numbered], table: str, ids: Collection[int]) -> list[Numbered]:
+        wanted = sorted(set(ids))
+        rows = list(self._select(record, table, f"id {IN_LIST} ORDER BY id", json.dumps(wanted)))
+        self._require([row.id for row in rows] == wanted, table)
+        return rows
+
+    def _require(self, holds: bool, table: str) -> None:
+        if not holds:
+            raise DamageError(f"rows of its {table} are missing or misplaced")
+
+
+def _in_force(references: Iterable[Reference]) -> Iterator[Reference]:
+    return (reference for reference in references if reference.class_id is not None)

@@ -1,0 +1,83 @@
+"""The rows of an index, as typed records."""
+
+import json
+import sqlite3
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewvit.system.arrays import all_finite
+
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class DamageError(sqlite3.DatabaseError):
+    """The file does not hold what was written. Its transaction adds the file's name."""
+
+
+class ClassRow(NamedTuple):
+    id: int
+    label: str
+    photos: int = 0  # How many it has, so that a lost one is missed.
+    data: str = "{}"
+    extra: bytes = b""
+
+
+class Photo(NamedTuple):
+    id: int
+    class_id: int | None
+    hash: str
+    box: str
+    path: str
+    location: str | None
+    group: str | None
+    added: int | None
+    origin: str | None
+    tuned: int
+    embedding: bytes
+    extra: bytes
+
+
+class Picture(NamedTuple):
+    hash: str
+    box: str
+    kind: str
+    data: bytes
+
+
+class Reference(NamedTuple):
+    id: int
+    class_id: int | None  # None once retired. The row stays, since a code still points to it.
+    vector: bytes = b""
+    bias: float | None = None
+
+
+def checksum(salt: str, row: Iterable[Any]) -> int:
+    """Return the CRC-32 of a row's blobs, and then of the rest as JSON."""
+    plain: list[Any] = [salt]
+    running = 0
+    for value in row:
+        if isinstance(value, bytes):
+            running = zlib.crc32(value, running)
+            plain.append([len(value)])
+        else:
+            plain.append(value)
+    return zlib.crc32(_to_json(plain).encode(), running)
+
+
+def to_blob(vector: np.ndarray) -> bytes:
+    return vector.astype("<f4", copy=False).tobytes()
+
+
+def from_blobs(blobs: Iterable[bytes], width: int) -> np.ndarray:
+    joined = bytearray()
+    for blob in blobs:
+        if len(blob) != 4 * width:
+            raise DamageError("a vector has the wrong length")
+        joined += blob
+    vectors = np.frombuffer(joined, "<f4").reshape(-1, width)
+    if len(vectors) and not all_finite(vectors):
+        raise DamageError("a vector is not finite")
+    return vectors

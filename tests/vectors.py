@@ -1,0 +1,26 @@
+"""Indexes of made-up embeddings, for tests that need many or want to choose them."""
+
+import hashlib
+
+import fewvit
+from fewvit.index.build import prepare, write_index
+from fewvit.runtime.embedding import Embedded
+from fewvit.system.outputs import Output
+from helpers import TINY
+
+
+def index_of(path, vectors, labels, head=None):
+    """Each photo's path is the number of its row."""
+    images = (
+        Embedded(str(row), hashlib.sha256(vector.tobytes()).hexdigest(), vector, label=str(label))
+        for row, (vector, label) in enumerate(zip(vectors, labels, strict=True))
+    )
+    prepared = prepare([], None, head, "fp32", "cpu", TINY | {"width": vectors.shape[1]})
+    write_index(Output(path, False, bool), images, prepared, thumbnails=False)
+    return fewvit.Index(path)
+
+
+def answers(index, vectors, snapshot=None):
+    snapshot = snapshot or index._live.snapshot()
+    images = [Embedded(None, vector=vector, build=snapshot.manifest.build.id) for vector in vectors]
+    return [answer.prediction for answer in snapshot.answers(images, 5)]
