@@ -119,8 +119,9 @@ def test_whitened_matches_the_formula(width, block, monkeypatch):
     torch.testing.assert_close(memory.logits(query) / memory.scale, expected, atol=1e-4, rtol=0)
 
 
-def test_closed_form_leave_one_out_equals_refitting():
-    support, labels, _ = task()
+@pytest.mark.parametrize("width", [6, 64], ids=["full rank", "wider than its images"])
+def test_closed_form_leave_one_out_equals_refitting(width):
+    support, labels, _ = task(width=width)
     features, ridge, margins = normalize(support), torch.tensor(0.2), []
     for row in range(len(labels)):
         rest = torch.arange(len(labels)) != row
@@ -130,8 +131,7 @@ def test_closed_form_leave_one_out_equals_refitting():
         margins.append(cosines[labels[row]] - cosines[torch.arange(4) != labels[row]].max())
     margins = torch.stack(margins)
     statistics = whitened.Support(support, labels)
-    weight = whitened.factor(*statistics.spectrum(), ridge)
-    found = whitened.LeaveOneOut(statistics).whitened(weight, ridge)
+    found = whitened.LeaveOneOut(statistics, *statistics.spectrum()).whitened(0.2)
     assert found == pytest.approx(
         torch.tanh(3 * margins / margins.abs().mean()).mean().item(), abs=1e-3
     )

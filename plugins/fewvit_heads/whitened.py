@@ -56,11 +56,9 @@ class Whitened(Head):
             return None
         shrinkage = self.shrinkage or (ONE_SHOT_SHRINKAGE if support.one_shot else None)
         if shrinkage is None:
-            trial = LeaveOneOut(support)
-            ridges = {s: s * unit for s in SHRINKAGES}
-            scores = {None: trial.plain() + LEAST_GAIN} | {
-                s: trial.whitened(factor(values, vectors, r), r) for s, r in ridges.items()
-            }
+            trial = LeaveOneOut(support, values, vectors)
+            whitened = {s: trial.whitened(float(s * unit)) for s in SHRINKAGES}
+            scores = {None: trial.plain() + LEAST_GAIN} | whitened
             if (shrinkage := max(scores, key=scores.__getitem__)) is None:
                 return None
         return factor(values, vectors, shrinkage * unit)
@@ -83,7 +81,7 @@ class Support:
         self.centre = sums.sum(0) / len(labels)
         self.means = sums.div_(self.counts[:, None])
 
-    def residuals(self, rows: slice) -> Tensor:
+    def residuals(self, rows: slice | Tensor) -> Tensor:
         """With one shot, only the total covariance is known, and it stands in for the pooled."""
         around = self.centre if self.one_shot else self.means[self.labels[rows]]
         return normalize(self.embeddings[rows]) - around
@@ -110,50 +108,71 @@ def factor(values: Tensor, vectors: Tensor, ridge: Tensor) -> Tensor:
 
 
 class LeaveOneOut:
-    """How well each support image is named once it has left its class mean and the scatter."""
+    """How well each support image is named once it has left its class mean and the scatter.
 
-    def __init__(self, support: Support) -> None:
-        embeddings, labels, means = support.embeddings, support.labels, support.means
+    An image is its class mean m plus a residual r, so the inner products m.m, r.m and r.r say all.
+    Along the scatter's eigenvectors, which span the residuals, whitening only reweights them.
+    """
+
+    def __init__(self, support: Support, values: Tensor, vectors: Tensor) -> None:
+        embeddings, labels = support.embeddings, support.labels
         rows = torch.nonzero(support.counts[labels] > 1)[:, 0]
         rows = sample(rows, (embeddings[:, 0] / embeddings.norm(dim=1).clamp(min=1e-12))[rows])
         classes, self.labels = labels[rows].unique(return_inverse=True)
-        others = torch.arange(len(means), device=labels.device)
+        others = torch.arange(len(support.means), device=labels.device)
         others = others[~torch.isin(others, classes)]
-        self.means = means[torch.cat([classes, sample(others, means[others, 0])])]
-        self.queries, self.centre = normalize(embeddings[rows]), support.centre
-        self.counts = support.counts[labels[rows], None]
+        means = support.means[torch.cat([classes, sample(others, support.means[others, 0])])]
+        self.counts, self.values = support.counts[labels[rows], None], values
+        self.residuals = support.residuals(rows) @ vectors
+        self.raw = Means(means, vectors, len(classes))
+        self.centred = Means(means - support.centre, vectors, len(classes))
 
     def plain(self) -> float:
-        return self.score(self.queries, self.means, math.inf)
+        return self.score(self.raw, math.inf)
 
-    def whitened(self, weight: Tensor, ridge: Tensor) -> float:
-        return self.score(
-            (self.queries - self.centre) @ weight, (self.means - self.centre) @ weight, float(ridge)
-        )
+    def whitened(self, ridge: float) -> float:
+        return self.score(self.centred, ridge)
 
-    def score(self, queries: Tensor, means: Tensor, ridge: float) -> float:
-        """Return a smooth accuracy: each query's cosine to its own class, less the best rival's.
+    def score(self, means: "Means", ridge: float) -> float:
+        """Return a smooth accuracy: each image's cosine to its own class, less the best rival's.
 
-        Let r be a query's residual from its class mean, in a class of n. Leaving the query out
-        moves that mean by -r / (n - 1), and takes n / (n - 1) r r' from the scatter. By
-        Sherman-Morrison, the latter adds gain x (a.r)(b.r) to each whitened inner product a.b.
-        So no query needs a fit of its own.
+        Leaving an image out of a class of n moves the mean by -r / (n - 1), and takes
+        n / (n - 1) r r' from the scatter. By Sherman-Morrison, the latter adds gain x (a.r)(b.r)
+        to each whitened inner product a.b. So no image needs a fit of its own.
         """
-        residuals = queries - means[self.labels]
-        own = means[self.labels] - residuals / (self.counts - 1)
-        share = self.counts / (self.counts - 1) / ridge
-        gain = share / (1 - share * dot(residuals, residuals)).clamp(min=1e-6)
-        query_along, own_along = dot(queries, residuals), dot(own, residuals)
-        means_along = residuals @ means.T
+        weights = 1 / (1 + self.values / ridge)
+        all_mm, lengths = means.products(weights)
+        all_rm = self.residuals @ (means.turned * weights).T
+        rr = self.residuals.square() @ weights[:, None]
+        own = self.labels[:, None]
+        mm, rm = lengths[own], all_rm.gather(1, own)
+        shift, share = 1 / (self.counts - 1), self.counts / (self.counts - 1) / ridge
+        gain = share / (1 - share * rr).clamp(min=1e-6)
+        image_along, mean_along = rm + rr, rm - shift * rr  # Each one's product with r.
 
-        rivals = queries @ means.T + gain * query_along * means_along
-        rivals /= root(means.square().sum(1) + gain * means_along**2)
-        rival = rivals.scatter(1, self.labels[:, None], -math.inf).amax(1, keepdim=True)
-        right = dot(queries, own) + gain * query_along * own_along
-        right /= root(dot(own, own) + gain * own_along**2)
-        margins = (right - rival) / root(dot(queries, queries) + gain * query_along**2)
-        return round(
-            float(torch.tanh(3 * margins / margins.abs().mean().clamp(min=1e-12)).mean()), 4
+        rivals = all_mm[self.labels] + (1 + gain * image_along) * all_rm
+        rivals /= root(lengths + gain * all_rm**2)
+        rival = rivals.scatter(1, own, -math.inf).amax(1, keepdim=True)
+        right = mm + rm - shift * image_along + gain * image_along * mean_along
+        right /= root(mm - shift * (rm + mean_along) + gain * mean_along**2)
+        margins = (right - rival) / root(mm + rm + image_along + gain * image_along**2)
+        typical = margins.abs().mean().clamp(min=1e-12)
+        return round(float(torch.tanh(3 * margins / typical).mean()), 4)
+
+
+class Means:
+    """Class means, as seen along the eigenvectors. Only the first `tried` have images on trial."""
+
+    def __init__(self, means: Tensor, vectors: Tensor, tried: int) -> None:
+        self.turned, self.tried = means @ vectors, tried
+        self.plain, self.lengths = means[:tried] @ means.T, means.square().sum(1)
+
+    def products(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the tried means' whitened products with all, and every mean's with itself."""
+        change = self.turned * (weights - 1)
+        return (
+            self.plain + change[: self.tried] @ self.turned.T,
+            self.lengths + (change * self.turned).sum(1),
         )
 
 
@@ -162,9 +181,5 @@ def sample(rows: Tensor, values: Tensor) -> Tensor:
     return rows[values.mul(1e4).frac().argsort()[:MOST_TRIALS]]
 
 
-def dot(first: Tensor, second: Tensor) -> Tensor:
-    return (first * second).sum(1, keepdim=True)
-
-
 def root(squares: Tensor) -> Tensor:
-    return squares.sqrt().clamp(min=1e-12)
+    return squares.clamp(min=1e-24).sqrt()
