@@ -1,5 +1,7 @@
 """Plain batches, which are episodes with no support."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

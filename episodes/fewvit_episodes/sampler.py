@@ -1,5 +1,7 @@
 """N-way K-shot Q-query episodes."""
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar

@@ -13,7 +13,7 @@ from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import DamageError, Photo, from_blobs
 from fewvit.system.arrays import unit
 
-MOST_PHOTOS = 25_000  # Up to here, reading them all takes about a tenth of a second.
+MOST_PHOTOS = 25_000  # Up to here, reading them all takes about a quarter of a second.
 MOST_VALUES = 2**24
 REMEMBERED_VALUES = 2**25
 
@@ -40,17 +40,22 @@ class Album:
 
 
 class Albums:
-    """A small index's photos are all held. A large one's are read when they are asked for."""
+    """Albums are read when they are asked for, and remembered up to a limit."""
 
-    def __init__(self, reader: Reader, memory: Memory) -> None:
-        self._memory, self._width = memory, reader.manifest.build.dimensions
+    def __init__(self, memory: Memory, width: int) -> None:
+        self._memory, self._width = memory, width
         self._known: dict[int, Album] = {}
-        self._remembered = 0
-        if is_small(reader):
-            self._known = {
-                class_id: Album(photos, memory, self._width)
-                for class_id, photos in photos_by_class(reader).items()
-            }
+        self._remembered, self._whole = 0, False
+
+    def read_ahead(self, reader: Reader) -> None:
+        """Hold all of a small index, so that no answer needs the file again."""
+        if self._whole or not is_small(reader):
+            return
+        self._known = {
+            class_id: Album(photos, self._memory, self._width)
+            for class_id, photos in photos_by_class(reader).items()
+        }
+        self._whole = True
 
     def of(self, read: LazyReader, class_ids: Collection[int]) -> list[Album]:
         known = self._known  # Another thread may swap it, but none takes anything out of it.

@@ -9,7 +9,7 @@ from fewvit.calibration.holdout import Support
 from fewvit.errors import FewvitError
 from fewvit.heads.ranking import Gallery
 from fewvit.index.albums import is_small
-from fewvit.index.fitting import RULES, enrol, stored_fitter, support_of
+from fewvit.index.fitting import enrol, rule_of, stored_fitter, support_of
 from fewvit.index.storage.memories import read_gallery
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import DamageError
@@ -31,10 +31,8 @@ def audit(reader: Reader) -> None:
         raise DamageError("its photos and its classes disagree")
     stored = _by_class(gallery)
     pairs = [(stored[class_id], support.vectors_of(n)) for n, class_id in enumerate(ids.tolist())]
-    agreeing = max(
-        sum(_close(own, enrol(gallery.memory, photos, rule)) for own, photos in pairs)
-        for rule in RULES
-    )
+    rule = rule_of(gallery.memory)
+    agreeing = sum(_close(own, enrol(gallery.memory, photos, rule)) for own, photos in pairs)
     if agreeing < len(pairs) <= 2 * agreeing and not _refits_alike(reader, support, ids, stored):
         raise DamageError("a reference does not follow from its photos")
 

@@ -10,7 +10,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from fewvit.models.fitter import Fitter
 
 LARGE = 50_000  # References. docs/benchmarks.md has the timings on each side of it.
-RULES: tuple[Rule, ...] = get_args(Rule)
 
 
 @dataclass(frozen=True)
@@ -131,6 +130,11 @@ def calibrate_on_probes(
     return calibrate(known, classes, strangers, rates.keep, rates.coverage)
 
 
+def rule_of(memory: Memory) -> Rule:
+    """Return the one rule that the memory might follow."""
+    return "mean" if memory.classes is None else "each"
+
+
 def enrol(memory: Memory, vectors: np.ndarray, rule: Rule) -> np.ndarray:
     """Return one class's references, under the metric as it was fitted."""
     projected = project(memory, vectors)
@@ -150,7 +154,7 @@ def _enrolment_rule(memory: Memory, support: Support) -> Rule | None:
     """
     if memory.metric == "dot" or memory.bias is not None:
         return None
-    rule: Rule = "mean" if memory.classes is None else "each"
+    rule = rule_of(memory)
     if memory.classes is not None and not np.array_equal(
         np.bincount(memory.classes), np.bincount(support.classes)
     ):

@@ -25,10 +25,13 @@ from fewvit.system import ranks as processes
 from fewvit.system.devices import choose_device
 from fewvit.system.files import PathLike
 from fewvit.system.outputs import claim_file
+from fewvit.system.threads import gathered
 
 if TYPE_CHECKING:
     from fewvit.heads.contract import Head
     from fewvit.models.model import Model
+
+GATHER_SECONDS = 0.05  # Answers are cheaper together, and nobody minds waiting this long.
 
 
 class Index:
@@ -98,7 +101,10 @@ class Index:
         """
         top, images = whole_number("top", top, 1), stream(images)
         job = Job(self._live, length_hint(images))
-        for batch in embed_in_batches(job.embedder, images, keep=False):
+        batches = embed_in_batches(job.embedder, images, keep=False)
+        if isinstance(images, list):  # Unlike a camera, it never keeps the next one waiting.
+            batches = gathered(batches, GATHER_SECONDS)
+        for batch in batches:
             yield from (answer.prediction for answer in job.answers(batch, top))
 
     def add(

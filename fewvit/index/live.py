@@ -42,16 +42,18 @@ class LiveIndex:
         with reading(self.path) as reader:
             return reader.manifest
 
-    def snapshot(self, patience: float = PATIENCE) -> Snapshot:
+    def snapshot(self, patience: float = PATIENCE, read_ahead: bool = True) -> Snapshot:
         last = self._snapshot
         try:
-            with reading(self.path, patience=patience if last else BUSY_SECONDS) as reader:
-                if last and last.revision == reader.revision:
-                    return last
-                with self._loading_snapshot:
-                    if not self._snapshot or self._snapshot.revision != reader.revision:
-                        self._snapshot = Snapshot.load(self.path, reader, self._snapshot)
-                    return self._snapshot
+            with (
+                reading(self.path, patience=patience if last else BUSY_SECONDS) as reader,
+                self._loading_snapshot,
+            ):
+                if not self._snapshot or self._snapshot.revision != reader.revision:
+                    self._snapshot = Snapshot.load(self.path, reader, self._snapshot)
+                if read_ahead:
+                    self._snapshot.albums.read_ahead(reader)
+                return self._snapshot
         except BusyError:
             if last:
                 return last
@@ -111,7 +113,8 @@ class Job:
     """
 
     def __init__(self, index: LiveIndex, images: int) -> None:
-        self._index, self.snapshot = index, index.snapshot()
+        self._index, self._read_ahead = index, images != 1  # One image needs few classes' photos.
+        self.snapshot = index.snapshot(read_ahead=self._read_ahead)
         self.embedder = index.embedder(self.snapshot.manifest.build, images)
 
     def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
@@ -119,7 +122,7 @@ class Job:
 
     def ask(self, question: Callable[[Snapshot], Result]) -> Result:
         while True:
-            newest = self._index.snapshot(patience=0)
+            newest = self._index.snapshot(patience=0, read_ahead=self._read_ahead)
             same_build = newest.manifest.build.id == self.embedder.build
             if same_build:
                 self.snapshot = newest

@@ -37,8 +37,8 @@ class Neighbour(NamedTuple):
 class Snapshot:
     """It never changes and takes no lock, so any thread may use it.
 
-    A small index is held whole. A large one reads the rows that a batch needs, and raises
-    `MovedError` if the file has left this revision by then.
+    What it does not hold, it reads when a batch needs it. That raises `MovedError` if the file
+    has left this revision by then.
     """
 
     path: Path
@@ -57,7 +57,8 @@ class Snapshot:
             search = CompressedSearch(reader, previous.search if previous else None)
         else:
             search = ExactSearch(reader)
-        return cls(path, reader.revision, reader.manifest, search, Albums(reader, search.memory))
+        albums = Albums(search.memory, reader.manifest.build.dimensions)
+        return cls(path, reader.revision, reader.manifest, search, albums)
 
     def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
         """Answer for each image, exactly as if it were alone."""

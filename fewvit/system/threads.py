@@ -1,6 +1,7 @@
 """Spreading work that releases the GIL over the cores."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -43,3 +44,16 @@ def batches_in_threads(
                 yield take_ready()
         while pending:
             yield take_ready()
+
+
+def gathered(batches: Iterable[list[Item]], seconds: float) -> Iterator[list[Item]]:
+    """Join batches until so many seconds have gone on making them."""
+    items: list[Item] = []
+    began = time.monotonic()
+    for batch in batches:
+        items += batch
+        if time.monotonic() - began >= seconds:
+            yield items
+            items, began = [], time.monotonic()
+    if items:
+        yield items

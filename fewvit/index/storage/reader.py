@@ -18,6 +18,7 @@ from fewvit.index.storage.records import (
     checksum,
 )
 from fewvit.index.storage.schema import FORMAT
+from fewvit.system.threads import in_threads
 
 Record = TypeVar("Record")
 Numbered = TypeVar("Numbered", ClassRow, Photo, Reference)
@@ -111,11 +112,11 @@ class Reader:
     def blob(self, name: str) -> bytes:
         """Return the named bytes, or none if there never were any."""
         query = "SELECT CAST(data AS BLOB) FROM blobs WHERE name = ? ORDER BY part"
-        parts = [data or b"" for (data,) in self._connection.execute(query, [name])]
-        found = [hashlib.sha256(part).hexdigest() for part in parts]
-        if found != self.manifest.ledger.blobs.get(name, []):
+        rows = self._connection.execute(query, [name])
+        parts = list(in_threads(_hashed, (data or b"" for (data,) in rows)))
+        if [sha256 for sha256, _ in parts] != self.manifest.ledger.blobs.get(name, []):
             raise DamageError(f"its {name} does not match its checksum")
-        return b"".join(parts)
+        return b"".join(data for _, data in parts)
 
     def description(self, name: str) -> dict[str, Any]:
         """Return what the `model` or the `head` wrote of itself."""
@@ -158,6 +159,10 @@ class Reader:
     def _require(self, holds: bool, table: str) -> None:
         if not holds:
             raise DamageError(f"rows of its {table} are missing or misplaced")
+
+
+def _hashed(data: bytes) -> tuple[str, bytes]:
+    return hashlib.sha256(data).hexdigest(), data
 
 
 def _in_force(references: Iterable[Reference]) -> Iterator[Reference]:
