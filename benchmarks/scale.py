@@ -22,7 +22,6 @@ QUERIES = 300
 
 def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     import faiss
-    from fewvit.index.store import reading
 
     import synthetic
     from fewvit.heads.ranking import locate, searchable

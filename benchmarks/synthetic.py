@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import fewvit
+from fewvit.data.example import Example
 from fewvit.index.build import prepare, write_index
 from fewvit.runtime.embedding import Embedded
 
@@ -27,12 +28,15 @@ def photo(label: str, centre: np.ndarray, rng: np.random.Generator, noise: float
     return Embedded(None, rng.bytes(32).hex(), vector, label=label)
 
 
-def write(path: Path, photos: Iterable[Embedded], model: dict[str, Any] = SMALL_MODEL) -> None:
+def write(path: Path, photos: Iterable[Embedded], real: Sequence[Path] = ()) -> None:
+    """Given `real` photos, the model is the default one, at the precision that they allow."""
     path.unlink(missing_ok=True)
     output: Any = path
     if not FIRST_RELEASE:
         output = import_module("fewvit.system.outputs").Output(path, False, bool)
-    write_index(output, photos, prepare([], None, None, "fp32", "cpu", model), thumbnails=False)
+    samples, options = [Example(image, "") for image in real], {} if real else SMALL_MODEL
+    prepared = prepare(samples, None, None, "auto" if real else "fp32", "cpu", options)
+    write_index(output, photos, prepared, thumbnails=False)
 
 
 def answerer(path: Path) -> Answerer:

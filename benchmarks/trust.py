@@ -1,17 +1,13 @@
 """Unknowns, calibration and shortlists: python benchmarks/trust.py [PART...]"""
 
 import csv
-from functools import partial
 from pathlib import Path
-
-from fewvit.index.records import embeddings_of
-from fewvit.index.store import reading
 
 import fewvit as api
 from common import GROCERY, WORK, fewvit, indexed, main, show
-from fewvit.calibration.calibration import outcome
 from fewvit.calibration.metrics import auroc
-from fewvit.runtime.embedding import embed
+from fewvit.index.live import Job
+from fewvit.runtime.embedding import embed, vectors_of
 
 
 def photos(folder: Path, numbers: range) -> Path:
@@ -28,16 +24,14 @@ def photos(folder: Path, numbers: range) -> Path:
 def scores() -> None:
     """Compare the novelty scores on training photos alone, each half of the classes in turn."""
     for enrolled, strangers in (("novel", "base"), ("base", "novel")):
-        view = api.Index(indexed(GROCERY / "train" / enrolled, "--shots", 5))._view
-        gallery, sides = view.whole_gallery(), []
+        index = api.Index(indexed(GROCERY / "train" / enrolled, "--shots", 5))
+        job, sides = Job(index._live, 1), []
         for part in (enrolled, strangers):
             images = [
                 p for p in sorted((GROCERY / "train" / part).rglob("*.jpg")) if int(p.stem) > 5
             ]
-            vectors = [image.vector for image in embed(view.embedder(1), images)]
-            with reading(view.path) as store:
-                members = partial(embeddings_of, store, width=len(vectors[0]))
-                sides.append([outcome(gallery.match(v), None, v, members) for v in vectors])
+            vectors = vectors_of(list(embed(job.embedder, images)))
+            sides.append(job.snapshot.outcomes(vectors, [None] * len(vectors)))
         areas = {
             name: auroc(*([row.familiarity[name] for row in side] for side in sides))
             for name in sides[0][0].familiarity
