@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork.
@@ -29,6 +30,7 @@ from fewvit.training import checkpoint, loop
 
 FOLDER = WORK / "kills"
 INDEX, MODEL = FOLDER / "index.fv", FOLDER / "model"
+FIRST_FORMAT = sorted(Path(__file__).parent.parent.glob("tests/formats/1/*.fv"))
 TINY: dict[str, Any] = {
     "backbone": "scratch-vit",
     "size": 16,
@@ -69,6 +71,36 @@ def add() -> Changes:
 def remove() -> Changes:
     while len(now := labels()) > 1:
         yield now[1:], partial(fewvit.Index(INDEX).remove, now[0])
+
+
+def migrate() -> Changes:
+    """Each round's first edit migrates a fresh copy of a format 1 file, which the state names."""
+    for step in count():
+        index = fewvit.Index(shutil.copy(FIRST_FORMAT[step % 2], FOLDER / f"old-{step}.fv"))
+        yield step, partial(index.rename, min(index.info()["classes"]), "renamed")
+
+
+def contents(path: Path) -> tuple[int, Any]:
+    """Return the format, and all else that a user sees, with labels left out."""
+    index = fewvit.Index(path)
+    info = index.info()
+    assert ("renamed" in info["classes"]) == (info["format"] == 2)
+    answers = [(a.confidence, a.unknown, a.nearest) for a in index.predict_many(images(0))]
+    return info.pop("format"), (sorted(info.pop("classes").values()), info, answers)
+
+
+def kill_a_migration(delay: float, outcomes: Counter[str]) -> None:
+    *done, last = kill_during(migrate, delay)
+    path = FOLDER / f"old-{last}.fv"
+    outcomes["migration left a journal"] += path.with_name(f"{path.name}-journal").exists()
+    original = FIRST_FORMAT[last % 2]
+    found, state = contents(path)
+    assert state == contents(original)[1]
+    assert found == 2 or path.read_bytes() == original.read_bytes()
+    assert all(contents(FOLDER / f"old-{step}.fv")[0] == 2 for step in done[-1:])
+    outcomes[f"migration left format {found}"] += 1
+    for leftover in FOLDER.glob("old-*"):
+        leftover.unlink()
 
 
 def keep() -> float:
@@ -123,7 +155,10 @@ def main(kills: int) -> None:
     pristine = fewvit.Index.build(classes(0, 30), FOLDER / "pristine.fv", **TINY).path
     uninterrupted, rng, outcomes = weights(train(out=MODEL)), random.Random(0), Counter[str]()
     for number in range(kills):
-        changes = (build, add, remove, calibrate, training)[number % 5]
+        changes = (build, add, remove, calibrate, migrate, training)[number % 6]
+        if changes is migrate:
+            kill_a_migration(rng.uniform(0, 0.1), outcomes)
+            continue
         if changes is training:
             shutil.rmtree(MODEL)
             kill_during(training, rng.uniform(0, 0.6))
@@ -141,4 +176,4 @@ def main(kills: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 200)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 240)

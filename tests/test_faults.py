@@ -23,10 +23,10 @@ def test_kills_leave_the_old_state_or_the_new(tmp_path):
     printed = process(
         sys.executable,
         ROOT / "benchmarks/kills.py",
-        15,
+        18,
         env=os.environ | {"FEWVIT_WORK": str(tmp_path)},
     )
-    assert json.loads(printed.stdout)["kills"] == 15
+    assert json.loads(printed.stdout)["kills"] == 18
 
 
 @linux_only

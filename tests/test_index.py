@@ -22,37 +22,6 @@ def test_the_index_answers_as_the_evaluator_does(head, photos, later, tmp_path):
     np.testing.assert_allclose(probabilities(index, later), expected, atol=5e-3)
 
 
-@pytest.mark.parametrize(
-    ("seed", "head"), list(enumerate(["whitened", "matching", "ridge", "protonet"]))
-)
-def test_any_sequence_of_edits_equals_a_fresh_build(seed, head, model_folder, tmp_path):
-    rng, queries = np.random.default_rng(seed), [picture(kind, 99) for kind in "abcdxy"]
-    truth = {kind: [picture(kind, n) for n in range(3)] for kind in "ab"}
-    index = fewvit.Index.build(truth, tmp_path / "edited.fv", model=model_folder, head=head)
-    for step in range(12):
-        label, action = (
-            str(rng.choice(sorted(truth))),
-            rng.choice(["new", "new", "more", "remove", "rename"]),
-        )
-        if action == "rename":
-            index.rename(label, f"r{step}")
-            truth[f"r{step}"] = truth.pop(label)
-        elif action == "remove" and len(truth) > 1:
-            index.remove(label)
-            del truth[label]
-        else:
-            label = f"n{step}" if action == "new" else label
-            images = [picture(label, n, seed=step + 1) for n in range(rng.integers(1, 5))]
-            assert index.add(label, images) == len(images)
-            truth.setdefault(label, []).extend(images)
-        assert index.info()["classes"] == {name: len(images) for name, images in truth.items()}
-        if step % 4 == 3:
-            fresh = fewvit.Index.build(
-                truth, tmp_path / "fresh.fv", model=model_folder, head=head, force=True
-            )
-            assert list(index.predict_many(queries)) == list(fresh.predict_many(queries))
-
-
 def test_an_index_stands_alone(model_folder, photos, later, tmp_path):
     model, data = (
         shutil.copytree(model_folder, tmp_path / "m"),

@@ -4,6 +4,8 @@ import dataclasses
 import inspect
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import fewvit
 from fewvit.cli.reference import commands
 from fewvit.heads import registry
 from fewvit.settings import SETTING_NAMES, recipe_files
-from helpers import ROOT, TINY_FLAGS
+from helpers import ROOT, TINY_FLAGS, picture
 
 
 def parameters(name, function):
@@ -130,3 +132,37 @@ def test_released_files_open_whole_and_answer_as_they_did(folder, tmp_path):
         require_same(index, name)
         explained = fewvit.explain(index, images[0], tmp_path / f"{name}.png")
         assert explained.label == expected[name][0]["label"]
+
+
+def rows(path, *queries):
+    with closing(sqlite3.connect(path)) as database:
+        return [database.execute(query).fetchall() for query in queries]
+
+
+@pytest.mark.parametrize("name", ["index.fv", "compressed.fv"])
+def test_format_1_is_changed_only_by_a_real_edit_which_keeps_it_whole(name, tmp_path):
+    old = ROOT / "tests/formats/1" / name
+    index, image = fewvit.Index(shutil.copy(old, tmp_path / name)), picture("a")
+    info, answer = index.info(), index.predict(image)
+    label = answer.label
+    fewvit.evaluate(index, {label: image}, report=tmp_path / "report.html")
+    fewvit.explain(index, image, tmp_path / "why.png")
+    fewvit.export(index, tmp_path / "exported")
+    index.rename(label, label)
+    with pytest.raises(fewvit.FewvitError, match="no class"):
+        index.remove("absent")
+    assert info["format"] == 1 and index.path.read_bytes() == old.read_bytes()
+
+    index.rename(label, "for a moment")
+    index.rename("for a moment", label)
+    assert index.info() == info | {"format": 2} and index.predict(image) == answer
+    alike = (
+        "SELECT id, label FROM classes ORDER BY id",
+        "SELECT class, hash, embedding FROM probes ORDER BY hash",
+        "SELECT id, class, vector, bias FROM refs WHERE class NOTNULL ORDER BY id",
+        "SELECT * FROM blobs WHERE name NOT LIKE '%.json' ORDER BY name",
+    )
+    photos = "SELECT id, class, hash, path, embedding, {} FROM {} ORDER BY id"
+    assert rows(old, *alike, photos.format("thumbnail", "images")) == rows(
+        index.path, *alike, photos.format("data", "photos LEFT JOIN pictures USING (hash)")
+    )

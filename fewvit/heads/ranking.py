@@ -37,7 +37,8 @@ class Gallery:
     def __init__(self, memory: Memory, ids: np.ndarray, labels: Sequence[str] = ()) -> None:
         self.memory, self.ids, self.labels = memory, ids, labels
         # Every metric is a dot product once the references' lengths are dealt with, here and once.
-        squares = squared_lengths(memory.references)
+        references = np.ascontiguousarray(memory.references)  # As a file's are: it sways rounding.
+        squares = squared_lengths(references)
         scale, bias = memory.scale, memory.bias
         if memory.metric == "cosine":
             scale = memory.scale / np.sqrt(squares.clip(min=1e-24))
@@ -46,7 +47,7 @@ class Gallery:
                 np.full_like(squares, 2 * memory.scale),
                 (0 if bias is None else bias) - memory.scale * squares,
             )
-        self._dot = Memory(memory.references, memory.classes, "dot", scale, bias)
+        self._dot = Memory(references, memory.classes, "dot", scale, bias)
 
     def rankings(self, vectors: np.ndarray, together: bool = False) -> Iterator[Ranking]:
         """Score embeddings, block by block.

@@ -18,6 +18,7 @@ from fewvit_episodes.sampler import positions
 TOLERANCE = 1e-4
 
 
+@np.errstate(all="ignore")  # A changed exponent can overflow.
 def audit(reader: Reader) -> None:
     """A large file is left alone: reading all of it would hold up every `predict`."""
     if reader.checksummed or not is_small(reader):
@@ -58,6 +59,5 @@ def _by_class(gallery: Gallery) -> dict[int, np.ndarray]:
 def _close(stored: np.ndarray, derived: np.ndarray) -> bool:
     if stored.shape != derived.shape:
         return False
-    with np.errstate(all="ignore"):  # A changed exponent can overflow.
-        length = min(np.linalg.norm(stored), np.linalg.norm(derived))
-        return bool(np.linalg.norm(stored - derived) <= TOLERANCE * length)
+    length = min(np.linalg.norm(stored), np.linalg.norm(derived))
+    return bool(np.linalg.norm(stored - derived) <= TOLERANCE * length)

@@ -120,11 +120,9 @@ class Format1Reader(Reader):
         )
 
     def _ledger(self) -> Ledger:
-        last = dict(self._connection.execute("SELECT name, seq FROM sqlite_sequence"))
-        last = {name.removeprefix(self._prefix): seq for name, seq in last.items()}
         references = self._count("refs")
         if self._meta("search")["approximate"]:  # Retired ones count too.
-            references = last["refs"] + 1
+            references = self._last_id("refs") + 1
         # `blob` finds parts through the table's index, so damage to either shows as a mismatch.
         blobs: dict[str, list[str]] = {}
         for name, sha256 in self._connection.execute(
@@ -138,9 +136,15 @@ class Format1Reader(Reader):
                 "probes": self._count("probes"),
                 "refs": references,
             },
-            last_ids={"classes": last["classes"], "photos": last["images"]},
+            last_ids={"classes": self._last_id("classes"), "photos": self._last_id("images")},
             blobs=blobs,
         )
+
+    def _last_id(self, table: str) -> int:
+        """Even a row that was deleted counts."""
+        query = "SELECT CAST(seq AS INTEGER) FROM sqlite_sequence WHERE name = ?"
+        noted = self._one(query, f"{self._prefix}{table}") or 0
+        return max(noted, self._one(f"SELECT max(id) FROM {self._prefix}{table}") or 0)
 
     def _count(self, table: str) -> int:
         return self._one(f"SELECT count(*) FROM {self._prefix}{table}")

@@ -1,0 +1,150 @@
+"""A damaged index gives the same answers or a refusal that names it, and never other answers."""
+
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import fewvit
+from fewvit.index import fitting
+from first_format import RELEASED, downgrade
+from helpers import TINY, picture
+
+TRIALS = int(os.environ.get("FEWVIT_TRIALS", 250))
+QUERIES = [picture(label, 99) for label in "abcdefx"]
+PAGE = 8192
+
+
+@pytest.fixture(params=["whitened", "matching", "ridge", "compressed"])
+def sound(request, photos, later, tmp_path, monkeypatch):
+    """An index that has been edited and calibrated, so that it has free pages and old rows."""
+    if request.param == "compressed":
+        monkeypatch.setattr(fitting, "LARGE", 1)
+    head = "matching" if request.param == "compressed" else request.param
+    index = fewvit.Index.build(photos, tmp_path / "sound.fv", head=head, thumbnails=False, **TINY)
+    index.calibrate(later)
+    index.add("x", [picture("x", n) for n in range(3)])
+    index.remove("f")
+    return index.path
+
+
+def behaviour(path):
+    index = fewvit.Index(path)
+    return index.predict(QUERIES[0]), list(index.predict_many(QUERIES)), index.info()
+
+
+def after_an_edit(path):
+    fewvit.Index(path).refit()
+    return behaviour(path)
+
+
+def refused(act, path, expected):
+    try:
+        assert act(path) == expected
+    except fewvit.FewvitError as error:
+        assert path.name in str(error)
+        return True
+    return False
+
+
+def outside_blobs(path):
+    """Return the offsets that no blob takes. Blobs fill most of a file, and have SHA-256s."""
+    with closing(sqlite3.connect(path)) as database:
+        blobs = b"".join(data for (data,) in database.execute("SELECT data FROM blobs"))
+    data = path.read_bytes()
+    pages = [p for p in range(0, len(data), PAGE) if data[p + 4 : p + PAGE] not in blobs]
+    offsets = np.add.outer(pages, np.arange(PAGE)).ravel()
+    return offsets[(np.frombuffer(data, "uint8")[offsets] != 0) | (offsets % PAGE < 100)]
+
+
+def changed(data, offsets, rng):
+    data, start = bytearray(data), rng.choice(offsets)
+    end, page = min(len(data), start + rng.choice([4, 64, 512])), start // PAGE * PAGE
+    match rng.integers(6):
+        case 0:
+            data[start:end] = bytes(end - start)
+        case 1:
+            data[start:end] = rng.bytes(end - start)
+        case 2:
+            other = rng.choice(offsets) // PAGE * PAGE
+            data[page : page + PAGE] = data[other : other + PAGE]
+        case 3:  # The page's header, and its pointers to rows.
+            data[page + rng.integers(24)] ^= 1 << rng.integers(8)
+        case _:
+            data[start] ^= 1 << rng.integers(8)
+    return data
+
+
+@pytest.mark.parametrize("act", [behaviour, after_an_edit])
+def test_changed_bytes_never_change_an_answer(act, sound, tmp_path):
+    data, offsets, path = sound.read_bytes(), outside_blobs(sound), tmp_path / "damaged.fv"
+    expected, refusals, trials = act(sound), 0, TRIALS if act is behaviour else TRIALS // 4
+    for seed in range(trials):
+        rng = np.random.default_rng(seed)
+        path.write_bytes(changed(data, offsets if seed % 10 else np.arange(len(data)), rng))
+        refusals += refused(act, path, expected)
+    assert refusals > trials / 4
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_a_file_that_is_cut_short_is_refused(old, sound, tmp_path):
+    if old:
+        downgrade(sound)
+    data, path, rng = sound.read_bytes(), tmp_path / "cut.fv", np.random.default_rng(0)
+    for lost in [1, 100, 3000, PAGE, 2 * PAGE, len(data) - 50, *rng.integers(1, len(data), 20)]:
+        path.write_bytes(data[:-lost])
+        assert refused(behaviour, path, None)
+
+
+def run(path, sql, *values):
+    with closing(sqlite3.connect(path, isolation_level=None)) as database:
+        return database.execute(sql, values).fetchall()
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DELETE FROM refs WHERE id = 2",
+        "DELETE FROM classes WHERE label = 'b'",
+        "DELETE FROM photos WHERE id = 3",
+        "DELETE FROM blobs WHERE name = 'map'",
+        "UPDATE refs SET class = 7 - class",
+        "UPDATE classes SET label = 'z' WHERE label = 'a'",
+        "UPDATE photos SET path = 'elsewhere'",
+        "UPDATE meta SET value = json_set(value, '$.calibration.threshold', 9) "
+        "WHERE key = 'manifest'",
+    ],
+)
+def test_a_lost_or_altered_row_is_noticed(sql, index):
+    run(index.path, sql)
+    with pytest.raises(fewvit.FewvitError, match=r"shop\.fv is damaged"):
+        behaviour(index.path)
+
+
+@pytest.mark.parametrize("name", ["index.fv", "compressed.fv"])
+@pytest.mark.parametrize(("table", "column"), [("refs", "vector"), ("images", "embedding")])
+def test_a_changed_vector_in_format_1_is_refused_and_never_migrated(name, table, column, tmp_path):
+    path = shutil.copy(RELEASED / name, tmp_path / name)
+    ((vector,),) = run(path, f"SELECT {column} FROM {table} WHERE id = 2")
+    path.write_bytes(damaged := path.read_bytes().replace(vector, vector[:8] + vector[:-8]))
+    for act in (behaviour, after_an_edit, lambda _: fewvit.Index(path).add("x", picture("x"))):
+        with pytest.raises(fewvit.FewvitError, match=f"{name} is damaged"):
+            act(path)
+    assert path.read_bytes() == damaged
+
+
+@pytest.mark.parametrize("act", [behaviour, after_an_edit])
+def test_changed_bytes_in_format_1_never_end_in_a_traceback(act, sound, tmp_path):
+    downgrade(sound)
+    data, offsets, path = sound.read_bytes(), outside_blobs(sound), tmp_path / "damaged.fv"
+    refusals, trials = 0, TRIALS // (2 if act is behaviour else 8)
+    for seed in range(trials):
+        path.write_bytes(changed(data, offsets, np.random.default_rng(seed)))
+        try:
+            act(path)
+        except fewvit.FewvitError:
+            refusals += 1
+    assert refusals > trials / 5

@@ -1,0 +1,190 @@
+"""Edits: what they leave, how they meet each other, and what they keep of a calibration."""
+
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import fewvit
+from fewvit.index import changes, fitting
+from fewvit.index.storage.connection import reading
+from first_format import downgrade
+from helpers import TINY, picture
+
+QUERIES = [picture(kind, 99) for kind in "abcdxy"]
+
+
+class Walk:
+    """Random steps on an index, and on a plain model of it: labels to lists of pictures."""
+
+    def __init__(self, seed, folder, **how):
+        self.rng, self.folder, self.how = np.random.default_rng(seed), folder, how
+        self.truth = {kind: [picture(kind, n) for n in range(3)] for kind in "abc"}
+        self.probes, self.keep, self.drawn = {}, None, 0
+        self.index = fewvit.Index.build(self.truth, folder / "edited.fv", **how)
+        self.onlooker, self.format = fewvit.Index(self.index.path), 2
+
+    def step(self):
+        edits = [self.new, self.new, self.more, self.remove, self.rename, self.calibrate]
+        others = [self.repeat, self.reopen, self.downgrade, self.downgrade]
+        action, label = self.rng.choice(edits + others), str(self.rng.choice(sorted(self.truth)))
+        action(label)
+        self.format = 2 if action in edits else self.format
+
+    def pictures(self, label, count):
+        self.drawn += 1
+        return [picture(label, n, seed=self.drawn) for n in range(count)]
+
+    def new(self, _):
+        self.more(f"n{self.drawn}")
+
+    def more(self, label):
+        images = self.pictures(label, self.rng.integers(1, 5))
+        assert self.index.add(label, images) == len(images)
+        self.truth.setdefault(label, []).extend(images)
+
+    def repeat(self, label):
+        assert self.index.add(label, self.truth[label]) == 0
+
+    def remove(self, label):
+        self.index.remove(label)
+        del self.truth[label]
+        self.probes.pop(label, None)
+        if not self.truth:
+            self.new(label)
+
+    def rename(self, label):
+        self.index.rename(label, new := f"{label}'")
+        for classes in (self.truth, self.probes):
+            if label in classes:
+                classes[new] = classes.pop(label)
+
+    def calibrate(self, _):
+        self.probes = {label: self.pictures(label, 4) for label in self.truth}
+        self.keep = self.rng.choice([0.6, 0.99])
+        self.index.calibrate(self.probes, keep=self.keep)
+
+    def reopen(self, _):
+        self.index = fewvit.Index(self.index.path)
+
+    def downgrade(self, _):
+        before = list(self.index.predict_many(QUERIES))
+        downgrade(self.index.path)
+        self.format = 1
+        assert list(self.index.predict_many(QUERIES)) == before
+
+    def check(self):
+        info = self.onlooker.info()
+        assert info["classes"] == {name: len(images) for name, images in self.truth.items()}
+        assert (info["format"], info["calibration"]["keep"]) == (self.format, self.keep or 0.95)
+        assert dict(self.onlooker.predict(QUERIES[0], top=99).top).keys() == self.truth.keys()
+
+    def fresh(self):
+        built = fewvit.Index.build(self.truth, self.folder / "fresh.fv", force=True, **self.how)
+        if self.probes:
+            built.calibrate(self.probes, keep=self.keep)
+        return built
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize(
+    ("seed", "head"), list(enumerate(["whitened", "matching", "ridge", "protonet"]))
+)
+def test_any_edits_reopenings_and_migrations_equal_a_fresh_build(
+    seed, head, compressed, model_folder, tmp_path, monkeypatch
+):
+    if compressed:
+        monkeypatch.setattr(fitting, "LARGE", 1)
+    walk = Walk([seed, compressed], tmp_path, model=model_folder, head=head)
+    for step in range(30):
+        walk.step()
+        walk.check()
+        if step % 5 == 4 and (walk.probes or not walk.keep):  # No build takes a `keep` alone.
+            if compressed:
+                walk.index.refit()
+                walk.format = 2
+            found, expected = (list(i.predict_many(QUERIES)) for i in (walk.index, walk.fresh()))
+            for ours, theirs in zip(found, expected, strict=True):
+                if compressed:  # There, a fit and a query round differently.
+                    assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-4)
+                    ours = replace(ours, top=theirs.top, confidence=theirs.confidence)
+                assert ours == theirs
+
+
+def test_ids_are_never_used_twice(index):
+    def ids():
+        with reading(index.path) as reader:
+            return {photo.id for photo in reader.photos()}
+
+    before = ids()
+    index.remove("f")
+    index.add("f", [picture("f", n) for n in range(8)])
+    assert len(ids()) == 48 and len(ids() & before) == 40
+
+
+def test_enrolling_the_calibration_photos_keeps_the_rate_that_was_asked(
+    index, photos, later, tmp_path, caplog
+):
+    index.calibrate(later, keep=0.99)
+    for label in "abcdef":
+        index.add(label, later / label)
+    calibration = index.info()["calibration"]
+    both = {label: [photos / label, later / label] for label in "abcdef"}
+    usual = fewvit.Index.build(both, tmp_path / "usual.fv", **TINY).info()["calibration"]
+    assert (calibration["kind"], calibration["keep"]) == ("enrolled", 0.99)
+    assert calibration["threshold"] < usual["threshold"]
+    assert "keeping 99%" in caplog.text and "index calibrate" in caplog.text
+
+
+def during_fits(monkeypatch, meanwhile):
+    """Call `meanwhile(number)` in the slow part of an edit, but not of the edits that it makes."""
+    fit, fits = fitting.fit, []
+
+    def interrupted(*arguments):
+        fits.append(len(fits))
+        with monkeypatch.context() as patch:
+            patch.setattr(fitting, "fit", fit)
+            meanwhile(fits[-1])
+        return fit(*arguments)
+
+    monkeypatch.setattr(fitting, "fit", interrupted)
+    return fits
+
+
+def test_the_file_is_not_locked_while_an_edit_fits(index, monkeypatch):
+    def lock(_):
+        with closing(sqlite3.connect(index.path, timeout=0)) as database:
+            database.execute("BEGIN EXCLUSIVE")
+
+    fits = during_fits(monkeypatch, lock)
+    index.add("x", picture("x"))
+    index.remove("a")
+    index.refit()
+    assert len(fits) == 3
+
+
+@pytest.mark.parametrize("rivals", [1, changes.TRIES])
+def test_an_edit_that_is_overtaken_starts_again(rivals, tmp_path, monkeypatch):
+    data = {label: [picture(label, n) for n in range(3)] for label in "abx012"[: 3 + rivals]}
+    index = fewvit.Index.build({k: data[k] for k in "ab"}, tmp_path / "i.fv", **TINY)
+    fresh = fewvit.Index.build(data, tmp_path / "fresh.fv", **TINY)
+
+    def overtake(number):
+        if number < rivals:
+            fewvit.Index(index.path).add(str(number), data[str(number)])
+
+    fits = during_fits(monkeypatch, overtake)
+    assert index.add("x", data["x"]) == 3 and len(fits) == rivals + 1
+    assert list(index.predict_many(QUERIES)) == list(fresh.predict_many(QUERIES))
+
+
+def test_an_edit_cannot_reach_an_index_that_was_rebuilt_meanwhile(index, strangers, monkeypatch):
+    during_fits(
+        monkeypatch,
+        lambda _: fewvit.Index.build(strangers, index.path, force=True, fit="crop", **TINY),
+    )
+    with pytest.raises(fewvit.FewvitError, match="rebuilt with another model"):
+        index.add("new", picture("new"))
+    assert sorted(index.info()["classes"]) == list("wxyz")
