@@ -12,6 +12,7 @@ import fewvit
 from fewvit.index import fitting
 from first_format import RELEASED, downgrade
 from helpers import TINY, picture
+from vectors import answers, index_of
 
 TRIALS = int(os.environ.get("FEWVIT_TRIALS", 250))
 QUERIES = [picture(label, 99) for label in "abcdefx"]
@@ -148,3 +149,15 @@ def test_changed_bytes_in_format_1_never_end_in_a_traceback(act, sound, tmp_path
         except fewvit.FewvitError:
             refusals += 1
     assert refusals > trials / 5
+
+
+@pytest.mark.parametrize("spread", [1, 1e-2, 1e-3, 1e-4])
+def test_rounding_in_a_sound_format_1_file_is_not_damage(spread, tmp_path, monkeypatch):
+    rng, labels = np.random.default_rng(0), np.arange(40).repeat(3)
+    centres = rng.standard_normal((40, 32)) * np.geomspace(1, spread, 40)[:, None]
+    vectors = (9 + centres[labels] + 0.3 * spread * rng.standard_normal((120, 32))).astype("f4")
+    index = index_of(tmp_path / "i.fv", vectors, labels)
+    expected = answers(index, vectors)
+    downgrade(index.path)
+    monkeypatch.delattr("fewvit.index.audit._refits_alike")  # It would import torch.
+    assert answers(index, vectors) == expected

@@ -52,7 +52,7 @@ def test_the_best_classes_are_those_of_a_full_sort():
     rng = np.random.default_rng(0)
     for classes, count in [(1, 1), (3, 9), *rng.integers(1, (3000, 40), size=(200, 2)).tolist()]:
         logits = rng.integers(500, size=(3, classes)).astype("float32")  # With ties.
-        best = Ranking(slice(3), np.arange(classes), (), logits, 1.0).best(count)
+        best = Ranking(slice(3), np.arange(classes), logits, 1.0).best(count)
         assert np.array_equal(best, np.argsort(-logits, kind="stable")[:, :count])
 
 

@@ -1,6 +1,6 @@
-"""A memory with its classes' names, ready to score queries."""
+"""A memory with its classes' ids, ready to score queries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,6 @@ class Ranking:
 
     rows: slice  # Where these queries stand among those that were asked.
     ids: np.ndarray
-    labels: Sequence[str]
     logits: np.ndarray  # (queries, classes)
     scale: float
 
@@ -34,8 +33,8 @@ class Ranking:
 
 
 class Gallery:
-    def __init__(self, memory: Memory, ids: np.ndarray, labels: Sequence[str] = ()) -> None:
-        self.memory, self.ids, self.labels = memory, ids, labels
+    def __init__(self, memory: Memory, ids: np.ndarray) -> None:
+        self.memory, self.ids = memory, ids
         # Every metric is a dot product once the references' lengths are dealt with, here and once.
         references = np.ascontiguousarray(memory.references)  # As a file's are: it sways rounding.
         squares = squared_lengths(references)
@@ -67,7 +66,7 @@ class Gallery:
                 logits -= memory.scale * np.square(queries).sum(1, keepdims=True)
             if not all_finite(logits):
                 raise InvalidMemoryError("The scores overflow. Lower the head's scale.")
-            yield Ranking(rows, self.ids, self.labels, logits, memory.scale)
+            yield Ranking(rows, self.ids, logits, memory.scale)
 
 
 def locate(memory: Memory, embeddings: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fewvit.calibration.holdout import Support
 from fewvit.errors import FewvitError
+from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import Gallery
 from fewvit.index.albums import is_small
 from fewvit.index.fitting import enrol, rule_of, stored_fitter, support_of
@@ -15,7 +16,8 @@ from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import DamageError
 from fewvit_episodes.sampler import positions
 
-TOLERANCE = 1e-4
+TOLERANCE = 1e-4  # Of a vector's length.
+ROUNDING = 1e-5  # Of the length of the memory's offset, which may cancel nearly all of a vector.
 
 
 @np.errstate(all="ignore")  # A changed exponent can overflow.
@@ -26,14 +28,14 @@ def audit(reader: Reader) -> None:
     reader.require_intact()
     if not reader.manifest.fit:
         return
-    gallery = read_gallery(reader)
+    gallery, _ = read_gallery(reader)
     support, ids = support_of(reader.photos(), reader.manifest.build.dimensions)
     if set(ids.tolist()) != set(gallery.ids.tolist()):
         raise DamageError("its photos and its classes disagree")
     stored = _by_class(gallery)
     pairs = [(stored[class_id], support.vectors_of(n)) for n, class_id in enumerate(ids.tolist())]
-    rule = rule_of(gallery.memory)
-    agreeing = sum(_close(own, enrol(gallery.memory, photos, rule)) for own, photos in pairs)
+    memory, rule = gallery.memory, rule_of(gallery.memory)
+    agreeing = sum(_close(own, enrol(memory, photos, rule), memory) for own, photos in pairs)
     if agreeing < len(pairs) <= 2 * agreeing and not _refits_alike(reader, support, ids, stored):
         raise DamageError("a reference does not follow from its photos")
 
@@ -46,8 +48,9 @@ def _refits_alike(
         fitter = stored_fitter(reader)()
     except FewvitError:
         return True
-    fresh = _by_class(Gallery(fitter.fit(support.vectors, support.classes), ids))
-    return all(_close(own, fresh[class_id]) for class_id, own in stored.items())
+    memory = fitter.fit(support.vectors, support.classes)
+    fresh = _by_class(Gallery(memory, ids))
+    return all(_close(own, fresh[class_id], memory) for class_id, own in stored.items())
 
 
 def _by_class(gallery: Gallery) -> dict[int, np.ndarray]:
@@ -56,8 +59,9 @@ def _by_class(gallery: Gallery) -> dict[int, np.ndarray]:
     return {owner: memory.references[rows] for owner, rows in positions(owners.tolist()).items()}
 
 
-def _close(stored: np.ndarray, derived: np.ndarray) -> bool:
+def _close(stored: np.ndarray, derived: np.ndarray, memory: Memory) -> bool:
     if stored.shape != derived.shape:
         return False
     length = min(np.linalg.norm(stored), np.linalg.norm(derived))
-    return bool(np.linalg.norm(stored - derived) <= TOLERANCE * length)
+    shift = 0 if memory.offset is None else np.linalg.norm(memory.offset) * len(stored) ** 0.5
+    return bool(np.linalg.norm(stored - derived) <= TOLERANCE * length + ROUNDING * shift)

@@ -79,11 +79,11 @@ class Snapshot:
         require_build(self.path, self.manifest.build, [image])
         with reading_if_needed(self.path, self.revision) as read:
             (ranking,) = self.search.rankings(read, image.vector[None], NEIGHBOUR_CLASSES)
-            (places,) = ranking.best(NEIGHBOUR_CLASSES)
-            albums = self.albums.of(read, ranking.ids[places].tolist())
+            (ids,) = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)].tolist()
+            albums, labels = self.albums.of(read, ids), self.search.labels(read, ids)
         everyone = [
-            Neighbour(photo, ranking.labels[place])
-            for place, album in zip(places, albums, strict=True)
+            Neighbour(photo, labels[class_id])
+            for class_id, album in zip(ids, albums, strict=True)
             for photo in album.photos
         ]
         points = np.concatenate([album.located.points for album in albums])
@@ -117,8 +117,9 @@ class Snapshot:
         probabilities = np.exp(np.take_along_axis(logs, best[:, :top], 1)).tolist()
         known = self._familiarity(read, ranking, best, vectors).tolist()
         nearest = self._nearest(read, ranking.ids[best[:, :NEIGHBOUR_CLASSES]], vectors)
-        for row, places in enumerate(best.tolist()):
-            labels = [ranking.labels[place] for place in places]
+        names = self.search.labels(read, ranking.ids[best].ravel().tolist())
+        for row, class_ids in enumerate(ranking.ids[best].tolist()):
+            labels = [names[class_id] for class_id in class_ids]
             prediction = Prediction(
                 path=images[row].path,
                 label=labels[0],

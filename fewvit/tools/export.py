@@ -140,7 +140,7 @@ class Decoder(nn.Module):
 def _of_index(index: LiveIndex) -> Parts:
     snapshot = index.snapshot()
     with reading(index.path, at=snapshot.revision) as reader:
-        graph, gallery = reader.blob("graph"), read_gallery(reader)
+        graph, (gallery, names) = reader.blob("graph"), read_gallery(reader)
     if not graph:
         raise FewvitError("This index's model does not export to ONNX: see `fewvit index info`.")
     if len(graph) + gallery.memory.references.nbytes > MOST_BYTES:
@@ -153,9 +153,8 @@ def _of_index(index: LiveIndex) -> Parts:
         return np.exp(log_softmax(ranking.logits / temperature))
 
     scorer = Scorer(gallery.memory, temperature)
-    return Parts(
-        graph, spec.preprocess, spec.precision, expected, scorer, gallery.labels, gallery.memory
-    )
+    labels = [names[class_id] for class_id in gallery.ids.tolist()]
+    return Parts(graph, spec.preprocess, spec.precision, expected, scorer, labels, gallery.memory)
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """The one interface of exact and compressed search."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -20,3 +20,6 @@ class Search(Protocol):
 
         `read` opens the revision, for a search that does not hold all that it needs.
         """
+
+    def labels(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, str]:
+        """Name at least these classes."""

@@ -1,6 +1,6 @@
 """Search that takes candidates from the codes, reads their rows, and scores those exactly."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -40,6 +40,9 @@ class CompressedSearch:
             (ranking,) = self._candidates(read(), query, classes).rankings(vectors[rows])
             yield replace(ranking, rows=rows)
 
+    def labels(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, str]:
+        return {row.id: row.label for row in read().classes_numbered(class_ids)}
+
     def _candidates(self, reader: Reader, query: np.ndarray, classes: int) -> Gallery:
         """Take more and more candidates, until the best class is unlikely to be left out."""
         closest_late = np.argsort(self._late_squares - 2 * self._late @ query)[:CANDIDATES]
@@ -52,16 +55,16 @@ class CompressedSearch:
             proposed = sum(reference.id in estimates for reference in references)
             exhausted = count >= len(self._codes)
             if exhausted or proposed >= CANDIDATES // 2:
-                owners = reader.classes_numbered({r.class_id for r in references if r.class_id})
                 if self._fit.rule == "each":
-                    references = reader.references_of(owners)
-                gallery = gallery_of(self.memory, references, owners)
+                    owners = {r.class_id for r in references if r.class_id}
+                    references = reader.references_of(reader.classes_numbered(owners))
+                gallery = gallery_of(self.memory, references)
                 if exhausted:
                     return gallery
                 offsets = searchable(self.memory, gallery.memory.references) - query
                 ids = (reference.id for reference in references)
                 exact = dict(zip(ids, squared_lengths(offsets).tolist(), strict=True))
                 settled = count >= MOST_CANDIDATES or not could_miss(estimates, exact)
-                if settled and len(owners) >= classes:
+                if settled and len(gallery.ids) >= classes:
                     return gallery
             count *= 5

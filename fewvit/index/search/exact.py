@@ -1,6 +1,6 @@
 """Search that holds every reference, and scores every class."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -12,8 +12,11 @@ from fewvit.index.storage.reader import Reader
 
 class ExactSearch:
     def __init__(self, reader: Reader) -> None:
-        self._gallery = read_gallery(reader)
+        self._gallery, self._labels = read_gallery(reader)
         self.memory = self._gallery.memory
 
     def rankings(self, read: LazyReader, vectors: np.ndarray, classes: int) -> Iterator[Ranking]:
         return self._gallery.rankings(vectors)
+
+    def labels(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, str]:
+        return self._labels

@@ -15,9 +15,10 @@ from fewvit.calibration.outcomes import SCORES
 from fewvit.heads.memory import SCALES
 from fewvit.index.storage.manifest import Build, Fit, Ledger, Manifest
 from fewvit.index.storage.reader import IN_LIST, Reader, Record
-from fewvit.index.storage.records import DamageError, Reference
+from fewvit.index.storage.records import DamageError, Photo, Reference, from_blobs
 
 NO_GRAPH = hashlib.sha256(b"").hexdigest()
+HEAD_KEYS = {"spec", "name", "provider", "options", "labels", "shape", "width", "grid"}
 TABLES = ("meta", "classes", "images", "probes", "refs")
 
 # Each current table, as a query on the old ones. `{0}` prefixes their names.
@@ -68,6 +69,11 @@ class Format1Reader(Reader):
 
     def description(self, name: str) -> dict[str, Any]:
         return self._meta(name)
+
+    def probes(self) -> Iterator[Photo]:
+        probes = list(super().probes())
+        from_blobs((probe.embedding for probe in probes), self.manifest.build.dimensions)
+        return iter(probes)
 
     def references(self) -> Iterator[Reference]:
         return self._select(Reference, "refs", "1 ORDER BY id")
@@ -152,13 +158,14 @@ class Format1Reader(Reader):
     def _require_plausible(self, manifest: Manifest) -> None:
         build, fit, calibration = manifest.build, manifest.fit, manifest.calibration
         settings = self._meta("model")["settings"]
-        blobs = manifest.ledger.blobs
+        blobs, head = manifest.ledger.blobs, self._meta("head")
         sound = {
             "input": (settings["size"], settings["fit"])
             == (f"{build.height}x{build.width}", build.fit),
             "calibration": calibration.score in SCORES and calibration.temperature > 0,
             "scale": not fit or SCALES[0] <= fit.scale <= SCALES[1],
             "metric": not fit or fit.metric in ("euclidean", "cosine", "dot"),
+            "head": {*head, *head["spec"], *head["shape"]} == HEAD_KEYS,
             "search": manifest.rule in (None, "mean", "each"),
             "list of blobs": blobs.keys() >= {"map", "weights", "head"}
             and ("graph" in blobs) == (build.graph != NO_GRAPH)

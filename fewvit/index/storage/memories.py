@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 import safetensors.numpy
@@ -11,7 +10,7 @@ from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import Gallery
 from fewvit.index.storage.manifest import Fit
 from fewvit.index.storage.reader import Reader
-from fewvit.index.storage.records import ClassRow, DamageError, Reference, from_blobs, to_blob
+from fewvit.index.storage.records import DamageError, Reference, from_blobs, to_blob
 from fewvit.index.storage.writer import Writer
 
 
@@ -53,19 +52,22 @@ def read_template(reader: Reader) -> Memory:
     )
 
 
-def read_gallery(reader: Reader) -> Gallery:
-    return gallery_of(read_template(reader), reader.references(), reader.classes())
+def read_gallery(reader: Reader) -> tuple[Gallery, dict[int, str]]:
+    """Return the whole memory, and the label of each class by its id."""
+    gallery = gallery_of(read_template(reader), reader.references())
+    labels = {row.id: row.label for row in reader.classes()}
+    if labels.keys() != set(gallery.ids.tolist()):
+        raise DamageError("its references and its classes disagree")
+    return gallery, labels
 
 
-def gallery_of(
-    template: Memory, references: Iterable[Reference], classes: Iterable[ClassRow]
-) -> Gallery:
-    """Join some references with their classes. These stand in the order of the references."""
-    rows, labels = list(references), {row.id: row.label for row in classes}
+def gallery_of(template: Memory, references: Iterable[Reference]) -> Gallery:
+    """The classes stand in the order of their references."""
+    rows = list(references)
     ids = list(dict.fromkeys(row.class_id for row in rows))
     biases = [row.bias for row in rows if row.bias is not None]
-    if not ids or labels.keys() != set(ids) or len(biases) not in (0, len(rows)):
-        raise DamageError("its references and its classes disagree")
+    if not rows or len(biases) not in (0, len(rows)):
+        raise DamageError("references or their biases are missing")
     position = {class_id: number for number, class_id in enumerate(ids)}
     memory = replace(
         template,
@@ -73,4 +75,4 @@ def gallery_of(
         classes=np.array([position[r.class_id] for r in rows]) if len(rows) > len(ids) else None,
         bias=np.array(biases, np.float32) if biases else None,
     )
-    return Gallery(memory, np.array(ids), [labels[cast(int, class_id)] for class_id in ids])
+    return Gallery(memory, np.array(ids))

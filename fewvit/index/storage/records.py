@@ -10,7 +10,7 @@ import numpy as np
 
 from fewvit.system.arrays import all_finite
 
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class DamageError(sqlite3.DatabaseError):
