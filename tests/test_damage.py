@@ -159,5 +159,24 @@ def test_rounding_in_a_sound_format_1_file_is_not_damage(spread, tmp_path, monke
     index = index_of(tmp_path / "i.fv", vectors, labels)
     expected = answers(index, vectors)
     downgrade(index.path)
-    monkeypatch.delattr("fewvit.index.audit._refits_alike")  # It would import torch.
+    monkeypatch.delattr("fewvit.index.audit._errors_of_a_fit")  # It would import torch.
     assert answers(index, vectors) == expected
+
+
+def test_a_changed_reference_that_only_a_fit_shows_is_never_migrated(photos, tmp_path):
+    index = fewvit.Index.build(photos, tmp_path / "i.fv", head="ridge", **TINY)
+    downgrade(index.path)
+    run(index.path, "UPDATE refs SET vector = (SELECT vector FROM refs WHERE id = 0) WHERE id = 1")
+    with pytest.raises(fewvit.FewvitError, match="is damaged"):
+        index.rename("a", "z")
+
+
+@pytest.mark.parametrize("tree", ["sqlite_autoindex_classes_1", "photos_by_hash"])
+def test_an_edit_does_not_trust_a_damaged_lookup(tree, index, photos):
+    ((page,),) = run(index.path, "SELECT rootpage FROM sqlite_schema WHERE name = ?", tree)
+    data, part = bytearray(index.path.read_bytes()), slice((page - 1) * PAGE, page * PAGE)
+    data[part] = data[part].replace(b"b", b"B")
+    index.path.write_bytes(data)
+    with pytest.raises(fewvit.FewvitError, match="is damaged"):
+        index.add("b", photos / "b")
+    assert index.path.read_bytes() == data

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import time
 from itertools import count, islice
 
 import numpy as np
@@ -15,7 +16,7 @@ from fewvit.runtime import embedding
 from fewvit.runtime.cache import Cache, digest
 from fewvit.runtime.embedder import EmbedderSpec
 from fewvit.settings.options import Size
-from fewvit.system.threads import cores
+from fewvit.system.threads import WAIT_SECONDS, cores
 from helpers import TINY, picture, probabilities
 
 
@@ -133,3 +134,28 @@ def test_a_generator_may_close_what_it_yielded(index, photos, tmp_path):
 
     *whole, cut = index.predict_many(opened())
     assert [a.top for a in whole] == [a.top for a in index.predict_many(paths)] and cut.error
+
+
+def test_a_frame_that_was_waited_for_is_answered_before_the_next_is_asked_for(index):
+    answered = []
+
+    def camera():
+        for number in range(4):
+            assert len(answered) == number
+            time.sleep(3 * WAIT_SECONDS)
+            yield picture("a", number)
+
+    for answer in index.predict_many(camera()):
+        answered.append(answer)
+    assert len(answered) == 4
+
+
+def test_a_generators_error_comes_after_its_answers(index):
+    def frames():
+        yield from [picture("a")] * 5
+        raise ConnectionError
+
+    answers = index.predict_many(frames())
+    assert len(list(islice(answers, 5))) == 5
+    with pytest.raises(ConnectionError):
+        next(answers)

@@ -1,7 +1,7 @@
 """One revision's answers, whatever happens to the file meanwhile."""
 
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from itertools import islice
 
@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
 import fewvit
-from fewvit.index import albums, fitting
+from fewvit.index import albums, fitting, live
 from helpers import TINY, picture
 from vectors import answers, index_of
 
@@ -107,3 +107,22 @@ def test_a_stream_follows_edits(large, photos, tmp_path, monkeypatch):
     assert next(stream).label == "a"
     fewvit.Index(index.path).rename("a", "z")
     assert list(stream)[-1].label == "z"
+
+
+@pytest.mark.parametrize("same_object", [True, False])
+def test_the_next_answer_shows_an_edit_made_in_the_loop(same_object, index):
+    editor, labels = index if same_object else fewvit.Index(index.path), []
+    for answer in index.predict_many([picture("a")] * 8):
+        labels.append(answer.label)
+        editor.rename(answer.label, answer.label + "'")
+    assert labels == ["a" + "'" * number for number in range(8)]
+
+
+def test_a_busy_file_never_brings_back_what_this_index_removed(index):
+    assert index.predict(picture("a")).label == "a"
+    index.remove("a")
+    with ThreadPoolExecutor(1) as pool, closing(sqlite3.connect(index.path)) as writer:
+        writer.execute("BEGIN EXCLUSIVE")
+        answer = pool.submit(index.predict, picture("a"))
+        wait([answer], 1.5 * live.PATIENCE)
+    assert answer.result().label != "a"

@@ -13,12 +13,12 @@ from fewvit.calibration.calibration import Calibration, Rates
 from fewvit.errors import log
 from fewvit.index import fitting
 from fewvit.index.albums import Album
-from fewvit.index.audit import audit
+from fewvit.index.audit import audit_for_edit
 from fewvit.index.snapshot import Snapshot
 from fewvit.index.storage.connection import MovedError, WriteLock, reading, write_lock
 from fewvit.index.storage.memories import read_template
 from fewvit.index.storage.reader import Reader
-from fewvit.index.storage.records import ClassRow, Photo, Picture, from_blobs, to_blob
+from fewvit.index.storage.records import ClassRow, DamageError, Photo, Picture, from_blobs, to_blob
 from fewvit.index.storage.writer import Writer
 
 TRIES = 3  # After these, an edit works under the lock, so that quicker ones cannot starve it.
@@ -46,7 +46,8 @@ class Change:
         for row in self.classes:
             writer.put_class(row)
         for photo in self.photos:
-            writer.add_photo(photo)
+            if not writer.add_photo(photo):
+                raise DamageError("a photo is both in it and not")
         for picture in self.pictures:
             writer.add_picture(picture)
         if self.rates:
@@ -96,7 +97,7 @@ def make(path: Path, plan: Plan) -> Change:
 
 def _prepare(path: Path, plan: Plan) -> Prepared:
     with reading(path) as reader:
-        audit(reader)
+        audit_for_edit(reader)
         change, revision, compressed = plan(reader), reader.revision, reader.manifest.rule
         emptied = reader.count("classes") == len(change.removed) and not change.photos
     write: Write | None = None

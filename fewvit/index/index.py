@@ -16,6 +16,7 @@ from fewvit.data.folders import gather, stream
 from fewvit.errors import FewvitError, log
 from fewvit.heads import registry
 from fewvit.index import edits
+from fewvit.index.audit import audit
 from fewvit.index.live import Job, LiveIndex
 from fewvit.index.storage.connection import is_index, reading
 from fewvit.runtime.embedder import Embedder
@@ -105,7 +106,7 @@ class Index:
         if isinstance(images, list):  # Unlike a camera, it never keeps the next one waiting.
             batches = gathered(batches, GATHER_SECONDS)
         for batch in batches:
-            yield from (answer.prediction for answer in job.answers(batch, top))
+            yield from (answer.prediction for answer in job.one_by_one(batch, top))
 
     def add(
         self, label: str, images: ImageLike | Iterable[ImageLike], *, strict: bool = False
@@ -115,17 +116,21 @@ class Index:
         if not (examples := [Example(image, label) for image in gather(images)]):
             raise FewvitError(f"There are no images to add to {label!r}.")
         embedded = embed_examples(self._embedder(len(examples)), examples, strict)
-        return edits.add(self._live.path, label, embedded)
+        with self._live.editing() as path:
+            return edits.add(path, label, embedded)
 
     def remove(self, label: str) -> None:
-        edits.remove(self._live.path, clean_label(str(label)))
+        with self._live.editing() as path:
+            edits.remove(path, clean_label(str(label)))
 
     def rename(self, old: str, new: str) -> None:
-        edits.rename(self._live.path, clean_label(str(old)), clean_label(str(new)))
+        with self._live.editing() as path:
+            edits.rename(path, clean_label(str(old)), clean_label(str(new)))
 
     def refit(self) -> None:
         """Fit the memory and the calibration afresh. Only a large index ever needs it."""
-        edits.refit(self._live.path)
+        with self._live.editing() as path:
+            edits.refit(path)
 
     def calibrate(
         self,
@@ -145,11 +150,13 @@ class Index:
         parts = load_examples(data, strict), load_strangers(unknown, strict)
         embedder = self._embedder(sum(map(len, parts)))
         known, strangers = (embed_examples(embedder, part, strict) for part in parts)
-        edits.calibrate(self._live.path, known, strangers, rates, strict)
+        with self._live.editing() as path:
+            edits.calibrate(path, known, strangers, rates, strict)
         return asdict(self._live.manifest().calibration)
 
     def info(self) -> dict[str, Any]:
         with reading(self._live.path) as reader:
+            audit(reader)
             manifest = reader.manifest
             return {
                 "classes": dict(sorted((row.label, row.photos) for row in reader.classes())),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -31,19 +31,37 @@ Result = TypeVar("Result")
 class LiveIndex:
     """Threads may share it. Its locks only keep two of them from loading the same thing."""
 
+    _edits = 0  # Made by this process, through any object.
+
     def __init__(self, path: Path, device: str) -> None:
         self.path, self._device = path, device
         self._snapshot: Snapshot | None = None
         self._embedders: dict[tuple[str, bool], Embedder] = {}  # By build, and whether on a GPU.
         self._models: dict[str, Model] = {}  # By build.
+        self._edits_seen = 0  # When the snapshot was last known to be the newest.
         self._loading_snapshot, self._loading_model = threading.Lock(), threading.RLock()
 
     def manifest(self) -> Manifest:
         with reading(self.path) as reader:
             return reader.manifest
 
+    @contextmanager
+    def editing(self) -> Iterator[Path]:
+        """Whatever the block does to the file, no later answer in this process comes from before it."""
+        try:
+            yield self.path
+        finally:
+            LiveIndex._edits += 1
+
+    def stamp(self) -> tuple[int, int]:
+        """Return what changes with an edit, and is far quicker to ask for than the revision."""
+        with suppress(OSError):
+            return self._edits, self.path.stat().st_mtime_ns
+        return self._edits, 0
+
     def snapshot(self, patience: float = PATIENCE, read_ahead: bool = True) -> Snapshot:
-        last = self._snapshot
+        edits = self._edits
+        last = self._snapshot if edits == self._edits_seen else None
         try:
             with (
                 reading(self.path, patience=patience if last else BUSY_SECONDS) as reader,
@@ -51,6 +69,7 @@ class LiveIndex:
             ):
                 if not self._snapshot or self._snapshot.revision != reader.revision:
                     self._snapshot = Snapshot.load(self.path, reader, self._snapshot)
+                self._edits_seen = edits
                 if read_ahead:
                     self._snapshot.albums.read_ahead(reader)
                 return self._snapshot
@@ -119,6 +138,16 @@ class Job:
 
     def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
         return self.ask(lambda snapshot: snapshot.answers(images, top))
+
+    def one_by_one(self, images: Sequence[Embedded], top: int) -> Iterator[Answer]:
+        """Answer as a batch. If the caller edits the index between two, answer the rest again."""
+        while images:
+            stamp = self._index.stamp()
+            for answer in self.answers(images, top):
+                images = images[1:]
+                yield answer
+                if self._index.stamp() != stamp:
+                    break
 
     def ask(self, question: Callable[[Snapshot], Result]) -> Result:
         while True:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from operator import length_hint
 from typing import TypeVar
 
 import numpy as np
@@ -68,7 +69,7 @@ def embed_in_batches(
         finish(result, embedder.run(pixels[None])[0])
         return result, None
 
-    batches = batches_in_threads(start, counted("Embedding", images))
+    batches = batches_in_threads(start, counted("Embedding", images), live=not length_hint(images))
     if embedder.batch > 1:
         batches = _regrouped(batches, embedder.batch)
     for batch in batches:

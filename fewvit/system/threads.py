@@ -1,5 +1,6 @@
 """Spreading work that releases the GIL over the cores."""
 
+import math
 import os
 import time
 from collections import deque
@@ -10,6 +11,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+WAIT_SECONDS = 0.02  # Longer than a busy thread waits for its turn.
 
 
 def cores() -> int:
@@ -22,11 +24,12 @@ def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
 
 
 def batches_in_threads(
-    work: Callable[[Item], Result], items: Iterable[Item]
+    work: Callable[[Item], Result], items: Iterable[Item], live: bool = False
 ) -> Iterator[list[Result]]:
     """As `in_threads`, with the results that are ready together.
 
-    They go out before the next item is asked for, since a camera may take long to give one.
+    A `live` source, such as a camera, may keep us waiting. Once it has, and at its first item, the
+    results go out before the next item is asked for. They also go out before its error does.
     """
     workers = cores()
     pending: deque[Future[Result]] = deque()
@@ -37,13 +40,32 @@ def batches_in_threads(
             ready.append(pending.popleft().result())
         return ready
 
-    with ThreadPoolExecutor(workers) as pool:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if pending[0].done() or len(pending) > 4 * workers:
-                yield take_ready()
+    def take_all() -> Iterator[list[Result]]:
         while pending:
             yield take_ready()
+
+    with ThreadPoolExecutor(workers) as pool:
+        source, asked = iter(items), -math.inf
+        while True:
+            try:
+                item = next(source)
+            except StopIteration:
+                break
+            except Exception:
+                yield from take_all()
+                raise
+            pending.append(pool.submit(work, item))
+            if live and _idle_seconds() - asked > WAIT_SECONDS:
+                yield from take_all()
+            elif pending[0].done() or len(pending) > 4 * workers:
+                yield take_ready()
+            asked = _idle_seconds()
+        yield from take_all()
+
+
+def _idle_seconds() -> float:
+    """A clock that runs while this thread does not."""
+    return time.monotonic() - time.thread_time()
 
 
 def gathered(batches: Iterable[list[Item]], seconds: float) -> Iterator[list[Item]]:

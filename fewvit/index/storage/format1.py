@@ -42,7 +42,7 @@ class Format1Reader(Reader):
 
     def __init__(self, connection: sqlite3.Connection, prefix: str = "") -> None:
         super().__init__(connection)
-        self._prefix = prefix
+        self._prefix, self._looked_up = prefix, [prefix + table for table in TABLES]
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -61,9 +61,7 @@ class Format1Reader(Reader):
         return manifest
 
     def require_intact(self) -> None:
-        for table in TABLES:
-            if (verdict := self._one(f"PRAGMA integrity_check({self._prefix}{table})")) != "ok":
-                raise DamageError(" ".join(str(verdict).split())[:200])
+        super().require_intact()
         if self._one(f"PRAGMA foreign_key_check({self._prefix}refs)"):
             raise DamageError("a reference belongs to no class")
 

@@ -33,6 +33,7 @@ class Reader:
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
+        self._looked_up = ["classes", "photos"]
 
     @cached_property
     def revision(self) -> str:
@@ -46,7 +47,10 @@ class Reader:
         raise DamageError("it has no manifest")
 
     def require_intact(self) -> None:
-        """Check the file's structure. Checksums and the ledger make that needless."""
+        """Check SQLite's lookup trees. A row that one has lost would pass for absent."""
+        for table in self._looked_up:
+            if (verdict := self._one(f"PRAGMA integrity_check({table})")) != "ok":
+                raise DamageError(" ".join(str(verdict).split())[:200])
 
     def count(self, table: str) -> int:
         return self.manifest.ledger.rows.get(table, 0)
