@@ -174,3 +174,15 @@ def test_a_model_that_appears_during_training_is_left_alone(
     (tmp_path / "model.json").unlink()
     train(photos, tmp_path, resume=True)
     assert fewvit.Model.load(tmp_path).summary["episodes"] == 2
+
+
+def test_a_picture_that_appears_during_training_is_left_alone(photos, tmp_path, monkeypatch):
+    run = loop.Loop.train
+
+    def run_then_draw(self):
+        run(self)
+        (tmp_path / "curves.png").write_text("mine")
+
+    monkeypatch.setattr(loop.Loop, "train", run_then_draw)
+    train(photos, tmp_path)
+    assert (tmp_path / "curves.png").read_text() == "mine" and fewvit.Model.load(tmp_path).labels

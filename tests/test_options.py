@@ -6,7 +6,7 @@ import torch
 
 import fewvit
 from fewvit import FewvitError, Head, Memory, class_means
-from helpers import TINY, picture, probabilities
+from helpers import TINY, needs_learn2learn, picture, probabilities
 
 
 @pytest.mark.parametrize("head", ["protonet", "matching"])
@@ -90,6 +90,7 @@ def test_a_flawed_memory_is_named_and_never_answers(flaw, photos, tmp_path):
         ("ridge", "protonet", {"patches": True}, "how the head embeds"),
         ("transfg", None, {"parts": False}, "how the head embeds"),
         ("multidigit", None, {"readout": "class"}, "the layers"),
+        pytest.param("anil", None, {"first_order": True}, "only to", marks=needs_learn2learn),
         ("matching", None, {"scale": 5}, "only to training"),
         ("transfg", None, {"margin": 0.1}, "only to training"),
         ("protonet", "metric", {"loss": "TripletMarginLoss"}, "only to training"),
@@ -161,3 +162,28 @@ def test_a_head_given_to_a_file_must_be_its_own(index, model_folder, photos, cli
     ):
         assert "would change nothing" in cli(*command, "--head", "ridge", ok=False).stderr
     cli("predict", index.path, photos / "a", "--head", "whitened")
+
+
+class Nth(Head):
+    def __init__(self, place: int = 0):
+        super().__init__()
+        self.place = place
+
+    def fit(self, embeddings, labels):
+        return Memory(torch.stack([embeddings[labels == c][self.place] for c in labels.unique()]))
+
+
+def test_an_option_may_need_more_images_than_it_is_tried_on(tmp_path):
+    data = {label: [picture(label, n) for n in range(12)] for label in "ab"}
+    index = fewvit.Index.build(data, tmp_path / "i.fv", head=Nth, place=5, **TINY)
+    assert index.predict(picture("b", 99)).label == "b"
+
+
+@pytest.mark.parametrize(
+    ("head", "options"), [("matching", {"scale": 1e-9}), ("ridge", {"alpha": 1e12})]
+)
+def test_an_option_that_blinds_a_head_is_remarked(head, options, photos, tmp_path, caplog):
+    fewvit.Index.build(photos, tmp_path / "usual.fv", head=head, **TINY)
+    assert "same label" not in caplog.text
+    fewvit.Index.build(photos, tmp_path / "i.fv", head=head, **TINY, **options)
+    assert "all the same label" in caplog.text

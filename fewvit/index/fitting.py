@@ -23,6 +23,7 @@ from fewvit.calibration.calibration import (
 )
 from fewvit.calibration.holdout import Support, calibrate_on_enrolled
 from fewvit.calibration.outcomes import Outcome, outcomes
+from fewvit.errors import log
 from fewvit.heads.memory import Memory, project
 from fewvit.heads.ranking import Gallery
 from fewvit.index.search.codes import Codes
@@ -35,6 +36,7 @@ from fewvit.index.storage.writer import Writer
 if TYPE_CHECKING:
     from fewvit.models.fitter import Fitter
 
+SAMPLE = 16  # Photos.
 LARGE = 50_000  # References. docs/benchmarks.md has the timings on each side of it.
 
 
@@ -104,6 +106,7 @@ def fit(
     gallery = Gallery(memory, ids)
     large = len(memory.references) >= LARGE
     rule = _enrolment_rule(memory, support) if large else None
+    _warn_if_blind(gallery, support)
     if calibration is None:
         assert rates
         numbers = {class_id: number for number, class_id in enumerate(ids.tolist())}
@@ -139,6 +142,17 @@ def enrol(memory: Memory, vectors: np.ndarray, rule: Rule) -> np.ndarray:
     """Return one class's references, under the metric as it was fitted."""
     projected = project(memory, vectors)
     return projected.mean(0, keepdims=True) if rule == "mean" else projected
+
+
+def _warn_if_blind(gallery: Gallery, support: Support) -> None:
+    """An extreme option can leave a memory that is valid, and yet gives one answer to all."""
+    vectors, classes = support.vectors[:SAMPLE], support.classes[:SAMPLE]  # In order of hash.
+    named = [ranking.logits.argmax(1) for ranking in gallery.rankings(vectors)]
+    if len(np.unique(np.concatenate(named))) == 1 < len(np.unique(classes)):
+        log.warning(
+            "This index gives enrolled photos of different classes all the same label. Check the "
+            "head's options, and that the photos differ."
+        )
 
 
 def _not_enrolled(probes: Iterable[Photo], support: Support) -> list[Photo]:

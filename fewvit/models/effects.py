@@ -6,6 +6,7 @@ it and without it, and the two are compared.
 
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from types import CodeType
 from typing import Any
@@ -66,20 +67,32 @@ def _embedding(model: Model, head: Head) -> Tensor:
 
 def _fits_otherwise(model: Model, given: Head, without: Head) -> bool:
     """A made-up support may not show the difference, so it also counts if `fit` could read it."""
-    if not torch.equal(_logits(model, given), _logits(model, without)):
+    shape = CLASSES * SHOTS, _embedding(model, given).shape[1]
+    support = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device_of(model))
+    try:
+        if not torch.equal(_logits(given, support), _logits(without, support)):
+            return True
+    except Exception:  # The head may need more images. The real fit will tell.
         return True
+    with suppress(Exception):  # A head need not be differentiable.
+        if not torch.equal(_gradient(given, support), _gradient(without, support)):
+            return False  # It changes only what training would learn.
     return any(
         _shown(given, name) != _shown(without, name) for name in _names_read_in_fitting(given)
     )
 
 
-def _logits(model: Model, head: Head) -> Tensor:
-    width, device = _embedding(model, head).shape[1], device_of(model)
-    labels = torch.arange(CLASSES).repeat(SHOTS).to(device)
+def _logits(head: Head, support: Tensor) -> Tensor:
+    labels = torch.arange(CLASSES).repeat(SHOTS).to(support.device)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        embeddings = torch.randn(len(labels), width).to(device)
-        return head.fit(embeddings, labels).logits(embeddings)
+        return head.fit(support.clone(), labels).logits(support)
+
+
+@torch.enable_grad()
+def _gradient(head: Head, support: Tensor) -> Tensor:
+    support = support.clone().requires_grad_()
+    return torch.autograd.grad(_logits(head, support).square().sum(), support)[0].nan_to_num()
 
 
 def _shown(head: Head, name: str) -> str:

@@ -3,6 +3,8 @@
 import io
 from typing import Any
 
+CURVES = "curves.png"
+
 
 def draw_curves(log: list[dict[str, Any]], best_episode: int, validation: str | None) -> bytes:
     from matplotlib.figure import Figure

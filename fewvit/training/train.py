@@ -22,7 +22,7 @@ from fewvit.system.files import PathLike, write_whole
 from fewvit.system.outputs import Output
 from fewvit.system.tensors import hash_tensors
 from fewvit.training import budget, checkpoint
-from fewvit.training.curves import draw_curves
+from fewvit.training.curves import CURVES, draw_curves
 from fewvit.training.feed import CachedFeed, LiveFeed, Rows, decode_all
 from fewvit.training.loop import Loop, learns_nothing
 from fewvit.training.output import claim_run, require_no_other_model
@@ -108,6 +108,7 @@ def _run(
     )
     if output:
         output.require_free()
+    had_curves = bool(folder and (folder / CURVES).exists())
     ranks.gather(None)  # Every process has judged the folder before one writes to it.
     with torch.random.fork_rng(devices=[]):
         Loop(run, plan, feed, step, validator, folder, ranks, request.started).train()
@@ -119,7 +120,10 @@ def _run(
     if output and ranks.leads:
         require_no_other_model(output)
         write_model(model, output.path)
-        write_whole(output.path / "curves.png", draw_curves(run.log, run.best_episode, validation))
+        if (output.path / CURVES).exists() and not had_curves:
+            log.warning(f"{output.path / CURVES} appeared during training, and was left alone.")
+        else:
+            write_whole(output.path / CURVES, draw_curves(run.log, run.best_episode, validation))
         (output.path / checkpoint.NAME).unlink(missing_ok=True)
     ranks.gather(None)
     return model
