@@ -94,7 +94,7 @@ def predict() -> None:
         def measure(side: Side) -> Figures:
             return {"seconds": side.python("-m", "fewvit", "predict", index(side), photo).seconds}
 
-        compare(f"one predict from process start, {work}", measure, 5 * ROUNDS)
+        compare(f"one predict from process start, {work}", measure, 13 * ROUNDS)
 
     time_on("2,000 photos", lambda side: side.index(200, 10))
     time_on("2,000 photos in format 1", lambda _: OLD.index(200, 10))

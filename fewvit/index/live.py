@@ -47,7 +47,7 @@ class LiveIndex:
 
     @contextmanager
     def editing(self) -> Iterator[Path]:
-        """Whatever the block does to the file, no later answer in this process comes from before it."""
+        """No later answer in this process comes from before what the block does to the file."""
         try:
             yield self.path
         finally:
