@@ -116,21 +116,17 @@ class Index:
         if not (examples := [Example(image, label) for image in gather(images)]):
             raise FewvitError(f"There are no images to add to {label!r}.")
         embedded = embed_examples(self._embedder(len(examples)), examples, strict)
-        with self._live.editing() as path:
-            return edits.add(path, label, embedded)
+        return edits.add(self._live.path, label, embedded)
 
     def remove(self, label: str) -> None:
-        with self._live.editing() as path:
-            edits.remove(path, clean_label(str(label)))
+        edits.remove(self._live.path, clean_label(str(label)))
 
     def rename(self, old: str, new: str) -> None:
-        with self._live.editing() as path:
-            edits.rename(path, clean_label(str(old)), clean_label(str(new)))
+        edits.rename(self._live.path, clean_label(str(old)), clean_label(str(new)))
 
     def refit(self) -> None:
         """Fit the memory and the calibration afresh. Only a large index ever needs it."""
-        with self._live.editing() as path:
-            edits.refit(path)
+        edits.refit(self._live.path)
 
     def calibrate(
         self,
@@ -150,8 +146,7 @@ class Index:
         parts = load_examples(data, strict), load_strangers(unknown, strict)
         embedder = self._embedder(sum(map(len, parts)))
         known, strangers = (embed_examples(embedder, part, strict) for part in parts)
-        with self._live.editing() as path:
-            edits.calibrate(path, known, strangers, rates, strict)
+        edits.calibrate(self._live.path, known, strangers, rates, strict)
         return asdict(self._live.manifest().calibration)
 
     def info(self) -> dict[str, Any]:

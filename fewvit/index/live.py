@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from fewvit.answers import Answer
 from fewvit.index.snapshot import Snapshot, rebuilt
-from fewvit.index.storage.connection import BUSY_SECONDS, BusyError, MovedError, reading
+from fewvit.index.storage.connection import BUSY_SECONDS, BusyError, MovedError, WriteLock, reading
 from fewvit.index.storage.manifest import Build, Manifest
 from fewvit.index.storage.reader import Reader
 from fewvit.runtime.embedder import Embedder
@@ -31,37 +31,28 @@ Result = TypeVar("Result")
 class LiveIndex:
     """Threads may share it. Its locks only keep two of them from loading the same thing."""
 
-    _edits = 0  # Made by this process, through any object.
-
     def __init__(self, path: Path, device: str) -> None:
         self.path, self._device = path, device
         self._snapshot: Snapshot | None = None
         self._embedders: dict[tuple[str, bool], Embedder] = {}  # By build, and whether on a GPU.
         self._models: dict[str, Model] = {}  # By build.
-        self._edits_seen = 0  # When the snapshot was last known to be the newest.
+        self._commits_seen = 0  # When the snapshot was last known to be the newest.
         self._loading_snapshot, self._loading_model = threading.Lock(), threading.RLock()
 
     def manifest(self) -> Manifest:
         with reading(self.path) as reader:
             return reader.manifest
 
-    @contextmanager
-    def editing(self) -> Iterator[Path]:
-        """No later answer in this process comes from before what the block does to the file."""
-        try:
-            yield self.path
-        finally:
-            LiveIndex._edits += 1
-
     def stamp(self) -> tuple[int, int]:
         """Return what changes with an edit, and is far quicker to ask for than the revision."""
         with suppress(OSError):
-            return self._edits, self.path.stat().st_mtime_ns
-        return self._edits, 0
+            return WriteLock.commits, self.path.stat().st_mtime_ns
+        return WriteLock.commits, 0
 
     def snapshot(self, patience: float = PATIENCE, read_ahead: bool = True) -> Snapshot:
-        edits = self._edits
-        last = self._snapshot if edits == self._edits_seen else None
+        """If the file is busy, the last one serves, unless this process has edited since."""
+        commits = WriteLock.commits
+        last = self._snapshot if commits == self._commits_seen else None
         try:
             with (
                 reading(self.path, patience=patience if last else BUSY_SECONDS) as reader,
@@ -69,7 +60,7 @@ class LiveIndex:
             ):
                 if not self._snapshot or self._snapshot.revision != reader.revision:
                     self._snapshot = Snapshot.load(self.path, reader, self._snapshot)
-                self._edits_seen = edits
+                self._commits_seen = commits
                 if read_ahead:
                     self._snapshot.albums.read_ahead(reader)
                 return self._snapshot

@@ -53,6 +53,8 @@ def reading_if_needed(path: Path, at: str) -> Iterator[LazyReader]:
 class WriteLock:
     """While it is held, nobody else edits. Readers go on until the commit."""
 
+    commits = 0  # By this process, to any file.
+
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
         self._connection, self._path = connection, path
 
@@ -64,6 +66,7 @@ class WriteLock:
         yield writer
         writer.seal()
         self._connection.execute("COMMIT")
+        WriteLock.commits += 1
 
 
 @contextmanager
