@@ -48,6 +48,12 @@ class Gallery:
             )
         self._dot = Memory(references, memory.classes, "dot", scale, bias)
 
+    @property
+    def owners(self) -> list[int]:
+        """The id of each reference's class."""
+        classes = self.memory.classes
+        return (self.ids if classes is None else self.ids[classes]).tolist()
+
     def rankings(self, vectors: np.ndarray, together: bool = False) -> Iterator[Ranking]:
         """Score embeddings, block by block.
 

@@ -71,9 +71,8 @@ def _errors_of_a_fit(
 
 
 def _by_class(gallery: Gallery) -> dict[int, np.ndarray]:
-    memory = gallery.memory
-    owners = gallery.ids if memory.classes is None else gallery.ids[memory.classes]
-    return {owner: memory.references[rows] for owner, rows in positions(owners.tolist()).items()}
+    references = gallery.memory.references
+    return {owner: references[rows] for owner, rows in positions(gallery.owners).items()}
 
 
 def _error(stored: np.ndarray, derived: np.ndarray, memory: Memory) -> float:

@@ -116,18 +116,17 @@ class Snapshot:
         best = ranking.best(max(top, 1 + RIVALS, listed.max()))
         probabilities = np.exp(np.take_along_axis(logs, best[:, :top], 1)).tolist()
         known = self._familiarity(read, ranking, best, vectors).tolist()
-        nearest = self._nearest(read, ranking.ids[best[:, :NEIGHBOUR_CLASSES]], vectors)
-        names = self.search.labels(read, ranking.ids[best].ravel().tolist())
-        for row, class_ids in enumerate(ranking.ids[best].tolist()):
+        ids, threshold = ranking.ids[best], calibration.threshold
+        nearest = self._nearest(read, ids[:, :NEIGHBOUR_CLASSES], vectors)
+        names = self.search.labels(read, ids.ravel().tolist())
+        for row, class_ids in enumerate(ids.tolist()):
             labels = [names[class_id] for class_id in class_ids]
             prediction = Prediction(
                 path=images[row].path,
                 label=labels[0],
                 confidence=probabilities[row][0],
                 top=tuple(map(Candidate, labels, probabilities[row])),
-                unknown=None
-                if calibration.threshold is None
-                else known[row] < calibration.threshold,
+                unknown=None if threshold is None else known[row] < threshold,
                 nearest=nearest[row].path,
                 shortlist=None if calibration.cutoff is None else tuple(labels[: listed[row]]),
             )

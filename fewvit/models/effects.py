@@ -34,10 +34,11 @@ def require_effects(
 
     def make(spec: HeadSpec, option: str) -> Head:
         head = spec.create(model.labels if trained else [], model.shape)
-        try:
-            head.load_state_dict(model.head.state_dict() if trained else head.state_dict())
-        except RuntimeError:
-            raise _idle(option, "changes the layers that the model trained") from None
+        if trained:
+            try:
+                head.load_state_dict(model.head.state_dict())
+            except RuntimeError:
+                raise _idle(option, "changes the layers that the model trained") from None
         return head.to(device_of(model))
 
     for option, value in usual.options.items():
@@ -45,11 +46,12 @@ def require_effects(
             continue
         given = make(asked, option)
         without = make(replace(asked, options=asked.options | {option: value}), option)
-        if not torch.equal(_embedding(model, given), _embedding(model, without)):
+        embedding = _embedding(model, given)
+        if not torch.equal(embedding, _embedding(model, without)):
             if head_embeds:
                 continue
             raise _idle(option, "changes how the head embeds, and here it only fits")
-        if not _fits_otherwise(model, given, without):
+        if not _fits_otherwise(given, without, embedding.shape[1], device_of(model)):
             raise _idle(option, "applies only to training")
 
 
@@ -65,10 +67,10 @@ def _embedding(model: Model, head: Head) -> Tensor:
         return head.embed(model.backbone(pixels.to(blank)))
 
 
-def _fits_otherwise(model: Model, given: Head, without: Head) -> bool:
+def _fits_otherwise(given: Head, without: Head, width: int, device: torch.device) -> bool:
     """A made-up support may not show the difference, so it also counts if `fit` could read it."""
-    shape = CLASSES * SHOTS, _embedding(model, given).shape[1]
-    support = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device_of(model))
+    generator = torch.Generator().manual_seed(0)
+    support = torch.randn(CLASSES * SHOTS, width, generator=generator).to(device)
     try:
         if not torch.equal(_logits(given, support), _logits(without, support)):
             return True

@@ -138,7 +138,7 @@ class Decoder(nn.Module):
 
 
 def _of_index(index: LiveIndex) -> Parts:
-    snapshot = index.snapshot()
+    snapshot = index.snapshot(read_ahead=False)
     with reading(index.path, at=snapshot.revision) as reader:
         graph, (gallery, names) = reader.blob("graph"), read_gallery(reader)
     if not graph:

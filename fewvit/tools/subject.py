@@ -57,13 +57,13 @@ class Shown(NamedTuple):
 class ModelSubject:
     """A model has no enrolled images, and no notion of unknown."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, images: int) -> None:
+        self.model, self._cached = model, images > 1  # One image is not worth hashing the weights.
 
     def embedder(self) -> Embedder:
         from fewvit.models.model import embedder_of
 
-        return embedder_of(self.model)
+        return embedder_of(self.model, self._cached)
 
     def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
         from fewvit.models.model import answer
@@ -155,4 +155,6 @@ Subject = ModelSubject | IndexSubject
 
 
 def subject_of(source: Index | Model, images: int) -> Subject:
-    return IndexSubject(source, images) if isinstance(source, Index) else ModelSubject(source)
+    return (
+        IndexSubject(source, images) if isinstance(source, Index) else ModelSubject(source, images)
+    )

@@ -23,8 +23,7 @@ def write_memory(writer: Writer, fit: Fit, gallery: Gallery) -> None:
 
 
 def _references(gallery: Gallery) -> Iterator[Reference]:
-    memory = gallery.memory
-    owners = (gallery.ids if memory.classes is None else gallery.ids[memory.classes]).tolist()
+    memory, owners = gallery.memory, gallery.owners
     biases = [None] * len(owners)
     if memory.bias is not None:  # Adding to zeros also turns -0.0, which SQLite loses, into 0.0.
         biases = (np.zeros(len(owners)) + memory.bias).ravel().tolist()
