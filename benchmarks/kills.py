@@ -31,6 +31,7 @@ from fewvit.training import checkpoint, loop
 FOLDER = WORK / "kills"
 INDEX, MODEL = FOLDER / "index.fv", FOLDER / "model"
 FIRST_FORMAT = sorted(Path(__file__).parent.parent.glob("tests/formats/1/*.fv"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # With a GPU in sight, torch cannot train after a fork.
 TINY: dict[str, Any] = {
     "backbone": "scratch-vit",
     "size": 16,

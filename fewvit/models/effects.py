@@ -51,12 +51,15 @@ def require_effects(
             if head_embeds:
                 continue
             raise _idle(option, "changes how the head embeds, and here it only fits")
-        if not _fits_otherwise(given, without, embedding.shape[1], device_of(model)):
+        # On the CPU, where an index fits. A GPU's sums differ from one run to the next.
+        if not _fits_otherwise(given.cpu(), without.cpu(), embedding.shape[1]):
             raise _idle(option, "applies only to training")
 
 
 def _idle(option: str, why: str) -> FewvitError:
-    return FewvitError(f"Option {option} {why}. Drop it, or give it to episode-train.")
+    return FewvitError(
+        f"Option {option} {why}. Drop it or the recipe that sets it, or give it to episode-train."
+    )
 
 
 def _embedding(model: Model, head: Head) -> Tensor:
@@ -67,10 +70,10 @@ def _embedding(model: Model, head: Head) -> Tensor:
         return head.embed(model.backbone(pixels.to(blank)))
 
 
-def _fits_otherwise(given: Head, without: Head, width: int, device: torch.device) -> bool:
+def _fits_otherwise(given: Head, without: Head, width: int) -> bool:
     """A made-up support may not show the difference, so it also counts if `fit` could read it."""
     generator = torch.Generator().manual_seed(0)
-    support = torch.randn(CLASSES * SHOTS, width, generator=generator).to(device)
+    support = torch.randn(CLASSES * SHOTS, width, generator=generator)
     try:
         if not torch.equal(_logits(given, support), _logits(without, support)):
             return True
@@ -85,7 +88,7 @@ def _fits_otherwise(given: Head, without: Head, width: int, device: torch.device
 
 
 def _logits(head: Head, support: Tensor) -> Tensor:
-    labels = torch.arange(CLASSES).repeat(SHOTS).to(support.device)
+    labels = torch.arange(CLASSES).repeat(SHOTS)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return head.fit(support.clone(), labels).logits(support)
