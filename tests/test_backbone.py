@@ -150,7 +150,7 @@ def test_the_shortcuts_through_attention_equal_timm(design, monkeypatch):
     image = pixels(64, 64)[:1]
     expected = backbone.network(backbone.normalize(image))
     torch.testing.assert_close(backbone(image).cls, expected, atol=1e-4, rtol=0)
-    backbone.streamline()
+    backbone.streamline((64, 64))
     torch.testing.assert_close(backbone(image).cls, expected, atol=1e-4, rtol=0)
 
 

@@ -14,18 +14,33 @@ def shares(attention: Any, state: Tensor) -> Tensor:
 
 
 def for_first_token(attention: Any, state: Tensor) -> Tensor:
-    """Return the output for token 0, without projecting any other token.
-
-    Keys and values are linear, so the key map moves onto the one query, and the value map comes
-    after the mixing. The key bias shifts all scores alike, and drops out of the softmax.
-    """
-    _, keys, values = attention.qkv.weight.reshape(3, attention.num_heads, attention.head_dim, -1)
+    """Return the output for token 0, without projecting any other token."""
     query = attention.q_norm(_project(attention, state[:, :1], 0))[:, 0] * attention.scale
+    return attention.proj(attention.norm(_for_one_query(query, attention.qkv, state)[0]))
+
+
+def pool(layer: Any, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Return an attention pool's output, and where it looked: (images, heads, tokens)."""
+    query = layer.q(layer.latent).reshape(1, layer.num_heads, layer.head_dim) * layer.scale
+    mixed, weights = _for_one_query(query, layer.kv, state)
+    token = layer.proj(mixed)
+    return (token + layer.mlp(layer.norm(token)))[:, 0], weights
+
+
+def _for_one_query(query: Tensor, linear: nn.Linear, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mixed values as (images, 1, width), and their weights.
+
+    The layer's last outputs are keys and values. Both are linear, so the key map moves onto the one
+    query, and the value map comes after the mixing. The key bias shifts all scores alike, and
+    drops out of the softmax.
+    """
+    _, heads, width = query.shape
+    *_, keys, values = linear.weight.reshape(-1, heads, width, linear.in_features)
     weights = (torch.einsum("ihd,hdw->ihw", query, keys) @ state.transpose(1, 2)).softmax(-1)
-    mixed = torch.einsum("ihw,hdw->ihd", weights @ state, values).flatten(1)
-    if attention.qkv.bias is not None:
-        mixed = mixed + attention.qkv.bias.reshape(3, -1)[2]
-    return attention.proj(attention.norm(mixed))
+    mixed = torch.einsum("ihw,hdw->ihd", weights @ state, values).flatten(1)[:, None]
+    if linear.bias is not None:
+        mixed = mixed + linear.bias[-heads * width :]
+    return mixed, weights
 
 
 def for_one_image(attention: Any, state: Tensor, **_: Any) -> Tensor:

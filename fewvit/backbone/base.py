@@ -55,7 +55,7 @@ class Backbone(nn.Module):
         """Train the last so many blocks, or "all" of the network."""
         raise NotImplementedError
 
-    def streamline(self) -> None:
+    def streamline(self, size: Size) -> None:
         """Rearrange, for good, into a network for one image that ONNX Runtime runs faster."""
 
     def fuse_attention(self, fused: bool) -> None:

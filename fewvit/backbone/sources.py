@@ -8,14 +8,14 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import timm
 import torch
 from torch import nn
 
-from fewvit.backbone import transformers_format
+from fewvit.backbone import siglip_format, transformers_format
+from fewvit.backbone.checkpoint import Checkpoint
 from fewvit.errors import FewvitError, first_line, listing
 from fewvit.settings import SCRATCH_BACKBONES, Settings
 from fewvit.system.tensors import hash_tensors
@@ -73,15 +73,10 @@ def fetch(settings: Settings) -> Source:
     name = settings.backbone
     if name in SCRATCH_BACKBONES:
         return _from_scratch(settings)
-    if Path(name).is_dir():
-        return _from_transformers(name, lambda file: Path(name, file))
+    if checkpoint := Checkpoint.named(name):
+        return _from_transformers(checkpoint)
     if timm.is_model(name.removeprefix("timm/")):
         return _from_timm(name.removeprefix("timm/"), settings)
-    if name.count("/") == 1 and not name.startswith((".", "/")):
-        source = _from_transformers(name, partial(_download, name))
-        return Source(
-            source.network, source.architecture, hash_tensors(source.network.state_dict())
-        )
     raise FewvitError(
         f"Unknown backbone {name!r}. Give a hub name such as facebook/dinov2-small, a checkpoint "
         f"folder, a timm name such as resnet18, or one of {listing(SCRATCH_BACKBONES)}."
@@ -118,7 +113,10 @@ def _from_timm(name: str, settings: Settings) -> Source:
         arguments = {"img_size": list(settings.size)} if config.fixed_input_size else {}
         network = timm.create_model(name, pretrained=True, num_classes=0, **arguments)
     except Exception as error:
-        raise _unavailable(name, error) from error
+        raise FewvitError(
+            f"Cannot download the backbone {name!r} ({first_line(error)}). Check the name and the "
+            "network, or pass a local checkpoint folder as --backbone."
+        ) from error
     architecture = {"timm": name, "arguments": arguments}
     statistics = {"mean": list(config.mean), "std": list(config.std)}
     # Resampled tables differ in their last bits from one machine to the next.
@@ -126,44 +124,18 @@ def _from_timm(name: str, settings: Settings) -> Source:
     return Source(network, architecture | statistics, hash_tensors(stable))
 
 
-def _from_transformers(name: str, locate: Any) -> Source:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    try:
-        config = json.loads(locate("config.json").read_bytes())
-        architecture = transformers_format.architecture(config, name)
-        processor = locate("preprocessor_config.json")
+def _from_transformers(checkpoint: Checkpoint) -> Source:
+    with checkpoint.loading("backbone", "a config.json and a matching model.safetensors"):
+        config = checkpoint.json("config.json")
+        architecture = transformers_format.architecture(config, checkpoint.name)
+        processor = checkpoint.path("preprocessor_config.json")
         if processor.exists():
             stated = json.loads(processor.read_bytes())
             architecture |= {k: stated.get(f"image_{k}", architecture[k]) for k in ("mean", "std")}
-        weights = transformers_format.rename(load_file(locate("model.safetensors")))
+        stored = checkpoint.tensors(without=siglip_format.TEXT_TENSORS)
         with torch.device("meta"):
             network = assemble(architecture)
+        weights = transformers_format.backbone_weights(config, stored)
         network.load_state_dict(weights, strict=True, assign=True)
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        raise FewvitError(
-            f"Cannot load the backbone {name}, which needs a config.json and a matching "
-            f"model.safetensors: {' '.join(str(error).split())[:300]}"
-        ) from error
-    return Source(network, architecture)
-
-
-def _download(repository: str, file: str) -> Path:
-    """Return a hub file. A cached copy wins, so that nothing waits on the network."""
-    import huggingface_hub as hub
-
-    try:
-        cached = hub.try_to_load_from_cache(repository, file)
-        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(repository, file))
-    except Exception as error:
-        if file == "preprocessor_config.json" and isinstance(error, hub.errors.EntryNotFoundError):
-            return Path(repository, file)  # It is optional.
-        raise _unavailable(repository, error) from error
-
-
-def _unavailable(name: str, error: Exception) -> FewvitError:
-    return FewvitError(
-        f"Cannot download the backbone {name!r} ({first_line(error)}). Check the name and the "
-        "network, or pass a local checkpoint folder as --backbone."
-    )
+    pinned = hash_tensors(network.state_dict()) if checkpoint.on_hub else None
+    return Source(network, architecture, pinned)

@@ -28,6 +28,10 @@ class Tokens(ABC):
     def patches(self) -> Tensor:
         """The patch tokens, row by row: (images, rows x columns, width)."""
 
+    def patches_before(self, block: int) -> Tensor:
+        """The patch tokens as a block is given them: (images, rows x columns, width)."""
+        raise needs_vit()
+
     def attention(self, block: int) -> Tensor:
         """A block's post-softmax attention, without gradients: (images, heads, tokens, tokens)."""
         raise needs_vit()
@@ -39,6 +43,6 @@ class Tokens(ABC):
 
 def needs_vit() -> FewvitError:
     return FewvitError(
-        "This head reads attention, which needs a plain ViT with a class token. "
-        "Choose another --backbone, such as facebook/dinov2-small."
+        "This head looks inside the backbone's blocks, which needs a plain ViT. Choose another "
+        "--backbone, such as facebook/dinov2-small, or turn that off in the head's options."
     )

@@ -1,15 +1,20 @@
-"""Read ViT and DINOv2 checkpoints that transformers saved, as timm networks."""
+"""Read ViT, DINOv2 and SigLIP checkpoints that transformers saved, as timm networks."""
 
 import re
 from typing import Any
 
 import torch
 
+from fewvit.backbone import siglip_format
 from fewvit.errors import FewvitError
 
+Tensors = dict[str, torch.Tensor]
+
 ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
-UNUSED = re.compile(r"classifier\.|pooler\.|embeddings\.mask_token")
+KINDS = ("vit", "dinov2", "dinov2_with_registers", *siglip_format.KINDS)
+UNUSED = ("classifier.", "pooler.", "embeddings.mask_token")
 RENAMES = [
+    (r"^(vit|dinov2|dinov2_with_registers)\.", ""),
     (r"^embeddings\.cls_token", "cls_token"),
     (r"^embeddings\.register_tokens", "reg_token"),
     (r"^embeddings\.position_embeddings", "pos_embed"),
@@ -28,32 +33,30 @@ RENAMES = [
 
 def architecture(config: dict[str, Any], name: str) -> dict[str, Any]:
     kind = config.get("model_type")
-    activation = ACTIVATIONS.get(config.get("hidden_act", "gelu"))
-    known = kind in ("vit", "dinov2", "dinov2_with_registers")
-    if not known or not activation or config.get("use_swiglu_ffn"):
+    if kind in siglip_format.KINDS:
+        config = siglip_format.vision_config(config)
+    known = kind in KINDS and config.get("hidden_act", "gelu") in ACTIVATIONS
+    if not known or config.get("use_swiglu_ffn"):
         raise FewvitError(
-            f"{name} is a {kind!r} checkpoint. In transformers format fewvit reads ViT and DINOv2 "
-            "with GELU layers; for anything else give its timm name."
+            f"{name} is a {kind!r} checkpoint. In transformers format fewvit reads ViT, DINOv2 and "
+            "fixed-size SigLIP with GELU layers; for anything else give its timm name."
         )
-    width = config["hidden_size"]
+    registers = config.get("num_register_tokens", 4) if kind == "dinov2_with_registers" else 0
     arguments = {
         "img_size": config["image_size"],
         "patch_size": config["patch_size"],
-        "embed_dim": width,
+        "embed_dim": config["hidden_size"],
         "depth": config["num_hidden_layers"],
-        "num_heads": config["num_attention_heads"],
-        "qkv_bias": config.get("qkv_bias", True),
-        "act_layer": activation,
+        "reg_tokens": registers,
+        "no_embed_class": registers > 0,
+        **block_arguments(config),
     }
-    if kind == "vit":
-        # timm rounds width x ratio down, and the half keeps that from losing one.
-        arguments["mlp_ratio"] = (config["intermediate_size"] + 0.5) / width
-        statistics = {"mean": [0.5] * 3, "std": [0.5] * 3}
-    else:
+    statistics = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    if kind in siglip_format.KINDS:
+        arguments |= {"class_token": False, "global_pool": "map"}
+    elif kind != "vit":
         arguments |= {"mlp_ratio": config.get("mlp_ratio", 4), "init_values": 1.0}
         statistics = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
-    registers = config.get("num_register_tokens", 4) if kind == "dinov2_with_registers" else 0
-    arguments |= {"reg_tokens": registers, "no_embed_class": registers > 0}
     return {
         "arguments": arguments,
         "eps": config.get("layer_norm_eps", 1e-12 if kind == "vit" else 1e-6),
@@ -62,20 +65,38 @@ def architecture(config: dict[str, Any], name: str) -> dict[str, Any]:
     }
 
 
-def rename(checkpoint: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Give the tensors timm's names, and join query, key and value."""
-    weights = {}
-    for key, tensor in checkpoint.items():
-        key = re.sub(r"^(vit|dinov2|dinov2_with_registers)\.", "", key)
-        if not UNUSED.match(key):
-            for pattern, replacement in RENAMES:
-                key = re.sub(pattern, replacement, key)
-            weights[key] = tensor.float()
-    for key in [key for key in weights if ".query." in key]:
-        parts = [weights.pop(key.replace("query", part)) for part in ("query", "key", "value")]
-        weights[key.replace("query", "qkv")] = torch.cat(parts)
+def block_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "num_heads": config["num_attention_heads"],
+        "qkv_bias": config.get("qkv_bias", True),
+        "act_layer": ACTIVATIONS[config.get("hidden_act", "gelu")],
+        # timm rounds width x ratio down, and the half keeps that from losing one.
+        "mlp_ratio": (config.get("intermediate_size", 0) + 0.5) / config["hidden_size"],
+    }
+
+
+def backbone_weights(config: dict[str, Any], stored: Tensors) -> Tensors:
+    if config["model_type"] in siglip_format.KINDS:
+        weights = renamed(stored, siglip_format.RENAMES)
+        siglip_format.arrange_vision(weights)
+        return weights
+    weights = renamed(stored, RENAMES)
     if "reg_token" in weights:
         # Registers have no position, and timm then keeps none for the class token either.
         weights["cls_token"] = weights["cls_token"] + weights["pos_embed"][:, :1]
         weights["pos_embed"] = weights["pos_embed"][:, 1:]
+    return weights
+
+
+def renamed(stored: Tensors, renames: list[tuple[str, str]]) -> Tensors:
+    """Give the tensors timm's names, and join query, key and value."""
+    weights = {}
+    for key, tensor in stored.items():
+        for pattern, replacement in renames:
+            key = re.sub(pattern, replacement, key)
+        if not key.startswith(UNUSED):
+            weights[key] = tensor.float()
+    for key in [key for key in weights if ".query." in key]:
+        parts = [weights.pop(key.replace("query", part)) for part in ("query", "key", "value")]
+        weights[key.replace("query", "qkv")] = torch.cat(parts)
     return weights

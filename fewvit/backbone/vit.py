@@ -7,11 +7,13 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from fewvit.backbone.attention import for_first_token, for_one_image, shares
+from fewvit.backbone.attention import for_first_token, for_one_image, pool, shares
 from fewvit.backbone.base import Backbone
-from fewvit.backbone.tokens import Tokens, needs_vit
+from fewvit.backbone.smoothing import smooth
+from fewvit.backbone.tokens import Tokens
 from fewvit.errors import FewvitError
 from fewvit.settings import Settings
+from fewvit.settings.options import Size
 
 
 def is_plain_vit(network: Any) -> bool:
@@ -76,13 +78,15 @@ class ViT(Backbone):
         network = self.network.requires_grad_(blocks == "all")
         first = 0 if blocks == "all" else max(0, len(network.blocks) - int(blocks))
         if blocks:
-            for part in (network.blocks[first:], network.norm, network.fc_norm):
-                part.requires_grad_(True)
+            for part in (network.blocks[first:], network.norm, network.attn_pool, network.fc_norm):
+                if part is not None:
+                    part.requires_grad_(True)
         # The last block stays out of the trunk, because a head chooses what it sees.
         self.frozen = min(first, len(network.blocks) - 1)
 
     @torch.no_grad()
-    def streamline(self) -> None:
+    def streamline(self, size: Size) -> None:
+        smooth(self.network.blocks, lambda pixels: self(pixels).patches, size)
         for block in self.network.blocks:
             block.attn.forward = partial(for_one_image, block.attn)
             for name, linear in (
@@ -122,8 +126,15 @@ class ViTTokens(Tokens):
     def _output(self) -> Tensor:
         return self._network.norm(self._network.blocks[-1](self._inputs[self.depth - 1]))
 
+    @property
+    def _has_plain_pool(self) -> bool:
+        """Whether it ends as SigLIP does, in one learned query over the patches."""
+        return self._network.global_pool == "map" and not self.prefix
+
     @cached_property
     def cls(self) -> Tensor:
+        if self._has_plain_pool:
+            return self._network.fc_norm(pool(self._network.attn_pool, self._output)[0])
         if self._network.global_pool != "token":
             return self._network.forward_head(self._output, pre_logits=True)
         return self._class_token(self._inputs[self.depth - 1])
@@ -132,20 +143,38 @@ class ViTTokens(Tokens):
     def patches(self) -> Tensor:
         return self._output[:, self.prefix :]
 
+    def patches_before(self, block: int) -> Tensor:
+        return self._input_of(block)[:, self.prefix :]
+
     @torch.no_grad()
     def attention(self, block: int) -> Tensor:
-        block = range(self.depth)[block]
-        if block not in self._inputs:
+        layer = self._network.blocks[block]
+        return shares(layer.attn, layer.norm1(self._input_of(block)))
+
+    def _input_of(self, block: int) -> Tensor:
+        if (state := self._inputs.get(range(self.depth)[block])) is None:
             raise FewvitError(
-                "This head reads the attention of frozen blocks, which cached views do not keep. "
+                "This head looks inside frozen blocks, which cached views do not keep. "
                 "Set -o views=0, or put that in the head's `suggests`."
             )
-        layer = self._network.blocks[block]
-        return shares(layer.attn, layer.norm1(self._inputs[block]))
+        return state
+
+    @torch.no_grad()
+    def focus(self) -> Tensor | None:
+        """How much `cls` attends to each patch, if it attends at all: (images, patches)."""
+        if self._has_plain_pool:
+            return pool(self._network.attn_pool, self._output)[1].mean(1)
+        if self._network.has_class_token:
+            return self.attention(-1)[:, :, 0, self.prefix :].mean(1)
+        return None
 
     def last_block(self, patches: Tensor) -> Tensor:
         if not self._network.has_class_token:
-            raise needs_vit()
+            raise FewvitError(
+                "This head chooses patches for the class token, and this backbone has none: it "
+                "pools all its patches, as SigLIP does. Choose another --backbone, such as "
+                "facebook/dinov2-small, or turn that off in the head's options."
+            )
         state = self._inputs[self.depth - 1]
         chosen = state.gather(1, (patches + self.prefix)[..., None].expand(-1, -1, state.shape[2]))
         return self._class_token(torch.cat([state[:, :1], chosen], dim=1))
@@ -154,8 +183,8 @@ class ViTTokens(Tokens):
         """Run the last block for the class token alone."""
         layer = self._network.blocks[-1]
         if isinstance(layer.attn.k_norm, nn.Identity):
-            token = state[:, 0] + layer.ls1(for_first_token(layer.attn, layer.norm1(state)))
-            token = token + layer.ls2(layer.mlp(layer.norm2(token)))
+            state = state[:, :1] + layer.ls1(for_first_token(layer.attn, layer.norm1(state)))
+            state = state + layer.ls2(layer.mlp(layer.norm2(state)))
         else:
-            token = layer(state)[:, 0]
-        return self._network.fc_norm(self._network.norm(token))
+            state = layer(state)
+        return self._network.fc_norm(self._network.norm(state[:, 0]))

@@ -28,7 +28,7 @@ def _export(model: Model) -> bytes:
         first, second = (blank_pixels(model).random_(top, generator=generator) for top in (256, 99))
         with torch.no_grad():
             expected = model(second).numpy()
-        model.backbone.streamline()
+        model.backbone.streamline(model.settings.size)
         graph = trace(model, first, "pixels", "embedding")
         exported = graph_runner(graph)(second.numpy())
         if np.linalg.norm(exported - expected) > 1e-2 * np.linalg.norm(expected):

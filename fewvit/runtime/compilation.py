@@ -1,4 +1,4 @@
-"""Compile a model once, and choose between its fp32 and int8 graphs."""
+"""Compile a model once, and choose among its fp32 and int8 graphs."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,12 +17,12 @@ from fewvit.data.images import UnreadableError
 from fewvit.data.pixels import Preprocess
 from fewvit.errors import FewvitError, log
 from fewvit.runtime.cache import GIGABYTE, Cache, digest
-from fewvit.runtime.graph import quantize
+from fewvit.runtime.quantization import SCHEMES, Scheme, quantize
 from fewvit.runtime.session import graph_runner
 from fewvit.system.threads import in_threads
 
 PRECISIONS = ("auto", "fp32", "int8")
-GRAPH_VERSION = 1  # Raise it when the same model would export differently.
+GRAPH_VERSION = 2  # Raise it when the same model would export differently.
 SAMPLE = 16
 SMALL_GRAPH = 4 * 2**20  # Bytes. Below this, decoding costs more than the network.
 MOST_NOISE = 0.04  # int8's squared error, as a share of the variance between the user's images.
@@ -49,69 +50,83 @@ class Exportable:
     export: Callable[[], bytes]  # Gives the fp32 graph, or raises `NotExportableError`.
 
 
+class Trial(NamedTuple):
+    """How an int8 graph did on the user's images."""
+
+    noise: float
+    speed_up: float
+
+
 class Compiler:
     def __init__(self, model: Exportable) -> None:
         self._model, self._identity = model, digest(GRAPH_VERSION, model.fingerprint)
         self._cache = Cache("graphs", 4 * GIGABYTE, shard_digits=0)
-        self._graphs: dict[str, bytes] = {}
+        self._graphs: dict[Scheme | None, bytes] = {}
 
     def choose(self, precision: str, images: Sequence[ImageLike]) -> Compiled:
         try:
-            reason = "requested"
+            scheme, reason = SCHEMES[-1] if precision == "int8" else None, "requested"
             if precision == "auto":
-                precision, reason = self._judge(images)
-            return Compiled(self.graph(precision), precision, reason)
+                scheme, reason = self._judge(images)
+            return Compiled(self.graph(scheme), "int8" if scheme else "fp32", reason)
         except NotExportableError as error:
             if precision == "int8":
                 raise
             log.warning(f"{error} The index will need torch and the head to predict.")
             return Compiled(b"", "fp32", "the model does not export to ONNX")
 
-    def graph(self, precision: str) -> bytes:
-        if precision not in self._graphs:
-            key = digest(self._identity, precision)
+    def graph(self, scheme: Scheme | None = None) -> bytes:
+        """Without a scheme, it is the fp32 one."""
+        if scheme not in self._graphs:
+            key = digest(self._identity, scheme)
             if (graph := self._cache.get(key)) is None:
-                graph = (
-                    self._model.export() if precision == "fp32" else quantize(self.graph("fp32"))
-                )
+                graph = quantize(self.graph(), scheme) if scheme else self._model.export()
                 self._cache.put(key, graph)
-            self._graphs[precision] = graph
-        return self._graphs[precision]
+            self._graphs[scheme] = graph
+        return self._graphs[scheme]
 
-    def _judge(self, images: Sequence[ImageLike]) -> tuple[str, str]:
+    def _judge(self, images: Sequence[ImageLike]) -> tuple[Scheme | None, str]:
         if 4 * self._model.parameters < SMALL_GRAPH:
-            return "fp32", "the model is too small to gain from int8"
+            return None, "the model is too small to gain from int8"
         preprocess, sample = self._model.preprocess, []
         for number in np.unique(np.linspace(0, len(images) - 1, SAMPLE).astype(int)):
             with suppress(UnreadableError):
                 sample.append(preprocess.pixels(preprocess.open(images[number]))[None])
         if len(sample) < 2:
-            return "fp32", "there were too few images to check int8 on"
+            return None, "there were too few images to check int8 on"
         pixels = hashlib.sha256(b"".join(image.tobytes() for image in sample)).hexdigest()
         key = digest(self._identity, pixels, platform.node(), platform.machine())
         if (verdict := self._cache.get(key)) is None:
-            verdict = json.dumps(self._measure(sample)).encode()
+            verdict = json.dumps(self._try_schemes(sample)).encode()
             self._cache.put(key, verdict)
-        noise, speed_up = json.loads(verdict)
+        number, (noise, speed_up) = json.loads(verdict)
         reason = f"int8 ran {speed_up:.1f} times as fast, with {noise:.1%} noise"
-        return "int8" if noise <= MOST_NOISE and speed_up >= LEAST_SPEED_UP else "fp32", reason
+        passed = noise <= MOST_NOISE and speed_up >= LEAST_SPEED_UP
+        return SCHEMES[number] if passed else None, reason
 
-    def _measure(self, sample: list[np.ndarray]) -> tuple[float, float]:
-        vectors, seconds = {}, {}
-        for precision in ("fp32", "int8"):
-            run = graph_runner(self.graph(precision))
+    def _try_schemes(self, sample: list[np.ndarray]) -> tuple[int, Trial]:
+        """Return the first scheme that is exact enough, or else the last, and how it did."""
+        exact, exact_seconds = _run(self.graph(), sample)
+        spread = max(exact.var(0, ddof=1).sum(), 1e-12)
+        for scheme in SCHEMES:
+            vectors, seconds = _run(self.graph(scheme), sample)
+            error = np.square(vectors - exact).sum(1).mean()
+            trial = Trial(float(error / spread), exact_seconds / seconds)
+            if trial.noise <= MOST_NOISE:
+                break
+        return SCHEMES.index(scheme), trial
 
-            def timed(
-                pixels: np.ndarray, run: Callable[..., np.ndarray] = run
-            ) -> tuple[np.ndarray, float]:
-                began = time.perf_counter()
-                return run(pixels)[0], time.perf_counter() - began
 
-            outputs, times = zip(*in_threads(timed, sample), strict=True)
-            vectors[precision], seconds[precision] = np.stack(outputs), min(times)
-        error = np.square(vectors["int8"] - vectors["fp32"]).sum(1).mean()
-        spread = vectors["fp32"].var(0, ddof=1).sum()
-        return float(error / max(spread, 1e-12)), seconds["fp32"] / seconds["int8"]
+def _run(graph: bytes, sample: list[np.ndarray]) -> tuple[np.ndarray, float]:
+    """Return the vectors, and the least time that one took."""
+    run = graph_runner(graph)
+
+    def timed(pixels: np.ndarray) -> tuple[np.ndarray, float]:
+        began = time.perf_counter()
+        return run(pixels)[0], time.perf_counter() - began
+
+    vectors, seconds = zip(*in_threads(timed, sample), strict=True)
+    return np.stack(vectors), min(seconds)
 
 
 class NotExportableError(FewvitError):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import textwrap
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +13,7 @@ import torch
 from PIL import Image
 
 from fewvit.answers import Prediction
+from fewvit.backbone.vit import ViTTokens
 from fewvit.data.example import ImageLike, path_of, printable
 from fewvit.errors import FewvitError
 from fewvit.models.model import Model, device_of, preprocess_of
@@ -71,10 +71,8 @@ def _explain(subject: Subject, image: ImageLike) -> tuple[Prediction | None, byt
     pixels = preprocess.pixels(preprocess.open(image))
     with torch.no_grad():
         tokens = model.backbone(torch.from_numpy(pixels[None]).to(device_of(model)))
-        maps = {}
-        with suppress(FewvitError):  # A CNN has no attention.
-            attention = tokens.attention(-1)[:, :, 0, tokens.prefix :].mean(1)
-            maps["Attention"] = attention.unflatten(1, tokens.grid)
+        focus = tokens.focus() if isinstance(tokens, ViTTokens) else None
+        maps = {} if focus is None else {"Attention": focus.unflatten(1, tokens.grid)}
         maps |= model.head.regions(tokens)
         answers = (
             isinstance(subject, IndexSubject)

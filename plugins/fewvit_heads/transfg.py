@@ -80,6 +80,11 @@ def rollout(tokens: Tokens) -> Tensor:
     Carrying one row back costs a vector-matrix product a block, not a matrix-matrix one.
     """
     row = tokens.attention(max(tokens.depth - 2, 0))[:, :, :1]
+    if not tokens.prefix:
+        raise FewvitError(
+            "transfg chooses parts by the class token's attention, and this backbone has no class "
+            "token. Give -o parts=false, or a --backbone such as facebook/dinov2-small."
+        )
     for block in reversed(range(tokens.depth - 2)):
         row = row @ tokens.attention(block)
     return row[:, :, 0, tokens.prefix :]
