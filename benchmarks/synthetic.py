@@ -31,11 +31,14 @@ def photo(label: str, centre: np.ndarray, rng: np.random.Generator, noise: float
 def write(path: Path, photos: Iterable[Embedded], real: Sequence[Path] = ()) -> None:
     """Given `real` photos, the model is the default one, at the precision that they allow."""
     path.unlink(missing_ok=True)
+    samples, options = [Example(image, "") for image in real], {} if real else SMALL_MODEL
+    precision = "auto" if real else "fp32"
     output: Any = path
+    arguments: list[Any] = [None, precision, "cpu", options]
     if not FIRST_RELEASE:
         output = import_module("fewvit.system.outputs").Output(path, False, bool)
-    samples, options = [Example(image, "") for image in real], {} if real else SMALL_MODEL
-    prepared = prepare(samples, None, None, "auto" if real else "fp32", "cpu", options)
+        arguments = [import_module("fewvit.index.choices").Choices(None, options), precision, "cpu"]
+    prepared = prepare(samples, None, *arguments)
     write_index(output, photos, prepared, thumbnails=False)
 
 

@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,16 @@ def plain_logging():
     logger = logging.getLogger("fewvit")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def on_the_cpu(request):
+    """Tests compare to the last bit, which a GPU's 16-bit sums cannot. test_gpu.py has its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name != "test_gpu.py":
+            patch.setattr("torch.cuda.device_count", lambda: 0)
+            patch.setattr("torch.backends.mps.is_available", cache(lambda: False))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +66,16 @@ def model_folder(tmp_path_factory):
         write_classes(folder / "data", "ghijklmn", 5), folder / "model", episodes=10, **TINY
     )
     return folder / "model"
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    """The options that choose a tiny SigLIP."""
+    from siglip import save_siglip
+
+    folder = tmp_path_factory.mktemp("siglip")
+    save_siglip(folder)
+    return {"backbone": str(folder), "size": 32}
 
 
 @pytest.fixture

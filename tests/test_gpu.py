@@ -45,3 +45,30 @@ def test_an_update_never_waits_for_the_device(head, photos, monkeypatch):
 
     monkeypatch.setattr(loop.Loop, "_update", watched)
     assert fewvit.train(photos, head=head, episodes=4, **TINY).summary["episodes"] == 4
+
+
+def test_the_accurate_recipe_builds_on_the_gpu_and_is_edited_on_the_cpu(
+    siglip, photos, later, tmp_path
+):
+    def build(name, device):
+        how = siglip | {"recipe": "accurate", "names": True, "device": device}
+        return fewvit.Index.build(photos, tmp_path / name, **how)
+
+    on_gpu, on_cpu = build("gpu.fv", str(choose_device())), build("cpu.fv", "cpu")
+    edited = fewvit.Index(on_gpu.path, device="cpu")
+    edited.remove("a")
+    edited.add("a", photos / "a")
+    for index in (on_gpu, edited):
+        assert np.abs(probabilities(index, later) - probabilities(on_cpu, later)).mean() < 0.03
+    assert fewvit.explain(on_gpu, later / "b/00.png", tmp_path / "why.png").label
+
+
+def test_siglip_trains_and_is_evaluated_on_the_gpu(siglip, photos):
+    model = fewvit.train(photos, recipe="accurate", episodes=10, train_blocks=1, **siglip)
+    assert fewvit.episode_eval(photos, model=model, episodes=20)[0]["accuracy"] > 0.5
+
+
+def test_an_idle_option_is_noticed_although_the_gpus_sums_vary(photos, tmp_path):
+    model = fewvit.train(photos, head="matching", episodes=1, **TINY)
+    with pytest.raises(fewvit.FewvitError, match="only to training"):
+        fewvit.Index.build(photos, tmp_path / "i.fv", model=model, scale=5)

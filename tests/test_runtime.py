@@ -73,7 +73,7 @@ def variations(value):
         for name, part in value._asdict().items():
             yield from (value._replace(**{name: other}) for other in variations(part))
     else:
-        yield value * 2
+        yield value * 2 or 1
 
 
 def test_every_field_of_an_embedder_changes_its_key():

@@ -15,11 +15,14 @@ from sklearn import metrics as oracle
 import fewvit
 from fewvit.calibration import metrics
 from fewvit.calibration.calibration import calibrate, fit_temperature
-from fewvit.calibration.holdout import Support, calibrate_on_enrolled, cross_validate, deal_folds
+from fewvit.calibration.holdout import calibrate_on_enrolled, cross_validate, deal_folds, hold_out
 from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.heads.memory import Memory
-from fewvit.heads.ranking import Gallery
+from fewvit.heads.ranking import Gallery, lead_of
+from fewvit.heads.support import Support
+from fewvit.models.fitter import Fitter
 from helpers import TINY, picture, write_classes
+from vectors import answers, index_of
 
 
 def test_statistics_match_scipy_and_scikit_learn():
@@ -48,7 +51,7 @@ def too_sharp(count, seed):
 
 
 def test_calibration_recovers_the_temperature_and_keeps_its_promises():
-    fitted = calibrate(too_sharp(2000, 0), 8, keep=0.8, coverage=0.9)
+    fitted = calibrate(too_sharp(2000, 0), "contrast", keep=0.8, coverage=0.9)
     assert fitted.temperature == pytest.approx(3, rel=0.07)
     fresh = too_sharp(3000, 1)
     assert np.mean([o.familiarity["contrast"] >= fitted.threshold for o in fresh]) == pytest.approx(
@@ -64,6 +67,8 @@ def test_a_few_right_answers_do_not_make_certainty():
 
 
 class Exemplars:
+    gallery = Fitter.gallery
+
     def fit(self, vectors, classes):
         return Memory(vectors, classes, "cosine", 20.0)
 
@@ -77,16 +82,36 @@ def test_twin_photos_do_not_flatter_the_calibration():
 
     twins = shoot(classes[::2]).repeat(2, axis=0)
     support = Support(twins, classes, [rng.bytes(8).hex() for _ in classes])
-    folds = deal_folds(support, 999, 999)
-    naive = calibrate(list(cross_validate(Exemplars(), support, folds, apart=False).values()), 40)
-    careful = calibrate_on_enrolled(Exemplars(), support)
     gallery = Gallery(Exemplars().fit(twins, classes), np.arange(40))
+    runs, lead = hold_out(Exemplars(), support), lead_of(gallery, support)
+    naive, careful = (
+        calibrate_on_enrolled(r, np.bincount(classes), lead) for r in (runs[:1], runs)
+    )
     queries = shoot(classes)
-    judged = outcomes(gallery.rankings(queries), classes, queries, None)
+    judged = outcomes(gallery.rankings(queries), classes, queries, support.vectors_of)
     later = [result.familiarity["contrast"] for result in judged]
     assert np.mean(np.array(later) >= naive.threshold) < 0.7
     assert np.mean(np.array(later) >= careful.threshold) > 0.9
     assert careful.temperature > naive.temperature
+
+
+@pytest.mark.parametrize("final", ["centred", "plain"])
+def test_a_head_may_choose_another_metric_in_the_folds(final, tmp_path):
+    class Fickle(fewvit.Head):
+        def fit(self, embeddings, labels):
+            is_centred = (len(labels) == 200) == (final == "centred")
+            offset = -embeddings.mean(0) * is_centred
+            means = fewvit.class_means(embeddings, labels) + offset
+            return Memory(means, metric="cosine", scale=20, offset=offset)
+
+    rng, classes = np.random.default_rng(0), np.tile(np.arange(20), 40)
+    scatter = rng.standard_normal((20, 32))[classes] + 1.3 * rng.standard_normal((800, 32))
+    vectors = (8 + scatter).astype("float32")
+    index = index_of(tmp_path / "i.fv", vectors[:200], classes[:200], Fickle)
+    found = answers(index, vectors[200:])
+    accuracy = np.mean([int(answer.label) for answer in found] == classes[200:])
+    assert np.mean([answer.confidence for answer in found]) == pytest.approx(accuracy, abs=0.1)
+    assert 0.85 < np.mean([not answer.unknown for answer in found]) < 0.995
 
 
 @pytest.mark.parametrize("apart", [True, False])
@@ -99,7 +124,7 @@ def test_no_image_is_scored_against_itself(apart):
     found = cross_validate(Exemplars(), support, deal_folds(support, 99, 99), apart)
     assert sorted(found) == list(range(12))
     # Against itself an image would score 1. Against all others it is 0, and their count adds a bit.
-    assert max(o.familiarity["similarity"] for o in found.values()) < 0.1
+    assert max(held.outcome.familiarity["similarity"] for held in found.values()) < 0.1
     assert np.array_equal(support.vectors, np.eye(13))
 
 

@@ -4,6 +4,7 @@ import hashlib
 
 import fewvit
 from fewvit.index.build import prepare, write_index
+from fewvit.index.choices import Choices
 from fewvit.runtime.embedding import Embedded
 from fewvit.system.outputs import Output
 from helpers import TINY
@@ -15,7 +16,7 @@ def index_of(path, vectors, labels, head=None):
         Embedded(str(row), hashlib.sha256(vector.tobytes()).hexdigest(), vector, label=str(label))
         for row, (vector, label) in enumerate(zip(vectors, labels, strict=True))
     )
-    prepared = prepare([], None, head, "fp32", "cpu", TINY | {"width": vectors.shape[1]})
+    prepared = prepare([], None, Choices(head, TINY | {"width": vectors.shape[1]}), "fp32", "cpu")
     write_index(Output(path, False, bool), images, prepared, thumbnails=False)
     return fewvit.Index(path)
 

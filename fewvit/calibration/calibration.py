@@ -44,16 +44,18 @@ def usual_score(classes: int) -> str:
 
 def calibrate(
     known: Sequence[Outcome],
-    classes: int,
+    score: str,
     strangers: Sequence[Outcome] = (),
     keep: float = DEFAULT_KEEP,
     coverage: float | None = None,
 ) -> Calibration:
-    """Calibrate. A `coverage` says that the images are separate from the enrolled ones."""
+    """A `coverage` says that the images are separate from the enrolled ones.
+
+    The `score` for "unknown" stands, unless `strangers` show that another is better.
+    """
     if len(known) < FEWEST_IMAGES:
         return Calibration(keep=keep)
     temperature = fit_temperature(known)
-    score = usual_score(classes)
     if strangers:
         areas = {
             name: auroc(_scores(known, name), _scores(strangers, name))

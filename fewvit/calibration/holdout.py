@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from dataclasses import replace
+from statistics import geometric_mean
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,8 +18,10 @@ from fewvit.calibration.calibration import (
     fit_temperature,
     usual_score,
 )
+from fewvit.calibration.estimate import Estimate, Guess, from_folds
 from fewvit.calibration.outcomes import Outcome, outcomes
-from fewvit.heads.ranking import Gallery
+from fewvit.heads.ranking import lead_of
+from fewvit.heads.support import Support
 from fewvit.system.arrays import unit
 from fewvit_episodes.sampler import positions
 
@@ -31,65 +32,85 @@ FOLDS = 5
 FEWEST_MATES = 2
 BEYOND_THRESHOLD = 20  # Held-out images. Once so many can fall below it, no more folds are fitted.
 ONE_FOLD_ABOVE = 50_000  # Images. Each fold is a whole fit.
+MOST_DRIFT = 2.0  # Fewer photos alone do not change a memory's lead by such a factor.
+SHARPENING = 0.4  # The best temperature falls about as photos per class to the minus this.
+NEAR_COPY = 0.92  # A cosine, around the mean of the enrolled photos.
 TOGETHER_ABOVE = 10_000  # References. Below this, one thread scores a fold in a moment.
 
 
-@dataclass(frozen=True)
-class Support:
-    vectors: np.ndarray
-    classes: np.ndarray  # From 0.
-    hashes: list[str]
+class Held(NamedTuple):
+    """How a held-out photo fared."""
 
-    @cached_property
-    def _by_class(self) -> tuple[np.ndarray, np.ndarray]:
-        order = np.argsort(self.classes, kind="stable")
-        return order, np.append(0, np.bincount(self.classes).cumsum())
-
-    def rows_of(self, number: int) -> np.ndarray:
-        order, starts = self._by_class
-        return order[starts[number] : starts[number + 1]]
-
-    def vectors_of(self, number: int) -> np.ndarray:
-        return self.vectors[self.rows_of(number)]
-
-    @contextmanager
-    def without(self, hidden: list[int]) -> Iterator[Support]:
-        """Yield the other rows. They are swapped to the front meanwhile, to spare a large copy."""
-        count = len(self.classes) - len(hidden)
-        holes = sorted(row for row in hidden if row < count)
-        fillers = sorted(set(range(count, len(self.classes))).difference(hidden))
-
-        def swap() -> None:
-            for array in (self.vectors, self.classes):
-                array[holes + fillers] = array[fillers + holes]
-
-        swap()
-        try:
-            yield Support(self.vectors[:count], self.classes[:count], [])
-        finally:
-            swap()
+    outcome: Outcome
+    guess: Guess
+    lead: float  # Of the memory that judged it: see `lead_of`.
 
 
-def calibrate_on_enrolled(
-    fitter: Fitter, support: Support, keep: float = DEFAULT_KEEP
-) -> Calibration:
-    """Calibrate for later photos, which may or may not resemble the enrolled ones.
+Run = dict[int, Held]  # By the photo's row.
+
+
+def hold_out(fitter: Fitter, support: Support, keep: float = DEFAULT_KEEP) -> list[Run]:
+    """Return a plain run, and then a harder one if the classes are large enough.
 
     Enrolled photos often come in near-identical pairs. Splitting those makes confidence too low
-    for more photos of the same kind, and keeping them makes it too high for another day's. So the
-    temperature lies midway, and the threshold takes the harder case, to lose no known images.
+    for more photos of the same kind, and keeping them makes it too high for another day's.
     """
-    sizes = np.bincount(support.classes)
     enough = round(BEYOND_THRESHOLD / (1 - max(keep, DEFAULT_KEEP)))
     if len(support.classes) > ONE_FOLD_ABOVE:
         enough = 1
     folds = deal_folds(support, MOST_IMAGES, enough)
-    apart = list(cross_validate(fitter, support, folds, apart=True).values())
-    result = calibrate(apart, len(sizes), keep=keep)
-    if sizes.max() <= 1 + FEWEST_MATES:  # No classmate could be hidden.
+    can_split = np.bincount(support.classes).max() > 1 + FEWEST_MATES
+    kinds = (False, True) if can_split else (False,)
+    return [cross_validate(fitter, support, folds, apart) for apart in kinds]
+
+
+def calibrate_on_enrolled(
+    runs: list[Run], sizes: np.ndarray, lead: float, keep: float = DEFAULT_KEEP
+) -> Calibration:
+    """The temperature lies midway, and is lowered since the final memory has more photos.
+
+    The threshold takes the harder run, to lose no known images. `sizes` are the classes'.
+
+    A head may choose another metric in a fold than for the final memory, which shows in its `lead`.
+    Such a fold's logits are rescaled. Its similarities cannot be, so "unknown" then goes by the
+    nearest photo.
+    """
+    scaled = [[_rescaled(held, lead) for held in run.values()] for run in runs]
+    is_mixed = any(_is_unlike(held, lead) for held in runs[-1].values())
+    result = calibrate(scaled[-1], "image" if is_mixed else usual_score(len(sizes)), keep=keep)
+    if result.kind == "none":
         return result
-    together = list(cross_validate(fitter, support, folds, apart=False).values())
-    return replace(result, temperature=(result.temperature * fit_temperature(together)) ** 0.5)
+    temperatures = [*map(fit_temperature, scaled[:-1]), result.temperature]
+    # A near-copy adds nothing to the memory, so its absence is not made up for.
+    shown = [
+        1 if runs[0][row].guess.copied else held.guess.classmates / sizes[held.guess.actual]
+        for run in runs
+        for row, held in run.items()
+    ]
+    sharpening = geometric_mean(shown) ** SHARPENING
+    return replace(result, temperature=geometric_mean(temperatures) * sharpening)
+
+
+def _is_unlike(held: Held, lead: float) -> bool:
+    return max(held.lead, lead) > MOST_DRIFT * min(held.lead, lead) > 0
+
+
+def _rescaled(held: Held, lead: float) -> Outcome:
+    if not _is_unlike(held, lead):
+        return held.outcome
+    return held.outcome._replace(logits=held.outcome.logits * (lead / held.lead))
+
+
+def estimate_on_enrolled(
+    runs: list[Run], support: Support, trained_on: Collection[str]
+) -> Estimate | None:
+    """Leave out the photos whose short hashes the model was `trained_on`."""
+    sizes = np.bincount(support.classes)
+    fair = sizes[support.classes] > 1
+    if trained_on:
+        fair &= ~np.isin([content[:16] for content in support.hashes], list(trained_on))
+    guesses = [[held.guess for row, held in run.items() if fair[row]] for run in runs]
+    return from_folds(guesses, sizes, covered=len(np.unique(support.classes[fair])))
 
 
 def deal_folds(support: Support, most: int, enough: int) -> list[list[int]]:
@@ -110,14 +131,12 @@ def deal_folds(support: Support, most: int, enough: int) -> list[list[int]]:
     return kept
 
 
-def cross_validate(
-    fitter: Fitter, support: Support, folds: list[list[int]], apart: bool
-) -> dict[int, Outcome]:
+def cross_validate(fitter: Fitter, support: Support, folds: list[list[int]], apart: bool) -> Run:
     """Score each fold's rows against a memory that was fitted without them.
 
     With `apart`, each one's closest classmate is left out too, if its class keeps two others.
     """
-    found: dict[int, Outcome] = {}
+    found: Run = {}
     for held in folds:
         vectors, truths = support.vectors[held], support.classes[held].tolist()
         with support.without(held + (_closest_mates(support, held) if apart else [])) as rest:
@@ -125,12 +144,26 @@ def cross_validate(
     return found
 
 
-def _judge(fitter: Fitter, rest: Support, vectors: np.ndarray, truths: list[int]) -> list[Outcome]:
-    memory, classes = fitter.fit(rest.vectors, rest.classes), rest.classes.max() + 1
-    together = len(memory.references) > TOGETHER_ABOVE
-    rankings = Gallery(memory, np.arange(classes)).rankings(vectors, together)
-    enrolled = rest.vectors_of if usual_score(classes) == "image" else None
-    return list(outcomes(rankings, truths, vectors, enrolled))
+def _judge(fitter: Fitter, rest: Support, vectors: np.ndarray, truths: list[int]) -> list[Held]:
+    sizes = np.bincount(rest.classes).tolist()
+    gallery = fitter.gallery(rest, np.arange(len(sizes)))
+    rankings = gallery.rankings(vectors, together=len(gallery.memory.references) > TOGETHER_ABOVE)
+    judged, lead = outcomes(rankings, truths, vectors, rest.vectors_of), lead_of(gallery, rest)
+    return [
+        Held(outcome, Guess(truth, outcome.best, sizes[truth], copied), lead)
+        for truth, outcome, copied in zip(
+            truths, judged, _copied(rest, vectors, truths), strict=True
+        )
+    ]
+
+
+def _copied(rest: Support, vectors: np.ndarray, truths: list[int]) -> list[bool]:
+    """Say which held-out photos have a near-copy among their classmates."""
+    centre, copied = rest.vectors.mean(0), np.zeros(len(truths), bool)
+    for number, rows in positions(truths).items():
+        cosines = unit(vectors[rows] - centre) @ unit(rest.vectors_of(number) - centre).T
+        copied[rows] = cosines.max(1) > NEAR_COPY
+    return copied.tolist()
 
 
 def _closest_mates(support: Support, held: list[int]) -> list[int]:

@@ -8,7 +8,7 @@ BINS = 10
 Values = Sequence[float] | np.ndarray
 
 
-def wilson_interval(right: int, total: int) -> list[float]:
+def wilson_interval(right: float, total: float) -> list[float]:
     """Return the 95% interval of a rate. Unlike the normal one, it holds near 0 and 1."""
     z2, rate = 1.959964**2, right / total
     centre = (rate + z2 / (2 * total)) / (1 + z2 / total)

@@ -40,9 +40,9 @@ def outcomes(
     rankings: Iterable[Ranking],
     truths: Sequence[int | None],
     vectors: np.ndarray,
-    enrolled: Enrolled | None,
+    enrolled: Enrolled,
 ) -> Iterator[Outcome]:
-    """Judge held-out images. The `image` score is slow, and is given only with `enrolled`."""
+    """Judge held-out images."""
     true_ids = np.array([-1 if truth is None else truth for truth in truths])
     for ranking in rankings:
         logits = ranking.logits
@@ -50,8 +50,7 @@ def outcomes(
         highest = -np.sort(-np.partition(logits, -count, axis=1)[:, -count:], axis=1)
         winners = ranking.ids[logits.argmax(1)].tolist()
         scores = familiarity(highest / ranking.scale)
-        if enrolled:
-            scores["image"] = _closest_cosines(vectors[ranking.rows], winners, enrolled)
+        scores["image"] = _closest_cosines(vectors[ranking.rows], winners, enrolled)
         for row, rank in enumerate(_ranks(ranking, true_ids[ranking.rows]).tolist()):
             own = {name: float(values[row]) for name, values in scores.items()}
             yield Outcome(highest[row], min(rank, count), winners[row], own)

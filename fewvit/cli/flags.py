@@ -26,6 +26,7 @@ model = click.option("--model", metavar="MODEL", help="Embed with this trained m
 backbone = click.option(
     "--backbone", metavar="B", help="A hub name, checkpoint folder or timm name."
 )
+recipe = click.option("--recipe", metavar="NAME|FILE", help="Settings from a TOML recipe.")
 unknown = click.option("--unknown", metavar="DATA", help="Images of classes that are not enrolled.")
 head = click.option("--head", metavar="H", help="A head's name, FILE.py:Class or module:Class.")
 supply_head = click.option(

@@ -11,6 +11,7 @@ from fewvit.errors import plural
 
 path = click.argument("path", metavar="INDEX")
 LISTED = 200
+CONFUSED_SHOWN = 3
 
 
 @click.group()
@@ -21,6 +22,8 @@ def index() -> None:
 @index.command()
 @click.argument("data")
 @flags.out("INDEX")
+@flags.recipe
+@click.option("--names", is_flag=True, help="Add what the class names say. It needs SigLIP.")
 @flags.model
 @flags.backbone
 @flags.head
@@ -41,8 +44,14 @@ def index() -> None:
 @flags.device
 @flags.as_json
 def build(data: str, as_json: bool, **chosen: Any) -> None:
-    """Enrol classes, with the whitened head by default. It needs no training."""
-    _done(flags.call(fewvit.Index.build, data, **chosen), "Built the index.", as_json)
+    """Enrol classes, with the whitened head by default. It needs no training.
+
+    For the best answers, give --recipe accurate.
+    """
+    built = flags.call(fewvit.Index.build, data, **chosen)
+    _done(built, "Built the index.", as_json)
+    if not as_json:
+        table(_outlook(built.info()))
 
 
 @index.command()
@@ -152,6 +161,7 @@ def info(path: str, head: str | None, as_json: bool) -> None:
             ("Search", stale if facts["approximate"] else "exact"),
             ("Calibration", _calibration(facts["calibration"])),
             ("Format", facts["format"]),
+            *_outlook(facts),
         ]
     )
     say()
@@ -167,6 +177,22 @@ def _done(opened: "fewvit.Index", news: str, as_json: bool) -> None:
     note = " Its answers are approximate at this size." if manifest.rule else ""
     rows = manifest.ledger.rows
     say(f"{news} {opened.path} holds {_holds(rows['photos'], rows['classes'])}.{note}")
+
+
+def _outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    rows, estimate, names_weight = [], facts["estimate"], facts["names_weight"]
+    if names_weight is not None and len(facts["classes"]) > 1:
+        unused = "left out, since they do not describe the photos"
+        rows.append(("Class names", f"weight {names_weight:.2g}" if names_weight else unused))
+    if estimate is None:
+        return [*rows, ("No estimate", facts["why_no_estimate"])]
+    low, high = estimate["interval"]
+    expected = f"about {estimate['accuracy']:.0%} right on later photos ({low:.0%} to {high:.0%})"
+    rows.append(("Expect", expected))
+    for number, pair in enumerate(estimate["confused"][:CONFUSED_SHOWN]):
+        text = f"{' and '.join(pair['labels'])} ({plural(pair['images'], 'photo')})"
+        rows.append(("" if number else "Most confused", text))
+    return [*rows, ("Next step", estimate["next_step"])]
 
 
 def _holds(images: int, classes: int) -> str:

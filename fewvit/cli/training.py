@@ -37,7 +37,7 @@ def demo(out: str, force: bool, device: str, as_json: bool) -> None:
 @flags.out("MODEL")
 @flags.head
 @flags.backbone
-@click.option("--recipe", metavar="NAME|FILE", help="Settings from a TOML recipe.")
+@flags.recipe
 @click.option("--val", metavar="DATA", help="Validate on this, not on a held-out share.")
 @flags.ways
 @flags.shots
@@ -99,7 +99,7 @@ def episode_eval(data: str, as_json: bool, **chosen: Any) -> None:
 @click.command()
 @flags.as_json
 def recipes(as_json: bool) -> None:
-    """List the built-in training recipes."""
+    """List the built-in recipes."""
     found = {name: read_recipe(name) for name in recipe_files()}
     if not as_json:
         return table(

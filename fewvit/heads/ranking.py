@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from fewvit.heads.memory import InvalidMemoryError, Memory, project
+from fewvit.heads.names import Names
+from fewvit.heads.support import Support
 from fewvit.system.arrays import all_finite, squared_lengths, unit
 
 SCORES_AT_ONCE = 2**20
 SCORES_TOGETHER = 2**25
+LEAD_CLASSES = 16
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Ranking:
 class Gallery:
     def __init__(self, memory: Memory, ids: np.ndarray) -> None:
         self.memory, self.ids = memory, ids
+        self.names: Names | None = None
         # Every metric is a dot product once the references' lengths are dealt with, here and once.
         references = np.ascontiguousarray(memory.references)  # As a file's are: it sways rounding.
         squares = squared_lengths(references)
@@ -70,9 +74,26 @@ class Gallery:
             )
             if memory.metric == "euclidean":
                 logits -= memory.scale * np.square(queries).sum(1, keepdims=True)
+            if self.names:
+                logits += self.names.logits(vectors[rows, None])[:, 0]
             if not all_finite(logits):
                 raise InvalidMemoryError("The scores overflow. Lower the head's scale.")
             yield Ranking(rows, self.ids, logits, memory.scale)
+
+
+def lead_of(gallery: Gallery, support: Support) -> float:
+    """Return how far a class's mean photo puts it ahead of the average rival.
+
+    It says how large a memory's logits are, whatever its metric and scale.
+    """
+    classes = len(gallery.ids)
+    some = np.unique(np.linspace(0, classes - 1, LEAD_CLASSES).astype(int))
+    means = np.stack([support.vectors_of(number).mean(0) for number in some])
+    leads = [
+        ranking.logits[np.arange(len(ranking.logits)), some[ranking.rows]] - ranking.logits.mean(1)
+        for ranking in gallery.rankings(means)
+    ]
+    return abs(float(np.concatenate(leads).mean())) * classes / max(1, classes - 1)
 
 
 def locate(memory: Memory, embeddings: np.ndarray) -> np.ndarray:

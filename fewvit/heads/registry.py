@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fewvit.errors import FewvitError, first_line, suggest
 from fewvit.settings import SETTING_NAMES
 from fewvit.settings.options import Option, coerce, declared
+from fewvit.settings.recipes import Recipe
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -203,3 +204,11 @@ def _import(reference: str) -> Any:
             del sys.modules[name]
             raise
     return getattr(sys.modules[name], attribute)
+
+
+def recipe_options(recipe: Recipe, head: str | type[Head] | None) -> dict[str, Any]:
+    """Return a recipe's options. If `head` replaces its own, those that only that one takes go."""
+    if head is None or recipe.head is None:
+        return recipe.options
+    idle = find(recipe.head).options().keys() - find(head).options().keys() - SETTING_NAMES
+    return {name: value for name, value in recipe.options.items() if name not in idle}

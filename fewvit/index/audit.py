@@ -8,10 +8,10 @@ from statistics import median_low
 
 import numpy as np
 
-from fewvit.calibration.holdout import Support
 from fewvit.errors import FewvitError
 from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import Gallery
+from fewvit.heads.support import Support
 from fewvit.index.albums import is_small
 from fewvit.index.fitting import enrol, rule_of, stored_fitter, support_of
 from fewvit.index.storage.memories import read_gallery
@@ -40,7 +40,7 @@ def audit(reader: Reader, may_fit: bool = False) -> None:
     if not reader.manifest.fit:
         return
     gallery, _ = read_gallery(reader)
-    support, ids = support_of(reader.photos(), reader.manifest.build.dimensions)
+    support, ids = support_of(reader.photos(), reader.manifest.build)
     if set(ids.tolist()) != set(gallery.ids.tolist()):
         raise DamageError("its photos and its classes disagree")
     stored = _by_class(gallery)

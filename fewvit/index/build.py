@@ -4,20 +4,20 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 from fewvit.data.example import Example
 from fewvit.errors import FewvitError, log, plural, suggest
-from fewvit.heads.contract import Head
 from fewvit.index import fitting
+from fewvit.index.choices import Choices
+from fewvit.index.naming import embed_names, find_text_tower
 from fewvit.index.photos import photo_of, thumbnail_of
 from fewvit.index.storage.connection import creating
 from fewvit.index.storage.manifest import Build, Manifest
-from fewvit.index.storage.records import ClassRow
+from fewvit.index.storage.records import ClassRow, to_blob
 from fewvit.index.storage.writer import Writer
 from fewvit.models.fitter import Fitter
 from fewvit.models.model import Model, device_of, embedder_of, fingerprint, pack, preprocess_of
-from fewvit.models.pairing import pair
+from fewvit.models.pairing import embedding_shape, pair
 from fewvit.models.tracing import compiler_for
 from fewvit.runtime.cache import digest
 from fewvit.runtime.compilation import PRECISIONS, Compiled
@@ -37,21 +37,28 @@ class Prepared:
     fitter: Fitter
     compiled: Compiled
     embedder: Embedder
+    text_tower: str | None
+    names: dict[str, bytes]  # Each label's vector, if there is a text tower.
 
 
 def prepare(
     examples: Sequence[Example],
     model: Model | PathLike | None,
-    head: str | type[Head] | None,
+    choices: Choices,
     precision: str,
     device: str,
-    options: Mapping[str, Any],
     ranks: processes.Ranks = processes.Ranks(),  # noqa: B008 (it is frozen)
 ) -> Prepared:
     """Load the model and the head, and choose how to embed."""
     if precision not in PRECISIONS:
         raise FewvitError(f"Unknown precision {precision!r}. {suggest(precision, PRECISIONS)}")
-    model, (fitter,) = pair(model, [head] if head else [], options, device)
+    model, (fitter,) = pair(model, [choices.head] if choices.head else [], choices.options, device)
+    tower = find_text_tower(model) if choices.names else None
+    names = {}
+    if tower and ranks.leads:
+        labels = sorted({example.label for example in examples})
+        vectors = embed_names(tower, labels, embedding_shape(model).width)
+        names = dict(zip(labels, map(to_blob, vectors), strict=True))
     choice = (
         compiler_for(model).choose(precision, [e.image for e in examples]) if ranks.leads else None
     )
@@ -61,7 +68,7 @@ def prepare(
         embedder = Embedder(graph_runner(compiled.graph), _graph_spec(model, compiled))
     else:
         embedder = embedder_of(model)
-    return Prepared(model, fitter, compiled, embedder)
+    return Prepared(model, fitter, compiled, embedder.with_views(choices.extra_views), tower, names)
 
 
 def build(
@@ -88,10 +95,10 @@ def write_index(
     first = next(rest)
     width = len(first.vector)
     with creating(output, Manifest(_describe(prepared, width, thumbnails))) as writer:
-        _enrol(writer, chain([first], rest))
+        _enrol(writer, chain([first], rest), prepared.names)
         _store_model(writer, prepared)
-        support, ids = fitting.support_of(writer.photos(), width)
-        fitting.fit(prepared.fitter, support, ids).write(writer)
+        support, ids = fitting.support_of(writer.photos(), writer.manifest.build, writer.classes())
+        fitting.fit(prepared.fitter, support, ids, set(prepared.model.trained_on)).write(writer)
 
 
 def _graph_spec(model: Model, compiled: Compiled) -> EmbedderSpec:
@@ -100,8 +107,9 @@ def _graph_spec(model: Model, compiled: Compiled) -> EmbedderSpec:
 
 def _describe(prepared: Prepared, dimensions: int, thumbnails: bool) -> Build:
     model, compiled = prepared.model, prepared.compiled
+    views, tower = prepared.embedder.spec.extra_views, prepared.text_tower
     return Build(
-        id=digest(fingerprint(model), _graph_spec(model, compiled).key),
+        id=digest(fingerprint(model), _graph_spec(model, compiled).key, views, tower),
         backbone=model.settings.backbone,
         head=prepared.fitter.spec.name,
         height=model.settings.size.height,
@@ -112,10 +120,12 @@ def _describe(prepared: Prepared, dimensions: int, thumbnails: bool) -> Build:
         precision=compiled.precision,
         reason=compiled.reason,
         thumbnails=thumbnails,
+        extra_views=views,
+        text_tower=tower,
     )
 
 
-def _enrol(writer: Writer, images: Iterable[Embedded]) -> None:
+def _enrol(writer: Writer, images: Iterable[Embedded], names: Mapping[str, bytes]) -> None:
     ids: dict[str, int] = {}
     sizes, repeated = Counter[str](), 0
     for image in images:
@@ -127,7 +137,7 @@ def _enrol(writer: Writer, images: Iterable[Embedded]) -> None:
         if writer.manifest.build.thumbnails:
             writer.add_picture(thumbnail_of(image))
     for label, class_id in ids.items():
-        writer.put_class(ClassRow(class_id, label, sizes[label]))
+        writer.put_class(ClassRow(class_id, label, sizes[label], extra=names.get(label, b"")))
     if repeated:
         log.warning(
             f"Leaving out {plural(repeated, 'exact duplicate')} of another image in the same class."

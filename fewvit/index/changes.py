@@ -12,7 +12,6 @@ from pathlib import Path
 from fewvit.calibration.calibration import Calibration, Rates
 from fewvit.errors import log
 from fewvit.index import fitting
-from fewvit.index.albums import Album
 from fewvit.index.audit import audit_for_edit
 from fewvit.index.snapshot import Snapshot
 from fewvit.index.storage.connection import MovedError, WriteLock, reading, write_lock
@@ -116,20 +115,22 @@ def _prepare(path: Path, plan: Plan) -> Prepared:
 def _clear(writer: Writer) -> None:
     writer.replace_references(None, [])
     writer.put_blob("codes", b"")
-    writer.update(calibration=Calibration(keep=writer.manifest.calibration.keep))
+    writer.put_blob("names", b"")
+    writer.update(calibration=Calibration(keep=writer.manifest.calibration.keep), estimate=None)
 
 
 def _refit(path: Path, revision: str, change: Change) -> Write:
     with reading(path, revision) as reader:
         manifest, make_fitter = reader.manifest, fitting.stored_fitter(reader)
         photos = chain(change.after(reader.photos()), change.photos)
-        support, ids = fitting.support_of(photos, manifest.build.dimensions)
-        probes = list(change.after(reader.probes()))
-    return fitting.fit(make_fitter(), support, ids, probes, manifest.rates).write
+        rows = chain(reader.classes(), change.classes)
+        support, ids = fitting.support_of(photos, manifest.build, rows)
+        probes, seen = list(change.after(reader.probes())), fitting.trained_on(reader)
+    return fitting.fit(make_fitter(), support, ids, seen, probes, manifest.rates).write
 
 
 def _redo_classes(path: Path, revision: str, change: Change) -> Write:
-    """In a compressed index, leave the metric, the codes and the calibration as they are."""
+    """In a compressed index, leave the metric, codes, calibration and estimate as they are."""
     references: dict[int, list[bytes]] = {class_id: [] for class_id in change.removed}
     with reading(path, revision) as reader:
         memory, fit = read_template(reader), reader.manifest.fit
@@ -137,13 +138,14 @@ def _redo_classes(path: Path, revision: str, change: Change) -> Write:
         for owner in change.classes:
             photos = [photo for photo in change.photos if photo.class_id == owner.id]
             photos += reader.photos_of(owner._replace(photos=owner.photos - len(photos)))
-            vectors = Album(photos, memory, reader.manifest.build.dimensions).embeddings
+            vectors = fitting.support_of(photos, reader.manifest.build)[0].flattened().vectors
             references[owner.id] = list(map(to_blob, fitting.enrol(memory, vectors, fit.rule)))
 
     def write(writer: Writer) -> None:
         for class_id, blobs in references.items():
             writer.redo_references(class_id, blobs)
-        writer.update(fit=replace(fit, edits=fit.edits + 1))
+        estimate = writer.manifest.estimate and writer.manifest.estimate.without(change.removed)
+        writer.update(fit=replace(fit, edits=fit.edits + 1), estimate=estimate)
 
     return write
 
@@ -151,10 +153,11 @@ def _redo_classes(path: Path, revision: str, change: Change) -> Write:
 def _recalibrate(path: Path, revision: str, probes: Sequence[Photo], rates: Rates) -> Write:
     with reading(path, revision) as reader:
         snapshot, classes = Snapshot.load(path, reader), reader.count("classes")
+        seen = fitting.trained_on(reader)
     judged = []
     for start in range(0, len(probes), PROBES_AT_ONCE):
         some = probes[start : start + PROBES_AT_ONCE]
         vectors = from_blobs((p.embedding for p in some), snapshot.manifest.build.dimensions)
         judged += snapshot.outcomes(vectors, [probe.class_id for probe in some])
-    calibration = fitting.calibrate_on_probes(probes, judged, classes, rates)
-    return lambda writer: writer.update(calibration=calibration)
+    calibration, estimate = fitting.calibrate_on_probes(probes, judged, classes, rates, seen)
+    return lambda writer: writer.update(calibration=calibration, estimate=estimate, estimated=True)

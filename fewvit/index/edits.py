@@ -6,18 +6,24 @@ from pathlib import Path
 from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Rates
 from fewvit.errors import FewvitError, complain, listing, log, plural
 from fewvit.index.changes import Change, make
+from fewvit.index.naming import embed_name
 from fewvit.index.photos import photo_of, thumbnail_of
 from fewvit.index.snapshot import require_build
+from fewvit.index.storage.connection import reading
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import ClassRow
 from fewvit.runtime.embedding import Embedded
 
 
 def add(path: Path, label: str, images: Sequence[Embedded]) -> int:
+    name = embed_name(path, label)
+
     def plan(reader: Reader) -> Change:
         build = reader.manifest.build
         require_build(path, build, images)
-        owner = reader.class_named(label) or ClassRow(reader.next_id("classes"), label)
+        owner = reader.class_named(label) or ClassRow(
+            reader.next_id("classes"), label, extra=name.vector_in(reader)
+        )
         new: dict[str, Embedded] = {}
         for image in images:
             holders = {photo.class_id or 0 for photo in reader.photos_with(image.hash)}
@@ -42,6 +48,10 @@ def remove(path: Path, label: str) -> None:
 
 
 def rename(path: Path, old: str, new: str) -> None:
+    with reading(path) as reader:
+        reader.require_class(old)  # Before the text tower is loaded for nothing.
+    name = embed_name(path, new)
+
     def plan(reader: Reader) -> Change:
         owner = reader.require_class(old)
         if new == old:
@@ -50,7 +60,8 @@ def rename(path: Path, old: str, new: str) -> None:
             raise FewvitError(
                 f"The index already has a class {new!r}. Choose another name, or remove it."
             )
-        return Change(classes=[owner._replace(label=new)])
+        renamed = owner._replace(label=new, extra=name.vector_in(reader))
+        return Change(classes=[renamed], refit=renamed.extra != owner.extra)
 
     make(path, plan)
 

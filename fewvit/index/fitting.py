@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -20,17 +20,20 @@ from fewvit.calibration.calibration import (
     Calibration,
     Rates,
     calibrate,
+    usual_score,
 )
-from fewvit.calibration.holdout import Support, calibrate_on_enrolled
+from fewvit.calibration.estimate import Estimate, Guess, from_separate
+from fewvit.calibration.holdout import calibrate_on_enrolled, estimate_on_enrolled, hold_out
 from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.errors import log
 from fewvit.heads.memory import Memory, project
-from fewvit.heads.ranking import Gallery
+from fewvit.heads.ranking import Gallery, lead_of
+from fewvit.heads.support import Support
 from fewvit.index.search.codes import Codes
-from fewvit.index.storage.manifest import Fit, Rule
+from fewvit.index.storage.manifest import Build, Fit, Rule
 from fewvit.index.storage.memories import write_memory
 from fewvit.index.storage.reader import Reader
-from fewvit.index.storage.records import Photo, from_blobs
+from fewvit.index.storage.records import ClassRow, Photo, from_blobs
 from fewvit.index.storage.writer import Writer
 
 if TYPE_CHECKING:
@@ -46,11 +49,12 @@ class Fitted:
     gallery: Gallery
     codes: bytes
     calibration: Calibration
+    estimate: Estimate | None
 
     def write(self, writer: Writer) -> None:
         write_memory(writer, self.fit, self.gallery)
         writer.put_blob("codes", self.codes)
-        writer.update(calibration=self.calibration)
+        writer.update(calibration=self.calibration, estimate=self.estimate, estimated=True)
 
 
 def stored_fitter(reader: Reader) -> Callable[[], Fitter]:
@@ -65,14 +69,26 @@ def stored_fitter(reader: Reader) -> Callable[[], Fitter]:
     return make
 
 
-def support_of(photos: Iterable[Photo], width: int) -> tuple[Support, np.ndarray]:
-    """Return the embeddings in order of content, and the id of each class by its number."""
-    hashes, class_ids = [], []
+def trained_on(reader: Reader) -> set[str]:
+    """Return the short hashes of the photos that the model was trained on."""
+    return set(reader.description("model")["trained_on"])
+
+
+def support_of(
+    photos: Iterable[Photo], build: Build, rows: Iterable[ClassRow] = ()
+) -> tuple[Support, np.ndarray]:
+    """Return the embeddings in order of content, and the id of each class by its number.
+
+    The classes' `rows` are read only for their names. Of two with one id, the later counts.
+    """
+    hashes, class_ids, extras, width = [], [], [], build.dimensions
 
     def embeddings() -> Iterator[bytes]:
         for photo in photos:
             hashes.append(photo.hash + photo.box)
             class_ids.append(photo.class_id)
+            if build.extra_views:
+                extras.append(photo.extra)
             yield photo.embedding
 
     vectors = from_blobs(embeddings(), width)
@@ -85,7 +101,15 @@ def support_of(photos: Iterable[Photo], width: int) -> tuple[Support, np.ndarray
     owners = [class_ids[row] for row in order.tolist()]
     numbers = {class_id: number for number, class_id in enumerate(dict.fromkeys(owners))}
     classes = np.array([numbers[class_id] for class_id in owners], dtype=np.int64)
-    support = Support(vectors[order], classes, [hashes[row] for row in order.tolist()])
+    views = names = None
+    if build.extra_views:
+        views = from_blobs(extras, build.extra_views * width).reshape(len(order), -1, width)[order]
+    if build.text_tower:
+        stored = {row.id: row.extra for row in rows}
+        names = from_blobs((stored[class_id] for class_id in numbers), width)
+    support = Support(
+        vectors[order], classes, [hashes[row] for row in order.tolist()], views, names
+    )
     return support, np.array(list(numbers))
 
 
@@ -93,21 +117,28 @@ def fit(
     fitter: Fitter,
     support: Support,
     ids: np.ndarray,
+    seen: Collection[str],
     probes: Iterable[Photo] = (),
     rates: Rates | None = None,
 ) -> Fitted:
-    """Calibrate on the `probes` if enough of them are not enrolled, and else on the support."""
+    """Calibrate on the `probes` if enough of them are not enrolled, and else on the support.
+
+    The model has `seen` the photos with those short hashes, in training.
+    """
     usable = _not_enrolled(probes, support)
-    calibration = None
+    keep, runs = rates.keep if rates else DEFAULT_KEEP, None
     if not rates or sum(probe.class_id is not None for probe in usable) < FEWEST_IMAGES:
-        # Before the fit, so that two memories are never held at once.
-        calibration = calibrate_on_enrolled(fitter, support, rates.keep if rates else DEFAULT_KEEP)
-    memory = fitter.fit(support.vectors, support.classes)
-    gallery = Gallery(memory, ids)
-    large = len(memory.references) >= LARGE
+        runs = hold_out(fitter, support, keep)  # First: two memories may not fit at once.
+    gallery = fitter.gallery(support, ids)
+    memory, large = gallery.memory, len(gallery.memory.references) >= LARGE
     rule = _enrolment_rule(memory, support) if large else None
     _warn_if_blind(gallery, support)
-    if calibration is None:
+    if runs is not None:
+        sizes = np.bincount(support.classes)
+        calibration = calibrate_on_enrolled(runs, sizes, lead_of(gallery, support), keep)
+        estimate = estimate_on_enrolled(runs, support, seen)
+        estimate = estimate and estimate.with_ids(ids)
+    else:
         assert rates
         numbers = {class_id: number for number, class_id in enumerate(ids.tolist())}
         vectors = from_blobs((probe.embedding for probe in usable), support.vectors.shape[1])
@@ -117,20 +148,36 @@ def fit(
             vectors,
             lambda class_id: support.vectors_of(numbers[class_id]),
         )
-        calibration = calibrate_on_probes(usable, judged, len(ids), rates)
-    width = memory.references.shape[1]
-    fitted = Fit(uuid.uuid4().hex, memory.metric, memory.scale, bool(memory.normalize), width, rule)
-    return Fitted(fitted, gallery, Codes.build(memory).to_bytes() if rule else b"", calibration)
+        calibration, estimate = calibrate_on_probes(usable, judged, len(ids), rates, seen)
+    fitted = Fit(
+        id=uuid.uuid4().hex,
+        metric=memory.metric,
+        scale=memory.scale,
+        normalize=bool(memory.normalize),
+        width=memory.references.shape[1],
+        rule=rule,
+        names_weight=gallery.names.weight if gallery.names else 0.0,
+    )
+    codes = Codes.build(memory).to_bytes() if rule else b""
+    return Fitted(fitted, gallery, codes, calibration, estimate)
 
 
 def calibrate_on_probes(
-    probes: Sequence[Photo], judged: Iterable[Outcome], classes: int, rates: Rates
-) -> Calibration:
+    probes: Sequence[Photo],
+    judged: Iterable[Outcome],
+    classes: int,
+    rates: Rates,
+    seen: Collection[str],
+) -> tuple[Calibration, Estimate | None]:
     known: list[Outcome] = []
     strangers: list[Outcome] = []
+    guesses = []
     for probe, outcome in zip(probes, judged, strict=True):
         (strangers if probe.class_id is None else known).append(outcome)
-    return calibrate(known, classes, strangers, rates.keep, rates.coverage)
+        if probe.class_id is not None and probe.hash[:16] not in seen:
+            guesses.append(Guess(probe.class_id, outcome.best))
+    calibration = calibrate(known, usual_score(classes), strangers, rates.keep, rates.coverage)
+    return calibration, from_separate(guesses, classes)
 
 
 def rule_of(memory: Memory) -> Rule:
@@ -164,18 +211,20 @@ def _not_enrolled(probes: Iterable[Photo], support: Support) -> list[Photo]:
 def _enrolment_rule(memory: Memory, support: Support) -> Rule | None:
     """Find how one class's references follow from its images alone: as their mean, or one each.
 
-    Only then can a class be added without a refit. Other memories stay exact at any size.
+    Only then can a class be added without a refit. Other memories stay exact at any size, as do
+    those with names, or with a reference for each view.
     """
-    if memory.metric == "dot" or memory.bias is not None:
+    if memory.metric == "dot" or memory.bias is not None or support.names is not None:
         return None
     rule = rule_of(memory)
     if memory.classes is not None and not np.array_equal(
         np.bincount(memory.classes), np.bincount(support.classes)
     ):
         return None
+    flat = support.flattened()
     for number in np.linspace(0, support.classes.max(), 20).astype(int):
         stored = memory.references[[number] if memory.classes is None else memory.classes == number]
-        derived = enrol(memory, support.vectors_of(number), rule)
+        derived = enrol(memory, flat.vectors_of(number), rule)
         if np.linalg.norm(stored - derived) > 1e-3 * np.linalg.norm(stored):
             return None
     return rule

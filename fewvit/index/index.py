@@ -16,10 +16,10 @@ from fewvit.data.folders import gather, stream
 from fewvit.errors import FewvitError, log
 from fewvit.heads import registry
 from fewvit.index import edits
+from fewvit.index.advice import describe_estimate, why_no_estimate
 from fewvit.index.audit import audit
 from fewvit.index.live import Job, LiveIndex
 from fewvit.index.storage.connection import is_index, reading
-from fewvit.runtime.embedder import Embedder
 from fewvit.runtime.embedding import embed_examples, embed_in_batches
 from fewvit.settings.options import share, whole_number
 from fewvit.system import ranks as processes
@@ -61,6 +61,8 @@ class Index:
         data: Data,
         out: PathLike,
         *,
+        recipe: PathLike | None = None,
+        names: bool = False,
         model: Model | PathLike | None = None,
         head: str | type[Head] | None = None,
         shots: int | None = None,
@@ -73,16 +75,19 @@ class Index:
     ) -> Index:
         """Enrol every class of `data`, or the first `shots` images of each. Nothing trains.
 
-        `options` are backbone settings (`backbone`, `size`, ...) and the head's own options.
+        `recipe="accurate"` gives the best answers, and with it `names` adds what the labels say.
+        `options` are backbone settings (`backbone`, `size`, ...), `extra_views` and the head's own.
         """
         shots = None if shots is None else whole_number("shots", shots, 1)
         with claim_file(out, force, is_index) as output:
             examples = load_examples(data, strict)
             examples = first_of_each(examples, shots) if shots else examples
             from fewvit.index.build import build, prepare
+            from fewvit.index.choices import choose
 
+            choices = choose(recipe, head, names, options)
             ranks = processes.join(choose_device(device))
-            prepared = prepare(examples, model, head, precision, device, options, ranks)
+            prepared = prepare(examples, model, choices, precision, device, ranks)
             build(output, examples, prepared, thumbnails, strict, ranks)
         index = cls(output.path, device=device)
         if index._live.manifest().calibration.kind == "none":
@@ -115,7 +120,9 @@ class Index:
         label = clean_label(str(label))
         if not (examples := [Example(image, label) for image in gather(images)]):
             raise FewvitError(f"There are no images to add to {label!r}.")
-        embedded = embed_examples(self._embedder(len(examples)), examples, strict)
+        build = self._live.manifest().build
+        embedder = self._live.embedder(build, len(examples)).with_views(build.extra_views)
+        embedded = embed_examples(embedder, examples, strict)
         return edits.add(self._live.path, label, embedded)
 
     def remove(self, label: str) -> None:
@@ -144,7 +151,7 @@ class Index:
         """
         rates = Rates(share("keep", keep), share("coverage", coverage))
         parts = load_examples(data, strict), load_strangers(unknown, strict)
-        embedder = self._embedder(sum(map(len, parts)))
+        embedder = self._live.embedder(self._live.manifest().build, sum(map(len, parts)))
         known, strangers = (embed_examples(embedder, part, strict) for part in parts)
         edits.calibrate(self._live.path, known, strangers, rates, strict)
         return asdict(self._live.manifest().calibration)
@@ -163,11 +170,12 @@ class Index:
                 "approximate": manifest.rule is not None,
                 "edits_since_refit": manifest.fit.edits if manifest.fit else 0,
                 "calibration": asdict(manifest.calibration),
+                "estimate": describe_estimate(reader),
+                "why_no_estimate": why_no_estimate(reader),
+                "extra_views": manifest.build.extra_views,
+                "names_weight": manifest.names_weight,
                 "format": reader.format,
             }
-
-    def _embedder(self, images: int) -> Embedder:
-        return self._live.embedder(self._live.manifest().build, images)
 
 
 UNCALIBRATED = (

@@ -23,7 +23,7 @@ def photo_of(image: Embedded, photo_id: int, class_id: int | None, origin: Origi
         origin=origin,
         tuned=0,
         embedding=to_blob(image.vector),
-        extra=b"",
+        extra=b"" if image.views is None else to_blob(image.views),
     )
 
 

@@ -14,7 +14,10 @@ import torch
 
 from fewvit.heads.contract import Head, Shape, fit_soundly
 from fewvit.heads.memory import Memory
+from fewvit.heads.names import weigh_names
+from fewvit.heads.ranking import Gallery, lead_of
 from fewvit.heads.registry import HeadSpec
+from fewvit.heads.support import Support
 from fewvit.models.model import load_weights
 from fewvit.system.tensors import pack_tensors
 
@@ -37,6 +40,14 @@ class Fitter:
         tensor = torch.tensor if small else torch.from_numpy
         with _alone(one_thread=small), torch.no_grad():
             return fit_soundly(self.head, tensor(vectors), torch.tensor(classes))
+
+    def gallery(self, support: Support, ids: np.ndarray) -> Gallery:
+        """Fit on the photos and their views, and add what the class names say."""
+        flat = support.flattened()
+        gallery = Gallery(self.fit(flat.vectors, flat.classes), ids)
+        if support.names is not None:
+            gallery.names = weigh_names(support, lead_of(gallery, flat))
+        return gallery
 
     def pack(self) -> tuple[dict[str, Any], bytes]:
         record = {"spec": asdict(self.spec), "labels": self.labels, "shape": asdict(self.shape)}

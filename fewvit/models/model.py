@@ -153,6 +153,17 @@ def embedder_of(model: Model, cached: bool = True) -> Embedder:
 
 
 @torch.no_grad()
+def begins_with_pooled_output(model: Model) -> bool:
+    """Whether the head's embedding starts with the backbone's own, at any length."""
+    tokens = model.backbone(blank_pixels(model))
+    start = model.head.embed(tokens)[:, : model.shape.width]
+    return (
+        start.shape == tokens.cls.shape
+        and torch.cosine_similarity(start, tokens.cls).item() > 0.9999
+    )
+
+
+@torch.no_grad()
 def fingerprint(model: Model) -> str:
     """Hash all that decides an embedding. Heads that embed as the class token share one."""
     settings = model.settings.to_json()

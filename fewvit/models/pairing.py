@@ -14,7 +14,7 @@ from fewvit.heads.registry import HeadSpec
 from fewvit.models.effects import require_effects
 from fewvit.models.fitter import Fitter
 from fewvit.models.model import Model, blank_pixels, load_weights, untrained
-from fewvit.settings import BACKBONE_SETTINGS, resolve
+from fewvit.settings import BACKBONE_SETTINGS, Settings, resolve
 from fewvit.system.devices import choose_device
 from fewvit.system.files import PathLike
 
@@ -34,10 +34,8 @@ def pair(
         model = Model.load(model, device=device)
     plugins = plugins or [registry.find(DEFAULT_HEAD) if model is None else model.spec.plugin()]
     settings = _settings_among(options, plugins)
-    if model is not None and settings:
-        raise FewvitError(
-            f"The model fixes {next(iter(settings))}. Drop either that option or --model."
-        )
+    if model is not None:
+        _require_same(model.settings, settings)
     head_embeds = model is None and len(plugins) == 1
     if head_embeds:
         (plugin,) = plugins
@@ -63,6 +61,16 @@ def _settings_among(
     return settings
 
 
+def _require_same(fixed: Settings, asked: Mapping[str, Any]) -> None:
+    wanted = Settings.parse(asked)
+    for name in asked:
+        if getattr(wanted, name) != getattr(fixed, name):
+            raise FewvitError(
+                f"The model fixes {name} at {getattr(fixed, name)}. Drop --model, or else the "
+                "option or recipe that sets it."
+            )
+
+
 def _options_of(plugin: registry.Plugin, options: Mapping[str, Any]) -> dict[str, Any]:
     return plugin.separate({k: v for k, v in options.items() if k in plugin.options()})[1]
 
@@ -75,7 +83,7 @@ def _fitter(
     trained = is_own and not head_embeds
     usual = HeadSpec.of(plugin, model.spec.options if trained else {})
     spec = HeadSpec.of(plugin, usual.options | options)
-    labels, shape = (model.labels, model.shape) if is_own else ([], _embedding_shape(model))
+    labels, shape = (model.labels, model.shape) if is_own else ([], embedding_shape(model))
     require_effects(model, usual, spec, trained, head_embeds)
     head = spec.create(labels, shape)
     if is_own:
@@ -84,5 +92,5 @@ def _fitter(
 
 
 @torch.no_grad()
-def _embedding_shape(model: Model) -> Shape:
+def embedding_shape(model: Model) -> Shape:
     return Shape(model(blank_pixels(model)).shape[1], model.shape.grid)

@@ -1,7 +1,7 @@
 """What turns pixels into vectors, and the record that tells one embedder from another."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class EmbedderSpec:
     precision: str
     runtime: str  # "onnx", or the kind of device that torch runs on.
     decoder: int = DECODER_VERSION
+    extra_views: int = 0  # Embedded beside each image, for enrolling it.
 
     @property
     def key(self) -> str:
@@ -37,3 +38,6 @@ class Embedder:
     spec: EmbedderSpec
     batch: int = 1
     build: str = ""  # The id of the index build whose vectors it makes, if any.
+
+    def with_views(self, count: int) -> "Embedder":
+        return replace(self, spec=replace(self.spec, extra_views=count))

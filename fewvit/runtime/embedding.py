@@ -10,6 +10,7 @@ import numpy as np
 
 from fewvit.data.example import Example, ImageLike, path_of
 from fewvit.data.images import UnreadableError, content_hash, thumbnail
+from fewvit.data.views import views_of
 from fewvit.errors import FewvitError, complain, listing, plural
 from fewvit.runtime.cache import Cache, digest
 from fewvit.runtime.embedder import Embedder
@@ -29,6 +30,7 @@ class Embedded:
     label: str = ""
     group: str | None = None
     build: str = ""  # The embedder's. A vector means nothing in another build's index.
+    views: np.ndarray | None = None  # (extra views, width), if the embedder makes any.
 
 
 def embed(embedder: Embedder, images: Iterable[ImageLike], keep: bool = True) -> Iterator[Embedded]:
@@ -42,13 +44,19 @@ def embed_in_batches(
     """As `embed`, with the results that are ready together. It reads only a few images ahead."""
     cache = Cache("embeddings") if keep and embedder.spec.weights else None
     preprocess, embedder_key = embedder.spec.preprocess, embedder.spec.key
+    views = embedder.spec.extra_views
 
-    def finish(result: Embedded, vector: np.ndarray) -> None:
-        result.vector = vector
-        if not np.isfinite(vector).all():
+    def fill(result: Embedded, vectors: np.ndarray) -> None:
+        """Take the image's own vector and then its views', in any shape."""
+        vectors = vectors.reshape(1 + views, -1)
+        result.vector, result.views = vectors[0], vectors[1:] if views else None
+
+    def finish(result: Embedded, vectors: np.ndarray) -> None:
+        fill(result, vectors)
+        if not np.isfinite(vectors).all():
             result.error = "the model gives NaN for it"
         elif cache:
-            cache.put(digest(embedder_key, result.hash), _pack(result))
+            cache.put(digest(embedder_key, result.hash), _pack(vectors, result.thumbnail))
 
     def start(image: ImageLike) -> tuple[Embedded, np.ndarray | None]:
         """Return the result, and its pixels if they must wait for a batch."""
@@ -56,27 +64,29 @@ def embed_in_batches(
         try:
             result.hash = content_hash(image)
             if cache and (entry := cache.get(digest(embedder_key, result.hash))):
-                result.vector, result.thumbnail = _unpack(entry)
+                vectors, result.thumbnail = _unpack(entry)
+                fill(result, vectors)
                 return result, None
             picture = preprocess.open(image)
         except UnreadableError as error:
             result.error = str(error)
             return result, None
         result.thumbnail = thumbnail(picture) if keep else b""
-        pixels = preprocess.pixels(picture)
+        pictures = [picture, *views_of(picture, views, at_least=2 * max(preprocess.size))]
+        pixels = np.stack([preprocess.pixels(each) for each in pictures])
         if embedder.batch > 1:
             return result, pixels
-        finish(result, embedder.run(pixels[None])[0])
+        finish(result, np.concatenate([embedder.run(each[None]) for each in pixels]))
         return result, None
 
     batches = batches_in_threads(start, counted("Embedding", images), live=not length_hint(images))
     if embedder.batch > 1:
-        batches = _regrouped(batches, embedder.batch)
+        batches = _regrouped(batches, max(1, embedder.batch // (1 + views)))
     for batch in batches:
         if waiting := [(result, pixels) for result, pixels in batch if pixels is not None]:
-            vectors = embedder.run(np.stack([pixels for _, pixels in waiting]))
-            for (result, _), vector in zip(waiting, vectors, strict=True):
-                finish(result, vector)
+            vectors = embedder.run(np.concatenate([pixels for _, pixels in waiting]))
+            for (result, _), own in zip(waiting, np.split(vectors, len(waiting)), strict=True):
+                finish(result, own)
         yield [result for result, _ in batch]
 
 
@@ -124,9 +134,9 @@ def _regrouped(batches: Iterable[list[Item]], size: int) -> Iterator[list[Item]]
         yield batch
 
 
-def _pack(result: Embedded) -> bytes:
-    vector = result.vector.astype("<f4").tobytes()
-    return len(vector).to_bytes(4, "big") + vector + result.thumbnail
+def _pack(vectors: np.ndarray, picture: bytes) -> bytes:
+    values = vectors.astype("<f4").tobytes()
+    return len(values).to_bytes(4, "big") + values + picture
 
 
 def _unpack(entry: bytes) -> tuple[np.ndarray, bytes]:

@@ -1,11 +1,22 @@
 """Recipes: TOML files that bundle a head with its settings."""
 
 import tomllib
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from fewvit.errors import FewvitError, suggest
+from fewvit.system.files import PathLike
+
+INDEX_KEYS = ("extra_views", "names")  # Only `index build` reads these.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    head: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # Settings, and that head's options.
+    for_index: dict[str, Any] = field(default_factory=dict)
 
 
 def recipe_files() -> dict[str, Path]:
@@ -13,7 +24,7 @@ def recipe_files() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def read_recipe(recipe: str | Path) -> dict[str, Any]:
+def read_recipe(recipe: PathLike) -> dict[str, Any]:
     """Return a recipe's keys: `description`, `head`, and any settings and head options."""
     built_in = recipe_files()
     path = built_in.get(str(recipe), Path(recipe))
@@ -23,3 +34,12 @@ def read_recipe(recipe: str | Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise FewvitError(f"Cannot read the recipe {path}: {error}") from None
+
+
+def load_recipe(recipe: PathLike) -> Recipe:
+    keys = read_recipe(recipe)
+    keys.pop("description", None)
+    if not isinstance(head := keys.pop("head", None), str | None):
+        raise FewvitError(f"In the recipe {recipe}, head must be a name in quotes, not {head!r}.")
+    for_index = {key: keys.pop(key) for key in INDEX_KEYS if key in keys}
+    return Recipe(head, keys, for_index)

@@ -47,8 +47,9 @@ def check(
     examples, empty = read(data)
     if embed:
         from fewvit.index.build import prepare
+        from fewvit.index.choices import Choices
 
-        prepared = prepare(examples, model, head, "auto", device, options)
+        prepared = prepare(examples, model, Choices(head, options), "auto", device)
         results = list(embed_images(prepared.embedder, [example.image for example in examples]))
     else:
         results = list(_decode(examples))
@@ -113,13 +114,14 @@ def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:
 
 def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str, Any]]:
     from fewvit.calibration.calibration import fit_temperature
-    from fewvit.calibration.holdout import Support, cross_validate, deal_folds
+    from fewvit.calibration.holdout import cross_validate, deal_folds
+    from fewvit.heads.support import Support
 
     names, classes = np.unique([image.label for image in images], return_inverse=True)
     support = Support(vectors_of(images), classes, [image.hash for image in images])
-    outcomes = cross_validate(
-        fitter, support, deal_folds(support, len(images), len(images)), apart=False
-    )
+    folds = deal_folds(support, len(images), len(images))
+    found = cross_validate(fitter, support, folds, apart=False)
+    outcomes = {row: held.outcome for row, held in found.items()}
     temperature = fit_temperature(list(outcomes.values()))
     for row, outcome in sorted(outcomes.items()):
         probabilities = np.exp(log_softmax(outcome.logits / temperature))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fewvit.data.pixels import PADDING, Preprocess
 from fewvit.errors import FewvitError
-from fewvit.heads.memory import Memory
+from fewvit.heads.ranking import Gallery
 from fewvit.index.live import LiveIndex
 from fewvit.index.storage.connection import reading
 from fewvit.index.storage.memories import read_gallery
@@ -48,7 +48,7 @@ class Parts:
     expected: Callable[[np.ndarray], np.ndarray]  # What fewvit gives for the last output.
     scorer: nn.Module | None = None
     labels: Sequence[str] = ()
-    memory: Memory | None = None
+    gallery: Gallery | None = None
 
 
 def export(
@@ -64,7 +64,7 @@ def export(
         parts = _of_model(opened) if isinstance(opened, Model) else _of_index(opened._live)
         config, graph = _assemble(parts)
         output.require_free()
-        _write(output.path, config, graph, parts.memory)
+        _write(output.path, config, graph, parts.gallery)
     return config
 
 
@@ -80,8 +80,10 @@ def _assemble(parts: Parts) -> tuple[dict[str, Any], bytes]:
     graph = parts.graph
     if parts.scorer:
         embedding = open_session(graph).run(None, {"pixels": samples[0]})[0]
-        scoring = trace(parts.scorer, torch.from_numpy(embedding), "embedding_in", "probabilities")
-        first, second = onnx.load_from_string(graph), onnx.load_from_string(scoring)
+        first, example = onnx.load_from_string(graph), torch.from_numpy(embedding)
+        opset = next(entry.version for entry in first.opset_import if not entry.domain)
+        scoring = trace(parts.scorer, example, "embedding_in", "probabilities", opset)
+        second = onnx.load_from_string(scoring)
         second = onnx.compose.add_prefix(
             second, "scoring/", rename_inputs=False, rename_outputs=False
         )
@@ -105,13 +107,11 @@ def _assemble(parts: Parts) -> tuple[dict[str, Any], bytes]:
 class Scorer(nn.Module):
     """A memory as a graph. A table of each class's references stands in for scatter."""
 
-    def __init__(self, memory: Memory, temperature: float) -> None:
+    def __init__(self, gallery: Gallery, temperature: float) -> None:
         super().__init__()
-        arrays: dict[str, Any] = {
-            k: torch.tensor(v) for k, v in vars(memory).items() if isinstance(v, np.ndarray)
-        }
-        arrays["classes"] = None
-        self.memory, self.temperature = replace(memory, **arrays), temperature
+        memory, self.temperature = gallery.memory, temperature
+        self.memory = _in_torch(replace(memory, classes=None))
+        self.names = gallery.names and _in_torch(gallery.names)
         owners = (
             range(len(memory.references)) if memory.classes is None else memory.classes.tolist()
         )
@@ -123,7 +123,14 @@ class Scorer(nn.Module):
         scores = scores.masked_fill(self.table < 0, -1e30)
         peak = scores.amax(-1)
         logits = peak + (scores - peak[..., None]).exp().sum(-1).log()
+        if self.names:
+            logits = logits + self.names.logits(embedding)
         return (logits / self.temperature).softmax(-1)[:, None]
+
+
+def _in_torch(record: Any) -> Any:
+    arrays = {key: value for key, value in vars(record).items() if isinstance(value, np.ndarray)}
+    return replace(record, **{key: torch.tensor(value) for key, value in arrays.items()})
 
 
 class Decoder(nn.Module):
@@ -152,9 +159,9 @@ def _of_index(index: LiveIndex) -> Parts:
         (ranking,) = gallery.rankings(run(pixels))
         return np.exp(log_softmax(ranking.logits / temperature))
 
-    scorer = Scorer(gallery.memory, temperature)
+    scorer = Scorer(gallery, temperature)
     labels = [names[class_id] for class_id in gallery.ids.tolist()]
-    return Parts(graph, spec.preprocess, spec.precision, expected, scorer, labels, gallery.memory)
+    return Parts(graph, spec.preprocess, spec.precision, expected, scorer, labels, gallery)
 
 
 @torch.no_grad()
@@ -168,7 +175,7 @@ def _of_model(model: Model) -> Parts:
         embedding = model(torch.from_numpy(pixels))
         return (decoder(embedding) if decoder else embedding).numpy()
 
-    graph = compiler_for(model).graph("fp32")
+    graph = compiler_for(model).graph()
     return Parts(
         graph, preprocess_of(model), "fp32", expected, decoder, decoded.symbols if decoded else ()
     )
@@ -193,14 +200,17 @@ def _verify(graph: bytes, parts: Parts, samples: list[np.ndarray]) -> float:
     return worst
 
 
-def _write(folder: Path, config: dict[str, Any], graph: bytes, memory: Memory | None) -> None:
+def _write(folder: Path, config: dict[str, Any], graph: bytes, gallery: Gallery | None) -> None:
     files = {"model.onnx": graph}
-    if memory:
+    if gallery:
+        arrays = {key: value for key, value in vars(gallery.memory).items() if value is not None}
+        if names := gallery.names:
+            arrays |= {"name_references": names.references, "name_centre": names.centre}
         stream = io.BytesIO()
-        np.savez(stream, **{key: value for key, value in vars(memory).items() if value is not None})
+        np.savez(stream, **arrays)
         files["memory.npz"] = stream.getvalue()
     write_together(
         folder, {"config.json": json.dumps(config, indent=1, ensure_ascii=False).encode()} | files
     )
-    if not memory:
+    if not gallery:
         (folder / "memory.npz").unlink(missing_ok=True)

@@ -15,7 +15,8 @@ from fewvit.heads.contract import Head
 from fewvit.models.model import Model, is_model, untrained, write_model
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedding import report_unreadable
-from fewvit.settings import Settings, read_recipe, resolve
+from fewvit.settings import Settings, resolve
+from fewvit.settings.recipes import Recipe, load_recipe
 from fewvit.system import ranks as processes
 from fewvit.system.devices import choose_device
 from fewvit.system.files import PathLike, write_whole
@@ -136,9 +137,8 @@ def _choose(
     resumed: checkpoint.Run | None,
 ) -> tuple[registry.HeadSpec, Settings]:
     """Lay flags over the recipe, over the head's suggestions or else the resumed run's settings."""
-    from_recipe = read_recipe(Path(recipe)) if recipe else {}
-    head = head or from_recipe.get("head")
-    from_recipe = {k: v for k, v in from_recipe.items() if k not in ("description", "head")}
+    given = load_recipe(recipe) if recipe else Recipe()
+    from_recipe, head = registry.recipe_options(given, head), head or given.head
     if resumed and not head:
         plugin = registry.HeadSpec(**resumed.head).plugin()
     else:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from fewvit.calibration.calibration import Calibration, Rates
+from fewvit.calibration.estimate import Estimate
 from fewvit.data.pixels import Preprocess
 from fewvit.runtime.embedder import EmbedderSpec
 from fewvit.settings.options import Size
@@ -27,6 +28,8 @@ class Build:
     precision: str
     reason: str  # For the precision.
     thumbnails: bool
+    extra_views: int = 0  # Of each enrolled photo.
+    text_tower: str | None = None  # Under `--names`: its hub name or folder.
 
     @property
     def graph_spec(self) -> EmbedderSpec:
@@ -45,6 +48,7 @@ class Fit:
     width: int
     rule: Rule | None = None  # Set when search is compressed.
     edits: int = 0  # Since the fit. Only a compressed index has any.
+    names_weight: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -63,10 +67,19 @@ class Manifest:
     calibration: Calibration = Calibration()
     rates: Rates | None = None  # As asked of `index calibrate`.
     ledger: Ledger = field(default_factory=Ledger)
+    estimate: Estimate | None = None
+    estimated: bool = False  # An older file has no estimate only because none was tried.
 
     @property
     def rule(self) -> Rule | None:
         return self.fit.rule if self.fit else None
+
+    @property
+    def names_weight(self) -> float | None:
+        """None if the index was built without `--names`."""
+        if not self.build.text_tower:
+            return None
+        return self.fit.names_weight if self.fit else 0.0
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
@@ -80,4 +93,6 @@ class Manifest:
             Calibration(**stored["calibration"]),
             stored["rates"] and Rates(**stored["rates"]),
             Ledger(**stored["ledger"]),
+            Estimate(**stored["estimate"]) if stored.get("estimate") else None,
+            stored.get("estimated", False),
         )

@@ -7,6 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 from fewvit.heads.memory import Memory
+from fewvit.heads.names import Names
 from fewvit.heads.ranking import Gallery
 from fewvit.index.storage.manifest import Fit
 from fewvit.index.storage.reader import Reader
@@ -20,6 +21,23 @@ def write_memory(writer: Writer, fit: Fit, gallery: Gallery) -> None:
     arrays = {"weight": memory.weight, "offset": memory.offset}
     present = {name: np.ascontiguousarray(a) for name, a in arrays.items() if a is not None}
     writer.put_blob("map", safetensors.numpy.save(present))
+    writer.put_blob("names", _pack_names(gallery))
+
+
+def _pack_names(gallery: Gallery) -> bytes:
+    if not (names := gallery.names):
+        return b""
+    by_id = names.references[np.argsort(gallery.ids)]
+    return safetensors.numpy.save({"references": by_id, "centre": names.centre})
+
+
+def _read_names(reader: Reader, ids: np.ndarray) -> Names | None:
+    fit = reader.manifest.fit
+    if not fit or not fit.names_weight:
+        return None
+    arrays = safetensors.numpy.load(reader.blob("names"))
+    places = np.searchsorted(np.sort(ids), ids)
+    return Names(fit.names_weight, arrays["references"][places], arrays["centre"])
 
 
 def _references(gallery: Gallery) -> Iterator[Reference]:
@@ -57,6 +75,7 @@ def read_gallery(reader: Reader) -> tuple[Gallery, dict[int, str]]:
     labels = {row.id: row.label for row in reader.classes()}
     if labels.keys() != set(gallery.ids.tolist()):
         raise DamageError("its references and its classes disagree")
+    gallery.names = _read_names(reader, gallery.ids)
     return gallery, labels
 
 

@@ -64,6 +64,9 @@ class Reader:
     def classes_numbered(self, ids: Collection[int]) -> list[ClassRow]:
         return self._numbered(ClassRow, "classes", ids)
 
+    def count_classes_under(self, photos: int) -> int:
+        return self._one("SELECT count(*) FROM classes WHERE photos < ?", photos)
+
     def class_named(self, label: str) -> ClassRow | None:
         rows = list(self._select(ClassRow, "classes", "label = ?", label))
         self._require(all(row.label == label for row in rows), "classes")

@@ -1,0 +1,48 @@
+"""Other views of a photo, which show a head what may change while the class stays the same.
+
+None mirrors or recolours it, since that can turn one class into another.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image
+
+LARGEST_SQUARE = 1024
+
+
+def views_of(picture: Image.Image, count: int, at_least: int) -> list[Image.Image]:
+    """A large picture is first shrunk, to sides of `at_least` pixels."""
+    if not count:
+        return []
+    small = picture.reduce(max(1, min(picture.size) // at_least))
+    return [view(small) for view in VIEWS[:count]]
+
+
+def _closer(picture: Image.Image) -> Image.Image:
+    return _trimmed(picture, 0.15)
+
+
+def _farther(picture: Image.Image) -> Image.Image:
+    """The edges are drawn outwards to fill the frame."""
+    across, down = (int(0.15 * side) for side in picture.size)
+    margins = ((down, down), (across, across), (0, 0))
+    return Image.fromarray(np.pad(np.asarray(picture), margins, "edge"))
+
+
+def _tilted(picture: Image.Image) -> Image.Image:
+    """It turns as a square, so that a wide picture keeps its ends. The trim hides the corners."""
+    square = picture.resize(
+        (min(max(picture.size), LARGEST_SQUARE),) * 2, Image.Resampling.BILINEAR
+    )
+    turned = _trimmed(square.rotate(12, Image.Resampling.BICUBIC), 0.08)
+    return turned.resize(picture.size, Image.Resampling.BILINEAR)
+
+
+def _trimmed(picture: Image.Image, share: float) -> Image.Image:
+    across, down = (int(share * side) for side in picture.size)
+    return picture.crop((across, down, picture.width - across, picture.height - down))
+
+
+# An index stores only how many it takes from the start, so add to the end and change none.
+VIEWS: tuple[Callable[[Image.Image], Image.Image], ...] = (_closer, _farther, _tilted)

@@ -1,0 +1,75 @@
+"""What the class names add to any head's logits, and how much the photos let them.
+
+Photos and names are each centred on their own mean. That removes what all the photos share, and
+any name's pull on all of them.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fewvit.heads.support import Support
+from fewvit.system.arrays import Array, squared_lengths, unit
+
+GAIN = 30.0  # The weight of names that agree perfectly, at one photo per class.
+FADE = 1.25  # The weight goes as photos per class to the minus this.
+CHANCE_DEVIATIONS = 3.5
+POOR_FIT = 0.5  # A name that scores under this share of the best one says nothing of its class.
+CLASSES_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Names:
+    weight: float
+    references: Array  # (classes, width), with the weight in them
+    centre: Array  # (width,), of the normalised photos
+
+    def logits(self, queries: Array) -> Array:
+        """Return what to add to the head's: (queries, width) -> (queries, classes)."""
+        return (unit(queries) - self.centre) @ self.references.T
+
+
+def weigh_names(support: Support, lead: float) -> Names | None:
+    """Return the names' part in the scores, if any. `lead` is how large the head's logits are."""
+    counts = np.bincount(support.classes)
+    if support.names is None or len(counts) < 2:
+        return None
+    flat = support.flattened()
+    looks = np.stack([unit(flat.vectors_of(number)).mean(0) for number in range(len(counts))])
+    centre, words = looks.mean(0), unit(support.names)
+    looks, words = looks - centre, words - words.mean(0)
+    weight = GAIN * agreement(looks, words) * float(np.mean(counts**-FADE))
+    if not weight:
+        return None
+    references = weight * lead * _mended(looks, words)
+    return Names(weight, references.astype(np.float32), centre)
+
+
+def agreement(looks: np.ndarray, words: np.ndarray) -> float:
+    """Return the correlation of the classes' photos with their names, or 0 if chance explains it.
+
+    One photo of each class is enough, since the names were not fitted to the photos. Unrelated
+    vectors correlate with a deviation of one over the root of their degrees of freedom.
+    """
+    classes, width = looks.shape
+    lengths = np.linalg.norm(looks) * np.linalg.norm(words)
+    correlation = float((looks * words).sum() / max(lengths, 1e-12))
+    return correlation if correlation > CHANCE_DEVIATIONS / (width * (classes - 1)) ** 0.5 else 0.0
+
+
+def _mended(looks: np.ndarray, words: np.ndarray) -> np.ndarray:
+    """Keep a class with a poor name from losing its photos to a look-alike with a good one.
+
+    It borrows the name that suits its photos best, and then the head decides between the two.
+    Every class is then moved towards its photos, until no other name scores them higher.
+    """
+    suited = words[np.concatenate([(part @ words.T).argmax(1) for part in _parts(looks)])]
+    best = (looks * suited).sum(1)
+    is_poor = (looks * words).sum(1) < POOR_FIT * best
+    words = np.where(is_poor[:, None], suited, words)
+    shortfall = best - (looks * words).sum(1)
+    return words + (shortfall / squared_lengths(looks).clip(min=1e-12))[:, None] * looks
+
+
+def _parts(rows: np.ndarray) -> list[np.ndarray]:
+    return [rows[start : start + CLASSES_AT_ONCE] for start in range(0, len(rows), CLASSES_AT_ONCE)]

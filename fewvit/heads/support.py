@@ -1,0 +1,58 @@
+"""The enrolled photos' embeddings, as a head is fitted on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Support:
+    vectors: np.ndarray  # (photos, width)
+    classes: np.ndarray  # (photos,), from 0
+    hashes: list[str]
+    views: np.ndarray | None = None  # Each photo's extra views: (photos, views, width)
+    names: np.ndarray | None = None  # Each class's name, from the text tower: (classes, width)
+
+    @cached_property
+    def _by_class(self) -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(self.classes, kind="stable")
+        return order, np.append(0, np.bincount(self.classes).cumsum())
+
+    def rows_of(self, number: int) -> np.ndarray:
+        order, starts = self._by_class
+        return order[starts[number] : starts[number + 1]]
+
+    def vectors_of(self, number: int) -> np.ndarray:
+        return self.vectors[self.rows_of(number)]
+
+    def flattened(self) -> Support:
+        """Return what a head sees, in which every view is a photo of its own."""
+        if self.views is None:
+            return self
+        _, count, width = self.views.shape
+        vectors = np.concatenate([self.vectors, self.views.reshape(-1, width)])
+        return Support(vectors, np.append(self.classes, self.classes.repeat(count)), [])
+
+    @contextmanager
+    def without(self, hidden: list[int]) -> Iterator[Support]:
+        """Yield the other photos. They are swapped to the front meanwhile, to spare a copy."""
+        count = len(self.classes) - len(hidden)
+        holes = sorted(row for row in hidden if row < count)
+        fillers = sorted(set(range(count, len(self.classes))).difference(hidden))
+
+        def swap() -> None:
+            for array in (self.vectors, self.classes, self.views):
+                if array is not None:
+                    array[holes + fillers] = array[fillers + holes]
+
+        swap()
+        try:
+            views = None if self.views is None else self.views[:count]
+            yield Support(self.vectors[:count], self.classes[:count], [], views, self.names)
+        finally:
+            swap()

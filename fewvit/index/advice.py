@@ -1,0 +1,71 @@
+"""An index's estimate as a user reads it, with the next step that is most likely to help."""
+
+from typing import Any
+
+from fewvit.errors import plural
+from fewvit.index.fitting import trained_on
+from fewvit.index.storage.manifest import Manifest
+from fewvit.index.storage.reader import Reader
+from fewvit.settings.fields import DEFAULT_BACKBONE
+
+ENOUGH_PHOTOS = 5  # Per class. Up to here, each one adds several points.
+NEARLY_PERFECT = 0.95
+
+
+def describe_estimate(reader: Reader) -> dict[str, Any] | None:
+    manifest = reader.manifest
+    if (estimate := manifest.estimate) is None:
+        return None
+    ids = {class_id for *pair, _ in estimate.confused for class_id in pair}
+    labels = {row.id: row.label for row in reader.classes_numbered(ids)}
+    confused = [
+        {"labels": sorted([labels[first], labels[second]]), "images": count}
+        for first, second, count in estimate.confused
+    ]
+    return {
+        "accuracy": estimate.accuracy,
+        "interval": estimate.interval,
+        "images": estimate.images,
+        "confused": confused,
+        "next_step": _next_step(reader, manifest, confused),
+    }
+
+
+def why_no_estimate(reader: Reader) -> str | None:
+    """Say what is missing, and how to supply it."""
+    manifest, classes = reader.manifest, reader.count("classes")
+    if manifest.estimate:
+        return None
+    if classes < 2:
+        return "It takes two classes. Add another with `fewvit index add`."
+    if not manifest.estimated:
+        return "This index predates estimates. Run `fewvit index refit`."
+    if manifest.calibration.kind == "separate":
+        return "Calibrate again, on photos of most classes that the model was not trained on."
+    if trained_on(reader) and 2 * reader.count_classes_under(2) <= classes:
+        return "The model was trained on these photos. Run `fewvit index calibrate` on others."
+    flags = ", and try --recipe accurate --names" if _is_default(reader) else ""
+    return f"A photo is judged by the others of its class. Add more to each{flags}."
+
+
+def _is_default(reader: Reader) -> bool:
+    return reader.manifest.build.backbone == DEFAULT_BACKBONE and not trained_on(reader)
+
+
+def _next_step(reader: Reader, manifest: Manifest, confused: list[dict[str, Any]]) -> str:
+    assert manifest.estimate
+    if manifest.estimate.flattered:
+        return "Many photos are near-copies, which flatter this figure. Add more varied ones."
+    if manifest.estimate.accuracy < NEARLY_PERFECT:
+        if _is_default(reader):
+            return "Build again with --recipe accurate, which is slower and usually far better."
+        if thin := reader.count_classes_under(ENOUGH_PHOTOS):
+            return (
+                f"Bring the {plural(thin, 'class')} with under {ENOUGH_PHOTOS} photos up to that."
+            )
+        if confused:
+            first, second = confused[0]["labels"]
+            return f"Add varied photos of {first!r} and {second!r}, and check their labels."
+    if manifest.calibration.kind != "separate":
+        return "Take photos on another day, and run `fewvit index calibrate` on them."
+    return "See how it treats strangers, with `fewvit evaluate --unknown`."

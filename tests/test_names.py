@@ -1,0 +1,182 @@
+"""`--names`: how its weight is chosen, and that edits keep it true."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fewvit
+from fewvit import FewvitError, Memory
+from fewvit.backbone.text import TextTower
+from fewvit.heads.names import weigh_names
+from fewvit.heads.ranking import Gallery, lead_of
+from fewvit.heads.support import Support
+from fewvit.index.naming import prompts
+from fewvit.models.pairing import pair
+from fewvit.runtime.session import open_session
+from helpers import TINY, picture, probabilities
+from siglip import save_siglip
+
+WIDTH = 256
+
+
+class World:
+    """Photos scatter around their class. A true name points faintly the same way."""
+
+    def __init__(self, classes, seed=0):
+        self.rng = np.random.default_rng(seed)
+        self.centres = self.noise(classes)
+        self.names = self.centres + 2.5 * self.noise(classes) + 3 * self.noise(1)
+        self.common = 3 * self.noise(1)
+
+    def noise(self, count):
+        return self.rng.standard_normal((count, WIDTH), dtype=np.float32)
+
+    def photos(self, each):
+        classes = np.arange(len(self.centres)).repeat(each)
+        return self.common + self.centres[classes] + 2.5 * self.noise(len(classes)), classes
+
+    def gallery(self, photos, names, scale=20.0):
+        support = Support(*photos, [], names=names)
+        means = np.stack([support.vectors_of(n).mean(0) for n in range(len(self.centres))])
+        offset = -means.mean(0)
+        memory = Memory(means + offset, metric="cosine", scale=scale, offset=offset)
+        gallery = Gallery(memory, np.arange(len(means)))
+        gallery.names = weigh_names(support, lead_of(gallery, support))
+        return gallery
+
+
+def accuracy(gallery, queries, truths):
+    (ranking,) = gallery.rankings(queries)
+    return (ranking.logits.argmax(1) == truths).mean()
+
+
+def test_true_names_help_and_weigh_less_as_photos_are_added():
+    world = World(20)
+    later, one = world.photos(30), world.photos(1)
+    with_names, without = (accuracy(world.gallery(one, n), *later) for n in (world.names, None))
+    assert with_names > without + 0.05
+    weights = [world.gallery(world.photos(k), world.names).names.weight for k in (1, 2, 5, 20)]
+    assert weights == sorted(weights, reverse=True) and weights[-1] < weights[0] / 10
+
+
+@pytest.mark.parametrize("classes", [2, 5, 40])
+@pytest.mark.parametrize("each", [1, 5])
+def test_codes_weigh_nothing(classes, each):
+    for seed in range(20):
+        world = World(classes, seed)
+        assert world.gallery(world.photos(each), world.noise(classes) + 3).names is None
+
+
+def test_the_heads_scale_does_not_change_the_balance():
+    world = World(10)
+    photos, (queries, _) = world.photos(2), world.photos(3)
+    small, large = (
+        next(world.gallery(photos, world.names, scale).rankings(queries)).logits / scale
+        for scale in (1.0, 500.0)
+    )
+    np.testing.assert_allclose(small, large, atol=1e-4)
+
+
+def test_a_class_with_a_code_keeps_its_photos_from_a_named_look_alike(monkeypatch):
+    world = World(20)
+    world.centres[1::2] = 0.8 * world.centres[::2] + 0.6 * world.noise(10)
+    world.names[1::2] = world.names.mean(0) + world.noise(10)
+    photos, (queries, truths) = world.photos(1), world.photos(50)
+    coded = queries[truths % 2 == 1], truths[truths % 2 == 1]
+    mended, nameless = (world.gallery(photos, names) for names in (world.names, None))
+    monkeypatch.setattr("fewvit.heads.names._mended", lambda _, words: words)
+    assert accuracy(mended, *coded) > accuracy(world.gallery(photos, world.names), *coded) + 0.15
+    assert accuracy(mended, queries, truths) > accuracy(nameless, queries, truths) - 0.02
+
+
+@pytest.mark.parametrize(
+    ("label", "alone", "caption"),
+    [
+        ("fruit/GrannySmith_apple", "granny smith apple", "a photo of fruit granny smith apple."),
+        ("T-Shirt", "t shirt", "a photo of t shirt."),
+        ("{0} 100%", "{0} 100%", "a photo of {0} 100%."),
+    ],
+)
+def test_labels_are_read_as_words(label, alone, caption):
+    assert prompts(label) == (alone, caption)
+
+
+@pytest.fixture
+def named(siglip, monkeypatch):
+    """Options for a build whose text tower knows what each label's pictures look like."""
+    model, _ = pair(None, [], siglip, "cpu")
+
+    def embed(_, texts):
+        labels = [text.rstrip(".").split()[-1] for text in texts]
+        return np.concatenate([model.embed(picture(label, noise=0)) for label in labels])
+
+    monkeypatch.setattr(TextTower, "embed", embed)
+    return siglip | {"recipe": "accurate", "names": True}
+
+
+def some(labels, each=2):
+    return {label: [picture(label, number, noise=60) for number in range(each)] for label in labels}
+
+
+@pytest.mark.parametrize("head", ["whitened", "protonet", "matching", "ridge"])
+def test_edits_keep_the_names_true(head, named, later, tmp_path):
+    def build(name, data, **how):
+        return fewvit.Index.build(data, tmp_path / name, head=head, **named | how)
+
+    data = some("abcde")
+    index = build("edited.fv", {"a": data["a"][:1], "x": data["b"], "c": data["c"]} | some("f"))
+    for label in "ade":
+        index.add(label, data[label])
+    index.remove("f")
+    misnamed = probabilities(index, later)
+    index.rename("x", "b")
+    fresh, plain = build("fresh.fv", data), build("plain.fv", data, names=False)
+    assert np.array_equal(probabilities(index, later), probabilities(fresh, later))
+    assert index.info() == fresh.info() and fresh.info()["names_weight"] > 0
+    assert not np.allclose(np.sort(misnamed), np.sort(probabilities(index, later)), atol=1e-3)
+    assert not np.allclose(probabilities(plain, later), probabilities(fresh, later), atol=1e-3)
+    assert plain.info()["names_weight"] is None
+    assert list(index.predict_many(data["a"])) == [index.predict(image) for image in data["a"]]
+
+
+def test_an_emptied_index_takes_names_again(named, later, tmp_path):
+    index = fewvit.Index.build(some("x"), tmp_path / "i.fv", **named)
+    index.remove("x")
+    assert index.info()["names_weight"] == 0
+    for label, images in some("abc").items():
+        index.add(label, images)
+    fresh = fewvit.Index.build(some("abc"), tmp_path / "fresh.fv", **named)
+    assert np.array_equal(probabilities(index, later), probabilities(fresh, later))
+
+
+def test_an_export_holds_the_names(named, tmp_path):
+    index = fewvit.Index.build(some("abcd", 1), tmp_path / "i.fv", **named)
+    config, image = fewvit.export(index, tmp_path / "out"), picture("b", 9, noise=90)
+    pixels = np.array(image.resize((32, 32), Image.Resampling.BICUBIC))[None]
+    session = open_session((tmp_path / "out/model.onnx").read_bytes())
+    exported = session.run(["probabilities"], {"pixels": pixels})[0].ravel()
+    expected = dict(index.predict(image).top)
+    assert dict(zip(config["labels"], exported, strict=True)) == pytest.approx(expected, abs=1e-4)
+    assert np.load(tmp_path / "out/memory.npz")["name_references"].shape == (4, 74)
+
+
+def test_a_changed_text_tower_stops_an_edit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_siglip(tmp_path / "siglip")
+    index = fewvit.Index.build(some("ab"), "i.fv", backbone="siglip", size=32, names=True)
+    monkeypatch.chdir("/")
+    index.rename("b", "<eos> 写真")
+    save_siglip(tmp_path / "siglip", seed=1)
+    with pytest.raises(FewvitError, match=r"text tower .* has changed"):
+        index.add("c", picture("c"))
+    assert list(index.info()["classes"]) == ["<eos> 写真", "a"]
+
+
+def test_names_stop_where_they_cannot_apply(siglip, photos, model_folder, tmp_path):
+    for how, why in [
+        (TINY, "--recipe accurate"),
+        ({"model": model_folder}, "--recipe accurate"),
+        (siglip | {"head": "protonet", "patches": True}, "embeds something else"),
+    ]:
+        with pytest.raises(FewvitError, match=why):
+            fewvit.Index.build(photos, tmp_path / "i.fv", names=True, **how)

@@ -1,0 +1,82 @@
+"""Extra views of the enrolled photos."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fewvit
+from fewvit.calibration.holdout import hold_out
+from fewvit.data.views import VIEWS, views_of
+from fewvit.heads.support import Support
+from fewvit.index import fitting
+from fewvit.models.model import embedder_of
+from fewvit.models.pairing import pair
+from fewvit.runtime.embedding import embed
+from helpers import TINY, picture, probabilities
+
+DATA = {label: [picture(label, number) for number in range(3)] for label in "abcd"}
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 900), (40_000, 2), (3000, 2000)])
+def test_any_picture_has_views(size):
+    views = views_of(Image.new("RGB", size, "red"), len(VIEWS), at_least=448)
+    assert [view.getpixel((0, 0)) for view in views] == [(255, 0, 0)] * len(VIEWS)
+
+
+def test_no_view_swaps_left_and_right_or_a_colour():
+    half = np.zeros((60, 90, 3), np.uint8)
+    half[:, :45, 0] = 255
+    for view in views_of(Image.fromarray(half), len(VIEWS), at_least=448):
+        left, right = np.array_split(np.asarray(view), 2, axis=1)
+        assert left[..., 0].mean() > 220 > 35 > right.mean() and not left[..., 1:].any()
+
+
+def test_the_head_is_fitted_on_photos_and_views_alike(later, tmp_path):
+    index = fewvit.Index.build(DATA, tmp_path / "i.fv", head="protonet", extra_views=3, **TINY)
+    model, _ = pair(None, ["protonet"], TINY, "cpu")
+    shown = [view for images in DATA.values() for i in images for view in (i, *views_of(i, 3, 32))]
+    support, queries = (torch.tensor(model.embed(images)) for images in (shown, later))
+    with torch.no_grad():
+        logits = model.head.fit(support, torch.arange(4).repeat_interleave(12)).logits(queries)
+    expected = (logits / index.info()["calibration"]["temperature"]).softmax(1)
+    np.testing.assert_allclose(probabilities(index, later), expected, atol=5e-3)
+    assert index.info()["images"] == 12
+
+
+@pytest.mark.parametrize("batch", [2, 9])
+def test_batches_and_the_cache_keep_each_photos_views_with_it(batch):
+    embedder = embedder_of(pair(None, [], TINY, "cpu")[0]).with_views(2)
+    alone = list(embed(dataclasses.replace(embedder, batch=1), DATA["a"], keep=False))
+    for _ in range(2):
+        together = embed(dataclasses.replace(embedder, batch=batch), DATA["a"])
+        for first, second in zip(alone, together, strict=True):
+            np.testing.assert_allclose(first.vector, second.vector, atol=1e-5)
+            np.testing.assert_allclose(first.views, second.views, atol=1e-5)
+
+
+def test_a_held_out_photo_takes_its_views_with_it():
+    _, (fitter,) = pair(None, ["matching"], TINY, "cpu")
+    vectors, classes = np.eye(32, dtype="float32")[:12], np.arange(12) // 6
+    views = vectors[:, None].repeat(2, axis=1)
+    for run in hold_out(fitter, Support(vectors, classes, list("abcdefghijkl"), views)):
+        assert max(held.outcome.familiarity["similarity"] for held in run.values()) < 0.5
+    assert np.array_equal(views[:, 1], vectors)
+
+
+@pytest.mark.parametrize(("head", "compressed"), [("protonet", True), ("matching", False)])
+def test_edits_of_a_large_index_use_the_views(head, compressed, later, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "LARGE", 2)
+    how = TINY | {"head": head, "extra_views": 2}
+    index = fewvit.Index.build(DATA | {"a": DATA["a"][:1]}, tmp_path / "i.fv", **how)
+    index.add("a", DATA["a"])
+    fresh = fewvit.Index.build(DATA, tmp_path / "fresh.fv", **how)
+    assert index.info()["approximate"] == compressed
+
+    def gaps(source):
+        logs = np.log(probabilities(source, later))
+        return (logs[:, :1] - logs) / np.abs(logs[:, :1] - logs).mean()
+
+    np.testing.assert_allclose(gaps(index), gaps(fresh), atol=1e-3)
