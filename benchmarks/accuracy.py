@@ -1,5 +1,7 @@
 """Accuracy on real images: python benchmarks/accuracy.py [PART...]"""
 
+import csv
+import random
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -9,6 +11,8 @@ from common import DATA, GROCERY, WORK, fewvit, indexed, main, show, trained
 from fewvit.calibration.metrics import wilson_interval
 
 FEW_SHOT_HEADS = ("protonet", "matching", "whitened", "ridge", "metric", "anil")
+DOMAINS = ("grocery", "coffee", "hands", "clothing")
+ACCURATE = ("--recipe", "accurate")
 
 
 def score(source: Path, test: Path, *keys: str) -> dict[str, Any]:
@@ -34,6 +38,48 @@ def untrained() -> None:
             f"untrained protonet, novel, {shots} photos",
             **novel("--head", "protonet", "--shots", shots),
         )
+
+
+def coded(domain: str, part: str) -> Path:
+    """Write a label file in which every class has a made-up stock code for a name."""
+    folder, path = DATA / domain / part, WORK / f"coded-{domain}-{part}.csv"
+    images = sorted(image for image in folder.rglob("*.*") if image.parent != folder)
+    classes = sorted({image.parent for image in images})
+    codes = dict(zip(classes, random.Random(0).sample(range(10**5), len(classes)), strict=True))
+    with path.open("w", newline="") as file:
+        rows = ((image, f"SKU-{codes[image.parent]:05}") for image in images)
+        csv.writer(file).writerows([("path", "label"), *rows])
+    return path
+
+
+def on_domain(domain: str, with_codes: bool, *arguments: object) -> dict[str, Any]:
+    train, test = (
+        coded(domain, part) if with_codes else DATA / domain / part for part in ("train", "test")
+    )
+    index = indexed(train, *arguments)
+    facts = fewvit("index", "info", index)
+    figures = score(index, test, "calibration_error", "known_kept")
+    if estimate := facts["estimate"]:
+        figures["estimate"] = estimate["accuracy"]
+        figures["estimate_interval"] = estimate["interval"]
+        figures["estimate_error"] = abs(estimate["accuracy"] - figures["accuracy"])
+    return figures | {key: facts[key] for key in ("names_weight", "precision", "precision_reason")}
+
+
+def domains() -> None:
+    builds = {
+        "default": (False, ()),
+        "accurate": (False, ACCURATE),
+        "accurate, names": (False, (*ACCURATE, "--names")),
+        "accurate, codes for names": (True, (*ACCURATE, "--names")),
+    }
+    for name, (with_codes, flags) in builds.items():
+        for shots in (1, 5):
+            found = [on_domain(d, with_codes, *flags, "--shots", shots) for d in DOMAINS]
+            for domain, figures in zip(DOMAINS, found, strict=True):
+                show(f"{name}, {shots} photos, {domain}", **figures)
+            keys = [k for k in ("accuracy", "calibration_error", "estimate_error") if k in found[0]]
+            show(f"{name}, {shots} photos, mean", **{k: mean(f[k] for f in found) for k in keys})
 
 
 def episodic(head: str, seeds: range) -> None:
@@ -125,4 +171,4 @@ def heads() -> None:
 
 
 if __name__ == "__main__":
-    main(untrained, protonet, matching, omniglot, plates, transfg, ablation, heads)
+    main(domains, untrained, protonet, matching, omniglot, plates, transfg, ablation, heads)

@@ -112,6 +112,28 @@ def predict() -> None:
         summarise(f"one predict, {measure}", figures)
 
 
+def costs() -> None:
+    """What each recipe costs on 81 classes of 5 photos, from an empty cache, once downloaded."""
+    index, photos = WORK / "costs.fv", sorted((GROCERY / "test/novel/Lemon").iterdir())
+    recipes = [(), ("--recipe", "accurate"), ("--recipe", "accurate", "--names")]
+    for flags in recipes:
+        shutil.rmtree(CACHE, ignore_errors=True)
+        command = ["index", "build", GROCERY / "train", "--shots", 5, "--out", index, "--force"]
+        built = run(*FEWVIT, *command, *flags, FEWVIT_CACHE=CACHE)
+        added = run(*FEWVIT, "index", "add", index, "new", *photos[:5], FEWVIT_CACHE=CACHE)
+        answered = [run(*FEWVIT, "predict", index, photo) for photo in photos[5:]]
+        show(
+            " ".join(["costs", *flags]),
+            build_seconds=built.seconds,
+            build_mebibytes=built.megabytes,
+            add_seconds=added.seconds,
+            predict_seconds=median(one.seconds for one in answered),
+            predict_mebibytes=max(one.megabytes for one in answered),
+            index_megabytes=index.stat().st_size / 1e6,
+            cache_megabytes=sum(path.stat().st_size for path in CACHE.rglob("*")) / 1e6,
+        )
+
+
 def training() -> None:
     """Seconds an episode: 16-way 1-shot 2-query, the last 2 blocks, once the cache is full."""
 
@@ -190,4 +212,4 @@ def memory() -> None:
 
 if __name__ == "__main__":
     WEIGHTS.write_bytes(pack_tensors(create_backbone(Settings()).network.state_dict()))
-    main(build, predict, large_photos, training, evaluation, memory)
+    main(build, predict, large_photos, costs, training, evaluation, memory)

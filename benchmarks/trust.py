@@ -40,12 +40,14 @@ def scores() -> None:
 
 
 def strangers() -> None:
-    index = indexed(GROCERY / "train/novel", "--shots", 5)
-    figures = fewvit("evaluate", index, GROCERY / "test/novel", "--unknown", GROCERY / "test/base")
-    show(
-        "novel enrolled, base as strangers",
-        **{k: figures[k] for k in ("auroc", "known_kept", "unknown_rejected")},
-    )
+    for flags in ((), ("--recipe", "accurate"), ("--recipe", "accurate", "--names")):
+        index = indexed(GROCERY / "train/novel", "--shots", 5, *flags)
+        test, others = GROCERY / "test/novel", GROCERY / "test/base"
+        figures = fewvit("evaluate", index, test, "--unknown", others)
+        show(
+            " ".join(["novel enrolled, base as strangers", *flags]),
+            **{k: figures[k] for k in ("auroc", "known_kept", "unknown_rejected")},
+        )
 
 
 def calibration() -> None:
