@@ -84,9 +84,8 @@ def test_twin_photos_do_not_flatter_the_calibration():
     support = Support(twins, classes, [rng.bytes(8).hex() for _ in classes])
     gallery = Gallery(Exemplars().fit(twins, classes), np.arange(40))
     runs, lead = hold_out(Exemplars(), support), lead_of(gallery, support)
-    naive, careful = (
-        calibrate_on_enrolled(r, np.bincount(classes), lead) for r in (runs[:1], runs)
-    )
+    naive = calibrate([held.outcome for held in runs[0].values()], "contrast")
+    careful = calibrate_on_enrolled(runs, np.bincount(classes), lead)
     queries = shoot(classes)
     judged = outcomes(gallery.rankings(queries), classes, queries, support.vectors_of)
     later = [result.familiarity["contrast"] for result in judged]

@@ -81,12 +81,10 @@ def calibrate_on_enrolled(
     if result.kind == "none":
         return result
     temperatures = [*map(fit_temperature, scaled[:-1]), result.temperature]
-    # A near-copy adds nothing to the memory, so its absence is not made up for.
-    shown = [
-        1 if runs[0][row].guess.copied else held.guess.classmates / sizes[held.guess.actual]
-        for run in runs
-        for row, held in run.items()
-    ]
+    # Where a class has near-copies, its count overstates what a fold lacked.
+    guesses = [held.guess for run in runs for held in run.values()]
+    with_copies = {guess.actual for guess in guesses if guess.copied}
+    shown = [1 if g.actual in with_copies else g.classmates / sizes[g.actual] for g in guesses]
     sharpening = geometric_mean(shown) ** SHARPENING
     return replace(result, temperature=geometric_mean(temperatures) * sharpening)
 
