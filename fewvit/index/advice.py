@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from fewvit.calibration.estimate import Estimate
 from fewvit.errors import plural
 from fewvit.index.fitting import trained_on
-from fewvit.index.storage.manifest import Manifest
 from fewvit.index.storage.reader import Reader
 from fewvit.settings.fields import DEFAULT_BACKBONE
 
@@ -13,8 +13,7 @@ NEARLY_PERFECT = 0.95
 
 
 def describe_estimate(reader: Reader) -> dict[str, Any] | None:
-    manifest = reader.manifest
-    if (estimate := manifest.estimate) is None:
+    if (estimate := reader.manifest.estimate) is None:
         return None
     ids = {class_id for *pair, _ in estimate.confused for class_id in pair}
     labels = {row.id: row.label for row in reader.classes_numbered(ids)}
@@ -27,7 +26,7 @@ def describe_estimate(reader: Reader) -> dict[str, Any] | None:
         "interval": estimate.interval,
         "images": estimate.images,
         "confused": confused,
-        "next_step": _next_step(reader, manifest, confused),
+        "next_step": _next_step(reader, estimate, confused),
     }
 
 
@@ -52,11 +51,10 @@ def _is_default(reader: Reader) -> bool:
     return reader.manifest.build.backbone == DEFAULT_BACKBONE and not trained_on(reader)
 
 
-def _next_step(reader: Reader, manifest: Manifest, confused: list[dict[str, Any]]) -> str:
-    assert manifest.estimate
-    if manifest.estimate.flattered:
+def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]]) -> str:
+    if estimate.flattered:
         return "Many photos are near-copies, which flatter this figure. Add more varied ones."
-    if manifest.estimate.accuracy < NEARLY_PERFECT:
+    if estimate.accuracy < NEARLY_PERFECT:
         if _is_default(reader):
             return "Build again with --recipe accurate, which is slower and usually far better."
         if thin := reader.count_classes_under(ENOUGH_PHOTOS):
@@ -66,6 +64,6 @@ def _next_step(reader: Reader, manifest: Manifest, confused: list[dict[str, Any]
         if confused:
             first, second = confused[0]["labels"]
             return f"Add varied photos of {first!r} and {second!r}, and check their labels."
-    if manifest.calibration.kind != "separate":
+    if reader.manifest.calibration.kind != "separate":
         return "Take photos on another day, and run `fewvit index calibrate` on them."
     return "See how it treats strangers, with `fewvit evaluate --unknown`."

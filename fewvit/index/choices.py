@@ -8,7 +8,7 @@ from fewvit.data.views import VIEWS
 from fewvit.errors import FewvitError, listing
 from fewvit.heads import registry
 from fewvit.heads.contract import Head
-from fewvit.settings import BACKBONE_SETTINGS, SETTING_NAMES
+from fewvit.settings.fields import TRAINING_SETTINGS
 from fewvit.settings.options import coerce
 from fewvit.settings.recipes import Recipe, load_recipe
 from fewvit.system.files import PathLike
@@ -26,7 +26,7 @@ def choose(
     recipe: PathLike | None, head: str | type[Head] | None, names: bool, flags: Mapping[str, Any]
 ) -> Choices:
     given = Recipe() if recipe is None else load_recipe(recipe)
-    if training := sorted(given.options.keys() & SETTING_NAMES - {*BACKBONE_SETTINGS, "seed"}):
+    if training := sorted(given.options.keys() & TRAINING_SETTINGS):
         raise FewvitError(
             f"The recipe {recipe} sets {listing(training, 3)}, which only training reads. Give it "
             "to episode-train, and build with that --model."

@@ -14,7 +14,8 @@ from fewvit.heads.registry import HeadSpec
 from fewvit.models.effects import require_effects
 from fewvit.models.fitter import Fitter
 from fewvit.models.model import Model, blank_pixels, load_weights, untrained
-from fewvit.settings import BACKBONE_SETTINGS, Settings, resolve
+from fewvit.settings import Settings, resolve
+from fewvit.settings.fields import TRAINING_SETTINGS
 from fewvit.system.devices import choose_device
 from fewvit.system.files import PathLike
 
@@ -56,7 +57,7 @@ def _settings_among(
     of_heads = {name for plugin in plugins for name in plugin.options()}
     settings, _ = plugins[0].separate({k: v for k, v in options.items() if k not in of_heads})
     for name in settings:
-        if name not in (*BACKBONE_SETTINGS, "seed"):
+        if name in TRAINING_SETTINGS:
             raise FewvitError(f"Option {name} applies only to training.")
     return settings
 

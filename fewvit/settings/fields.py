@@ -90,6 +90,7 @@ class Settings:
 
 SETTING_NAMES = frozenset(entry.name for entry in fields(Settings))
 BACKBONE_SETTINGS = ("backbone", "size", "fit", "depth", "stride", "last_block", "width", "patch")
+TRAINING_SETTINGS = SETTING_NAMES - {*BACKBONE_SETTINGS, "seed"}  # Nothing else reads these.
 
 
 def resolve(suggested: Mapping[str, Any], *chosen: Mapping[str, Any]) -> Settings:
