@@ -11,7 +11,7 @@ from PIL import Image
 import fewvit
 from fewvit.backbone.vit import ViT
 from fewvit.settings import Settings, resolve
-from fewvit.training import feed, loop
+from fewvit.training import loop, rows, train
 from fewvit.training.augment import augment
 from fewvit.training.optimise import rate_at
 from helpers import (
@@ -125,7 +125,7 @@ def test_minutes_are_one_budget_across_a_resume(photos, tmp_path, monkeypatch):
         fewvit.train(photos, tmp_path, minutes=0.5, **TINY)
     now[0] += 1000
     summary = fewvit.train(photos, tmp_path, minutes=0.5, resume=True, **TINY).summary
-    assert summary["episodes"] == summary["seconds"] == 30 - loop.CLOSING_SECONDS
+    assert summary["episodes"] == summary["seconds"] == 30 - train.CLOSING_SECONDS
 
 
 def test_resuming_after_a_real_kill_is_exact(photos, tmp_path):
@@ -156,7 +156,7 @@ def test_a_frozen_trunk_runs_once_a_view_and_may_spill_to_disk(photos, monkeypat
     how = TINY | {"train_blocks": 1, "views": 2, "episodes": 40, "val_share": 0}
     in_memory = fewvit.train(photos, **how)
     assert 48 < sum(images) <= 2 * 48 + 1  # One more finds the trunk's shape.
-    monkeypatch.setattr(feed, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(rows, "IN_MEMORY_BYTES", 0)
     assert torch.equal(weights(fewvit.train(photos, **how)), weights(in_memory))
 
 
@@ -240,3 +240,96 @@ def test_a_taskset_feeds_training_with_only_the_labels_that_it_allows():
     tasks = Taskset(data, [draw, transforms.LoadData(data), transforms.RemapLabels(data)])
     model = fewvit.train(tasks, episodes=1, val_share=0, **TINY)
     assert model.labels == list("1346") and len(model.trained_on) == 20
+
+
+def stopped_run(data, folder, monkeypatch, **how):
+    with monkeypatch.context() as patch:
+        interrupt_at(patch, 3)
+        with pytest.raises(KeyboardInterrupt):
+            fewvit.train(data, folder, **TINY | {"episodes": 6} | how)
+
+
+@pytest.mark.parametrize(("first", "then"), [({"ways": 5}, {}), ({}, {"ways": 20, "queries": 2})])
+def test_resuming_keeps_the_split_whichever_flags_are_repeated(
+    first, then, photos, tmp_path, monkeypatch
+):
+    whole = fewvit.train(photos, episodes=6, **TINY | first)
+    stopped_run(photos, tmp_path, monkeypatch, **first)
+    resumed = fewvit.train(photos, tmp_path, resume=True, **then)
+    assert (resumed.labels, resumed.trained_on) == (whole.labels, whole.trained_on)
+    assert resumed.summary["verdict"] == whole.summary["verdict"]
+    assert torch.equal(weights(resumed), weights(whole))
+
+
+@pytest.mark.parametrize("first_release", [False, True])
+def test_a_finished_run_checks_what_it_is_resumed_with(first_release, photos, later, tmp_path):
+    how = TINY | {"episodes": 2, "recipe": "demo", "turns": False}
+    model = fewvit.train(photos, tmp_path, **how)
+    if first_release:
+        manifest = json.loads((tmp_path / "model.json").read_text())
+        del manifest["asked"]
+        (tmp_path / "model.json").write_text(json.dumps(manifest))
+    assert torch.equal(weights(fewvit.train(photos, tmp_path, resume=True, **how)), weights(model))
+    for data, options, message in [
+        (later, {}, "have changed"),
+        (tmp_path / "absent", {}, "absent"),
+        (photos, {"lrr": 1}, "Did you mean 'lr'"),
+        (photos, {"episodes": 9}, "episodes was 2"),
+        (photos, {"head": "matching"}, "matching"),
+    ]:
+        with pytest.raises(fewvit.FewvitError, match=message):
+            fewvit.train(data, tmp_path, resume=True, **options)
+
+
+def test_a_damaged_checkpoint_never_resumes(photos, tmp_path, monkeypatch):
+    stopped_run(photos, tmp_path, monkeypatch)
+    path = tmp_path / "checkpoint.safetensors"
+    sound = path.read_bytes()
+    zeroed = [
+        sound[:start] + bytes(64) + sound[start + 64 :]
+        for start in np.linspace(0, len(sound) - 64, 12).astype(int)
+    ]
+    miscounted = sound.replace(b'episode\\": 3', b'episode\\": 5', 1)
+    assert miscounted != sound
+    for damaged in {*zeroed, miscounted, sound[:-9], bytes(len(sound))} - {sound}:
+        path.write_bytes(damaged)
+        with pytest.raises(fewvit.FewvitError, match="damaged"):
+            fewvit.train(photos, tmp_path, resume=True)
+
+
+def test_a_failed_run_leaves_the_old_model_and_its_log(photos, tmp_path):
+    fewvit.train(photos, tmp_path, episodes=2, **TINY)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(fewvit.FewvitError, match="NaN"):
+        fewvit.train(photos, tmp_path, force=True, **TINY, lr=1e30, clip=0, optimizer="sgd")
+    assert all(path.read_bytes() == content for path, content in before.items())
+    fewvit.train(photos, tmp_path, force=True, episodes=3, **TINY)
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["episode"] == 3
+
+
+def after_each_episode(monkeypatch, action):
+    loss = loop.Loop._loss
+    monkeypatch.setattr(loop.Loop, "_loss", lambda self, n: (loss(self, n), action(n))[0])
+
+
+def test_accumulating_keeps_to_either_budget(photos, monkeypatch, caplog):
+    assert fewvit.train(photos, episodes=7, accumulate=5, **TINY).summary["episodes"] == 7
+    seconds = []
+    monkeypatch.setattr(time, "monotonic", lambda: float(len(seconds)))
+    after_each_episode(monkeypatch, seconds.append)
+    fewvit.train(photos, minutes=0.25, accumulate=1000, **TINY)
+    assert len(seconds) <= 15 and "Lower -o accumulate" in caplog.text
+
+
+@pytest.mark.parametrize("stop", [1, 6])
+def test_a_signal_does_not_wait_for_the_update(stop, photos, tmp_path, monkeypatch):
+    how, done = TINY | {"backbone": "scratch-hybrid", "episodes": 10, "accumulate": 5}, []
+    with monkeypatch.context() as patch:
+        after_each_episode(
+            patch, lambda n: (done.append(n), n == stop and signal.raise_signal(signal.SIGTERM))
+        )
+        with pytest.raises(KeyboardInterrupt):
+            fewvit.train(photos, tmp_path, **how)
+    assert done[-1] == stop
+    resumed = fewvit.train(photos, tmp_path, resume=True)
+    assert torch.equal(weights(resumed), weights(fewvit.train(photos, **how)))

@@ -139,3 +139,8 @@ def _as_shown(picture: Image.Image) -> Image.Image:
     picture = picture if picture.mode == "RGB" else picture.convert("RGB")
     picture.info = {}
     return picture
+
+
+def short(content: str) -> str:
+    """Return as much of a content hash as a model keeps of each image that it trained on."""
+    return content[:16]

@@ -56,6 +56,7 @@ class Model(nn.Module):
         self.head: Head = spec.create(labels, self.shape, settings.seed)
         self.trained_on: list[str] = []  # The start of each training image's content hash.
         self.summary: dict[str, Any] = {}  # How training went.
+        self._asked: dict[str, Any] | None = None  # What training was given, for `--resume`.
         self.eval()
 
     @classmethod
@@ -229,6 +230,7 @@ def pack(model: Model, whole: bool) -> tuple[dict[str, Any], bytes]:
         "summary": model.summary,
         "labels": model.labels,
         "trained_on": model.trained_on,
+        "asked": model._asked,
     }
     return manifest, weights
 
@@ -252,6 +254,7 @@ def unpack(manifest: dict[str, Any], weights: bytes) -> Model:
     model = Model(settings, spec, manifest["labels"], backbone)
     load_weights(model.head if pinned else model, safetensors.torch.load(weights), spec)
     model.trained_on, model.summary = manifest["trained_on"], manifest["summary"]
+    model._asked = manifest.get("asked")
     return model
 
 

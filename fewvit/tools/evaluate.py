@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fewvit.calibration import metrics
 from fewvit.data.dataset import Data
+from fewvit.data.images import short
 from fewvit.errors import listing, log, plural
 from fewvit.system.files import PathLike, write_whole
 from fewvit.system.outputs import claim_file
@@ -119,7 +120,7 @@ def _warnings(trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
             f"are not in the {'index' if is_index else 'model'}: {listing(list(missing), 50)}."
         )
     trained_labels, trained_hashes = map(set, subject.training())
-    if repeats := [c.image.path for c in trial.cases if c.image.hash[:16] in trained_hashes]:
+    if repeats := [c.image.path for c in trial.cases if short(c.image.hash) in trained_hashes]:
         yield _repeat_warning(repeats, "training")
     if not isinstance(subject, IndexSubject):
         return

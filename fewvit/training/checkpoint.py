@@ -1,30 +1,34 @@
 """The state of an unfinished run, as one safetensors file."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor
 
-from fewvit.errors import FewvitError, first_line, require_format
-from fewvit.models.model import FORMAT, Model
-from fewvit.system.files import write_whole
-from fewvit.system.outputs import begins_with
-from fewvit.system.tensors import pack_tensors
+from fewvit.errors import FewvitError, first_line
+from fewvit.models.model import Model
+from fewvit.training import sealed
 
 NAME = "checkpoint.safetensors"
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What a run was given. It resumes only with the same."""
+
+    head: dict[str, Any]
+    settings: dict[str, Any]
+    chosen: list[str]  # The settings that the user gave. Only the others shrink to fit the data.
+    data: str  # A hash of the images and labels.
 
 
 @dataclass
 class Run:
     """All but the tensors. Sampling and augmentation need no state: `episode` seeds them."""
 
-    head: dict[str, Any]
-    settings: dict[str, Any]
-    data: str  # A hash of the images and labels.
+    asked: Asked
     start: str = ""  # A hash of the untrained model.
     episode: int = 0
     seconds: float = 0.0
@@ -36,12 +40,10 @@ class Run:
     best_episode: int = 0
     scaler: dict[str, Any] = field(default_factory=dict)
     log: list[dict[str, Any]] = field(default_factory=list)
-    format: int = FORMAT
 
 
 def is_in(folder: Path) -> bool:
-    """A safetensors file starts with its header's length in 8 bytes, and then its metadata."""
-    return begins_with(folder / NAME, b'{"__metadata__":{"fewvit":', offset=8)
+    return sealed.is_sealed(folder / NAME)
 
 
 def changing_state(model: Model) -> dict[str, Tensor]:
@@ -57,27 +59,25 @@ def save(
     tensors |= {f"best/{name}": value for name, value in best.items()}
     for number, state in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{number}/{k}": v for k, v in state.items() if v is not None}
-    write_whole(folder / NAME, pack_tensors(tensors, {"fewvit": json.dumps(asdict(run))}))
+    sealed.write(folder / NAME, asdict(run), tensors)
 
 
 def read_run(folder: Path) -> Run:
     try:
-        with safetensors.safe_open(folder / NAME, "pt") as file:
-            stored = json.loads(file.metadata()["fewvit"])
-        require_format(stored.get("format"), FORMAT, folder / NAME)
-        return Run(**stored)
-    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        stored, _ = sealed.read(folder / NAME)
+        return Run(Asked(**stored.pop("asked")), **stored)
+    except sealed.BrokenSealError as error:
         raise FewvitError(
-            f"Cannot resume from {folder / NAME} ({first_line(error)}). Delete it to start again."
+            f"Cannot resume from {folder / NAME}: {first_line(error)}. Start again with --force."
         ) from None
 
 
 def restore(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     """Load the model and the optimiser, and return the best weights so far."""
     parts: dict[str, dict[str, Tensor]] = {"now": {}, "best": {}, "optimizer": {}}
-    for key, tensor in safetensors.torch.load((folder / NAME).read_bytes()).items():
+    for key, tensor in sealed.read(folder / NAME)[1].items():
         part, name = key.split("/", 1)
-        parts[part][name] = tensor.clone()
+        parts[part][name] = tensor
     model.load_state_dict(model.state_dict() | parts["now"])
     state: dict[int, dict[str, Tensor]] = {}
     for key, tensor in parts["optimizer"].items():

@@ -1,7 +1,5 @@
 """Example numbers -> what the trainable part of the model takes."""
 
-import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,87 +7,15 @@ import torch
 from torch import Tensor
 
 from fewvit.backbone.tokens import Tokens
-from fewvit.data.example import Example
-from fewvit.data.images import UnreadableError, content_hash
-from fewvit.data.pixels import Preprocess
-from fewvit.errors import FewvitError
 from fewvit.models.model import Model, batch_size, blank_pixels, device_of
 from fewvit.system.devices import autocast
-from fewvit.system.progress import counted
-from fewvit.system.threads import in_threads
 from fewvit.training.augment import augment, join, turn
+from fewvit.training.rows import Rows
 from fewvit_episodes import Draw
-
-IN_MEMORY_BYTES = 2 * 2**30
 
 
 def seed_from(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
-
-
-class Rows:
-    """A table of equal arrays: in memory, or in a nameless file in `folder` when too large."""
-
-    def __init__(self, count: int, shape: Sequence[int], dtype: type, folder: Path | None) -> None:
-        self._shape, self._dtype = tuple(shape), dtype
-        self._size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        self.filled = np.zeros(count, dtype=bool)
-        self._file = None
-        if count * self._size <= IN_MEMORY_BYTES:
-            self._table: np.ndarray = np.empty((count, *shape), dtype)
-        else:
-            # The output's own disk: the system's temporary folder is often in memory.
-            near = (
-                next((p for p in [folder, *folder.parents] if p.is_dir()), None) if folder else None
-            )
-            self._file = tempfile.TemporaryFile(dir=near)  # noqa: SIM115
-
-    def put(self, row: int, value: np.ndarray) -> None:
-        if self._file is None:
-            self._table[row] = value
-        else:
-            try:
-                self._file.seek(row * self._size)
-                self._file.write(value.tobytes())
-                self._file.flush()
-            except OSError as error:
-                raise FewvitError(
-                    f"Cannot spill cached images to disk: {error.strerror}. "
-                    "Free some space, or lower -o views."
-                ) from None
-        self.filled[row] = True
-
-    def get(self, rows: np.ndarray) -> Tensor:
-        if self._file is None:
-            return torch.from_numpy(self._table[rows])
-        values: np.ndarray = np.empty((len(rows), *self._shape), self._dtype)
-        for value, row in zip(values, rows.tolist(), strict=True):
-            self._file.seek(row * self._size)
-            self._file.readinto(value.data)
-        return torch.from_numpy(values)
-
-
-def decode_all(
-    examples: Sequence[Example], preprocess: Preprocess, folder: Path | None
-) -> tuple[Rows, dict[int, str], dict[int, str]]:
-    """Decode each image once. Return the pixels, and by number the hashes and the errors."""
-
-    def decode(example: Example) -> tuple[str, np.ndarray | None]:
-        try:
-            return content_hash(example.image), preprocess.pixels(preprocess.open(example.image))
-        except UnreadableError as error:
-            return str(error), None
-
-    table = Rows(len(examples), (*preprocess.size, 3), np.uint8, folder)
-    hashes, errors = {}, {}
-    decoded = in_threads(decode, counted("Reading", examples))
-    for number, (text, pixels) in enumerate(decoded):
-        if pixels is None:
-            errors[number] = text
-        else:
-            hashes[number] = text
-            table.put(number, pixels)
-    return table, hashes, errors
 
 
 class LiveFeed:
@@ -165,3 +91,10 @@ class CachedFeed(LiveFeed):
             states = self._model.backbone.trunk(torch.cat(views))
         for row, state in zip(rows, states.half().cpu().numpy(), strict=True):
             self._states.put(row, state)
+
+
+def make_feed(model: Model, pixels: Rows, folder: Path | None) -> LiveFeed:
+    settings = model.settings
+    if model.backbone.frozen and settings.views and not (settings.turns or settings.join):
+        return CachedFeed(model, pixels, folder)
+    return LiveFeed(model, pixels)

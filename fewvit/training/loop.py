@@ -1,11 +1,10 @@
 """The training loop: update, log, validate, checkpoint."""
 
-import json
 import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,23 +16,24 @@ from torch import Tensor
 from fewvit.errors import FewvitError, log
 from fewvit.models.model import device_of
 from fewvit.system.devices import half_precision
-from fewvit.system.files import write_whole
 from fewvit.system.progress import progress_bar
 from fewvit.system.ranks import Ranks
 from fewvit.training import checkpoint
+from fewvit.training.budget import Budget
 from fewvit.training.feed import LiveFeed, seed_from
 from fewvit.training.optimise import make_optimizer, rate_at
 from fewvit.training.plan import Plan
 from fewvit.training.step import Step
 from fewvit.training.validation import Validator
 
-LOG = "metrics.jsonl"
 LOG_LINES = 50
 CHECKPOINT_SECONDS = 20.0
-CLOSING_SECONDS = 3.0  # Kept back from --minutes, to save the model and draw its curves.
+SAVING_SHARE = 0.05  # Of the time. Large checkpoints are saved less often.
 
 
 class Loop:
+    """`out` takes its checkpoints, and `on_log` hears of each new line in the run's log."""
+
     def __init__(
         self,
         run: checkpoint.Run,
@@ -43,12 +43,14 @@ class Loop:
         validator: Validator | None,
         out: Path | None,
         ranks: Ranks,
-        started: float,
+        budget: Budget,
+        on_log: Callable[[], None] | None = None,
     ) -> None:
         self.run, self.plan, self.feed, self.validator = run, plan, feed, validator
         self.model, self.settings, self.ranks = step.model, plan.settings, ranks
         self.out = out if ranks.leads else None
-        self.zero = started - run.seconds
+        self.budget, self.on_log = budget, on_log
+        self.zero = budget.started - run.seconds
         device = device_of(self.model)
         self.optimizer = make_optimizer(self.model)
         half = self.settings.amp and half_precision(device) == torch.float16
@@ -62,10 +64,10 @@ class Loop:
         if ranks.count > 1:
             self.step = torch.nn.parallel.DistributedDataParallel(step, find_unused_parameters=True)
         self.losses: list[Tensor] = []
-        self.saved_at = -math.inf
+        self.next_save = -math.inf
         self._signalled = self.interrupted = False
 
-    def train(self) -> None:
+    def train(self, title: str = "Training") -> None:
         """Spend the budget, and leave the best weights in the model."""
         run, settings = self.run, self.settings
         if not run.episode:
@@ -75,7 +77,7 @@ class Loop:
         progress = self._agree()
         with (
             self._deferring_signals(),
-            progress_bar("Training", 1, initial=progress, **style) as bar,
+            progress_bar(title, 1, initial=progress, **style) as bar,
         ):
             while progress < 1 or not run.episode:
                 before = progress
@@ -84,20 +86,18 @@ class Loop:
                 except torch.linalg.LinAlgError:  # NaN reached a head's solver before the log.
                     self._require_finite(math.nan)
                 progress = self._agree()
-                if int(progress * LOG_LINES) > int(before * LOG_LINES):
+                if self.losses and int(progress * LOG_LINES) > int(before * LOG_LINES):
                     self._log_loss()
                     bar.set_postfix_str(
                         f"episode {run.episode}, loss {run.log[-1]['loss']:.3f}", False
                     )
                 bar.update(progress - bar.n)
-                if int(progress * settings.validations) > run.validated:
+                if run.episode and int(progress * settings.validations) > run.validated:
                     run.validated = int(progress * settings.validations)
                     self._validate()
-                if self.interrupted or time.monotonic() > self.saved_at + CHECKPOINT_SECONDS:
+                if self.interrupted or time.monotonic() > self.next_save:
                     self._save()
                 if self.interrupted:
-                    if self.out:
-                        log.warning(f"Stopped at episode {run.episode}. Add --resume to continue.")
                     raise KeyboardInterrupt
         run.seconds = self._seconds()
         self.model.eval().load_state_dict(self.model.state_dict() | self.best)
@@ -107,49 +107,67 @@ class Loop:
 
     def _agree(self) -> float:
         """Return the share of the budget that is spent, the same in every process."""
-        run, settings = self.run, self.settings
-        if settings.minutes is None:
-            progress = run.episode / settings.episodes
-        else:
-            end = settings.minutes * 60 - min(run.validation_seconds, 60) - CLOSING_SECONDS
-            progress = (self._seconds() - run.training_began) / max(end - run.training_began, 1e-9)
+        run, budget = self.run, self.budget
+        end = budget.seconds - min(run.validation_seconds, 60)
+        by_time = (self._seconds() - run.training_began) / max(end - run.training_began, 1e-9)
+        progress = max(run.episode / budget.episodes, by_time)
         votes = self.ranks.gather((progress, self._signalled))
         self.interrupted = any(signalled for _, signalled in votes)
         return min(votes[0][0], 1.0)
 
     def _update(self, progress: float) -> None:
-        run, settings, ranks = self.run, self.settings, self.ranks
-        episodes = settings.accumulate * ranks.count
-        if settings.minutes is None:  # The middle of the update, so that no rate is zero.
-            progress += min(episodes, settings.episodes - run.episode) / 2 / settings.episodes
+        run, settings, budget = self.run, self.settings, self.budget
+        episodes = min(settings.accumulate * self.ranks.count, budget.episodes - run.episode)
+        middle = (run.episode + episodes / 2) / budget.episodes  # So that no rate is zero.
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * rate_at(progress, settings)
+            group["lr"] = group["peak"] * rate_at(max(progress, middle), settings)
         self.model.train()
-        mine = range(run.episode + ranks.rank, run.episode + episodes, ranks.count)
-        for episode in mine:
-            torch.manual_seed(seed_from(settings.seed, 0, episode))
-            draw = self.plan.draw(episode)
-            inputs = self.feed.augmented(draw, episode)
-            with self.step.no_sync() if ranks.count > 1 and episode != mine[-1] else nullcontext():
-                loss = self.step(inputs, draw)
-                if not loss.requires_grad:
-                    raise learns_nothing("no trainable weight affects the loss")
-                self.scaler.scale(loss / settings.accumulate).backward()
-            self.losses.append(loss.detach())
+        if not (losses := self._accumulate(math.ceil(episodes / self.ranks.count))):
+            return
         self.scaler.unscale_(self.optimizer)
         weights = [p for group in self.optimizer.param_groups for p in group["params"]]
         norm = torch.nn.utils.clip_grad_norm_(weights, settings.clip or math.inf)
-        if not run.episode and norm == 0 and loss != 0:
+        if not run.episode and norm == 0 and losses[-1] != 0:
             raise learns_nothing("every gradient is zero")
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        run.episode += episodes
+        self.losses += losses
+        run.episode += len(losses) * self.ranks.count
+
+    def _accumulate(self, count: int) -> list[Tensor]:
+        """Sum the gradients of this process's next episodes, and return their losses.
+
+        It takes fewer if time runs out. A signal voids them all, so that resuming is exact.
+        """
+        buffers = {buffer: buffer.clone() for buffer in self.model.buffers() if count > 1}
+        losses: list[Tensor] = []
+        is_last = False
+        while not is_last:
+            episode = self.run.episode + len(losses) * self.ranks.count + self.ranks.rank
+            is_last = len(losses) + 1 == count or self._agree() == 1
+            if self.interrupted:
+                for buffer, was in buffers.items():
+                    buffer.copy_(was)
+                return []
+            with self.step.no_sync() if self.ranks.count > 1 and not is_last else nullcontext():
+                loss = self._loss(episode)
+                self.scaler.scale(loss / count).backward()
+            losses.append(loss.detach())
+        if len(losses) < count and not self.run.episode:
+            log.warning("Time ran out within the first update. Lower -o accumulate.")
+        return losses
+
+    def _loss(self, episode: int) -> Tensor:
+        torch.manual_seed(seed_from(self.settings.seed, 0, episode))
+        draw = self.plan.draw(episode)
+        loss = self.step(self.feed.augmented(draw, episode), draw)
+        if not loss.requires_grad:
+            raise learns_nothing("no trainable weight affects the loss")
+        return loss
 
     def _log_loss(self) -> None:
         """Read the losses. This waits for the device, so it happens only now and then."""
-        if not self.losses:
-            return
         loss = float(np.mean(self.ranks.gather(torch.stack(self.losses).mean().item())))
         self.losses.clear()
         self._require_finite(loss)
@@ -166,9 +184,8 @@ class Loop:
         self.run.log.append(
             {"episode": self.run.episode, "seconds": round(self._seconds(), 1), **figures}
         )
-        if self.out:
-            lines = "".join(json.dumps(line) + "\n" for line in self.run.log)
-            write_whole(self.out / LOG, lines.encode())
+        if self.on_log:
+            self.on_log()
 
     def _validate(self) -> None:
         if self.validator is None:
@@ -187,18 +204,19 @@ class Loop:
         self._log(accuracy=accuracy)
 
     def _save(self) -> None:
-        self.saved_at = time.monotonic()
         if not self.out:
             return
+        began = time.monotonic()
         # The loss is computed before the update, so only the weights show a last bad step.
         total = torch.stack([p.detach().sum() for p in self.model.parameters() if p.requires_grad])
         self._require_finite(total.sum().item())
         self.run.seconds, self.run.scaler = self._seconds(), self.scaler.state_dict()
         checkpoint.save(self.out, self.run, self.model, self.optimizer, self.best)
+        self.next_save = began + max(CHECKPOINT_SECONDS, (time.monotonic() - began) / SAVING_SHARE)
 
     @contextmanager
     def _deferring_signals(self) -> Iterator[None]:
-        """Let the first Ctrl-C or SIGTERM finish the update and save. A second stops at once."""
+        """Let the first Ctrl-C or SIGTERM finish the episode and save. A second stops at once."""
 
         def note(number: int, frame: object) -> None:
             if self._signalled and self.ranks.count == 1:

@@ -1,4 +1,4 @@
-"""The folder that a run writes: who may use it, and what it holds at the start."""
+"""The folder that a run writes: who may use it, and what it holds."""
 
 import json
 from collections.abc import Iterator
@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fewvit.errors import FewvitError, log
-from fewvit.models.model import MANIFEST, is_model
-from fewvit.system.files import PathLike
+from fewvit.models.model import MANIFEST, Model, is_model, write_model
+from fewvit.system.files import PathLike, write_whole
 from fewvit.system.outputs import Output, contents, is_empty_folder, locked
 from fewvit.training import checkpoint
-from fewvit.training.loop import LOG
+from fewvit.training.curves import CURVES, draw_curves
 
+LOG = "metrics.jsonl"
 LOG_LINES = ({"episode", "seconds", "accuracy"}, {"episode", "seconds", "loss", "lr"})
 
 
@@ -32,6 +33,8 @@ def claim_run(
             raise FewvitError(
                 f"{out} holds an unfinished run. Add --resume, or --force to start again."
             )
+        if not unfinished and (folder / checkpoint.NAME).exists() and _was_a_run(folder):
+            raise FewvitError(f"{folder / checkpoint.NAME} is damaged. Delete it to start again.")
         output = Output(folder, force or (resume and folder.exists()), _is_run)
         output.require_free()
         if resume and not unfinished and not is_model(folder):
@@ -39,14 +42,36 @@ def claim_run(
         yield output, checkpoint.read_run(folder) if resume and unfinished else None
 
 
-def require_no_other_model(output: Output) -> None:
-    """By the end the folder holds this run's files, so only the model's place can be judged."""
-    manifest = output.path / MANIFEST
-    if manifest.exists() and not (output.force and is_model(output.path)):
-        raise FewvitError(
-            f"{manifest} appeared during training, and was left alone. Move it away, and add "
-            "--resume to finish this run."
-        )
+class RunFiles:
+    """What a run leaves in its folder. An older model keeps its own until this one is whole."""
+
+    def __init__(self, output: Output, run: checkpoint.Run) -> None:
+        self._output, self.folder, self._run = output, output.path, run
+        self._replaces = is_model(output.path)
+        self._had_curves = (output.path / CURVES).exists()
+
+    def update_log(self) -> None:
+        if not self._replaces:
+            self._write_log()
+
+    def finish(self, model: Model, validation: str | None) -> None:
+        folder, run = self.folder, self._run
+        if (folder / MANIFEST).exists() and not (self._output.force and is_model(folder)):
+            raise FewvitError(
+                f"{folder / MANIFEST} appeared during training, and was left alone. Move it away, "
+                "and add --resume to finish this run."
+            )
+        write_model(model, folder)
+        self._write_log()
+        if (folder / CURVES).exists() and not self._had_curves:
+            log.warning(f"{folder / CURVES} appeared during training, and was left alone.")
+        else:
+            write_whole(folder / CURVES, draw_curves(run.log, run.best_episode, validation))
+        (folder / checkpoint.NAME).unlink(missing_ok=True)
+
+    def _write_log(self) -> None:
+        lines = "".join(json.dumps(line) + "\n" for line in self._run.log)
+        write_whole(self.folder / LOG, lines.encode())
 
 
 def _is_run(folder: Path) -> bool:
@@ -54,13 +79,16 @@ def _is_run(folder: Path) -> bool:
         is_empty_folder(folder)
         or is_model(folder)
         or checkpoint.is_in(folder)
-        or _holds_only_a_log(folder)
+        or (_holds_a_log(folder) and contents(folder) == {LOG})  # Stopped before a checkpoint.
     )
 
 
-def _holds_only_a_log(folder: Path) -> bool:
-    """That is all that a run leaves if it stops before its first checkpoint."""
-    if not (folder / LOG).is_file() or contents(folder) != {LOG}:
+def _was_a_run(folder: Path) -> bool:
+    return is_model(folder) or _holds_a_log(folder)
+
+
+def _holds_a_log(folder: Path) -> bool:
+    if not (folder / LOG).is_file():
         return False
     try:
         lines = [json.loads(line) for line in (folder / LOG).read_bytes().splitlines()]

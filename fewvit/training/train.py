@@ -1,46 +1,40 @@
 """`fewvit.train`: from data and choices to a trained model."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from fewvit.data.dataset import Data, load_examples
-from fewvit.data.pixels import Preprocess
-from fewvit.errors import FewvitError, listing, log, plural
+from fewvit.data.dataset import Data
+from fewvit.data.images import short
+from fewvit.errors import log, plural
 from fewvit.heads import registry
 from fewvit.heads.contract import Head
-from fewvit.models.model import Model, is_model, untrained, write_model
-from fewvit.runtime.cache import digest
-from fewvit.runtime.embedding import report_unreadable
-from fewvit.settings import Settings, resolve
-from fewvit.settings.recipes import Recipe, load_recipe
+from fewvit.models.model import Model, is_model, untrained
+from fewvit.settings import Settings
 from fewvit.system import ranks as processes
 from fewvit.system.devices import choose_device
-from fewvit.system.files import PathLike, write_whole
+from fewvit.system.files import PathLike
 from fewvit.system.outputs import Output
 from fewvit.system.tensors import hash_tensors
 from fewvit.training import budget, checkpoint
-from fewvit.training.curves import CURVES, draw_curves
-from fewvit.training.feed import CachedFeed, LiveFeed, Rows, decode_all
+from fewvit.training.feed import make_feed
 from fewvit.training.loop import Loop, learns_nothing
-from fewvit.training.output import claim_run, require_no_other_model
+from fewvit.training.output import RunFiles, claim_run
+from fewvit.training.photos import Photos, read_photos
 from fewvit.training.plan import make_plan
+from fewvit.training.resuming import asked_of, cannot_resume, choose, require_same_photos
 from fewvit.training.step import Step
 from fewvit.training.validation import Validator
 
-DEFAULT_HEAD = "protonet"
+CLOSING_SECONDS = 3.0  # Kept back from --minutes, to save the model and draw its curves.
 
 
 @dataclass(frozen=True)
 class Request:
-    data: Data
-    val: Data | None
+    photos: Photos
     spec: registry.HeadSpec
     settings: Settings
-    chosen: Collection[str]  # The options that the user gave, beyond any recipe.
     strict: bool
     device: torch.device
     started: float
@@ -67,95 +61,73 @@ def train(
     target = choose_device(device)
     ranks = processes.join(target)
     with claim_run(out, resume, force) as (output, resumed):
+        finished = None
         if resume and output and not resumed and is_model(output.path):
-            log.warning(f"The run in {output.path} has finished, so there is nothing to resume.")
-            return Model.load(output.path, head=head, device=device)
-        spec, settings = _choose(head, recipe, options, resumed)
-        request = Request(data, val, spec, settings, options.keys(), strict, target, started)
-        return _run(request, output, resumed, ranks)
+            finished = Model.load(output.path, head=head, device=device)
+        earlier = asked_of(finished) if finished else resumed.asked if resumed else None
+        spec, settings = choose(head, recipe, options, earlier)
+        chosen = earlier.chosen if earlier else sorted(options)
+        photos = read_photos(data, val, settings, strict, output.path if output else None)
+        if earlier:
+            require_same_photos(photos, earlier, finished)
+        if finished:
+            log.warning(f"The run in {out} has finished, so there is nothing to resume.")
+            return finished
+        asked = checkpoint.Asked(asdict(spec), settings.to_json(), chosen, photos.identity)
+        request = Request(photos, spec, settings, strict, target, started)
+        return _run(request, resumed or checkpoint.Run(asked), output, ranks)
 
 
 def _run(
-    request: Request, output: Output | None, resumed: checkpoint.Run | None, ranks: processes.Ranks
+    request: Request, run: checkpoint.Run, output: Output | None, ranks: processes.Ranks
 ) -> Model:
-    spec, settings, strict = request.spec, request.settings, request.strict
-    folder = output.path if output else None
-    examples = load_examples(request.data, strict)
-    count = len(examples)
-    examples += load_examples(request.val, strict) if request.val is not None else []
-    pixels, hashes, errors = decode_all(examples, Preprocess(settings.size, settings.fit), folder)
-    report_unreadable(examples, errors, strict)
-    own, held = [i for i in hashes if i < count], [i for i in hashes if i >= count]
-    plan = make_plan(examples, own, held, settings, request.chosen, strict)
-    identity = digest(
-        [(hashes[i], examples[i].label, examples[i].group, i < count) for i in hashes]
-    )
-
+    photos, chosen = request.photos, run.asked.chosen
+    examples, folder = photos.examples, output.path if output else None
+    plan = make_plan(examples, photos.own, photos.held, request.settings, chosen, request.strict)
     labels = (examples[i].label for i in plan.train)
-    model = untrained(plan.settings, spec, labels, request.chosen).to(request.device)
+    model = untrained(plan.settings, request.spec, labels, chosen).to(request.device)
     start = model.backbone.pinned or hash_tensors(model.backbone.state_dict())
-    run = resumed or checkpoint.Run(asdict(spec), settings.to_json(), identity, start)
-    if (run.data, run.start) != (identity, start):
-        changed = "images, labels or --val" if run.data != identity else "pretrained weights"
-        raise FewvitError(f"Cannot resume: the {changed} have changed. Start again with --force.")
+    if run.start not in ("", start):
+        raise cannot_resume("the pretrained weights have changed")
+    run.start = start
     _unfreeze(model)
-    feed = _feed(model, pixels, folder)
+    feed = make_feed(model, photos.pixels, folder)
     step = Step(model, feed, feed.plain(plan.train[:1]))
     validator = Validator(examples, plan, feed, step) if len(plan.held_out) else None
     log.info(
-        f"Training {spec.name} on {plural(len(plan.train), 'image')} of "
+        f"Training {request.spec.name} on {plural(len(plan.train), 'image')} of "
         f"{plural(len(model.labels), 'label')}, on {request.device}"
-        + (f", from episode {run.episode}." if resumed else ".")
+        + (f", from episode {run.episode}." if run.episode else ".")
     )
     if output:
         output.require_free()
-    had_curves = bool(folder and (folder / CURVES).exists())
+    files = RunFiles(output, run) if output and ranks.leads else None
     ranks.gather(None)  # Every process has judged the folder before one writes to it.
-    with torch.random.fork_rng(devices=[]):
-        Loop(run, plan, feed, step, validator, folder, ranks, request.started).train()
+    limits = _budget(plan.settings, request.started)
+    on_log = files.update_log if files else None
+    loop = Loop(run, plan, feed, step, validator, folder, ranks, limits, on_log)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            loop.train()
+    except KeyboardInterrupt:
+        if files and checkpoint.is_in(files.folder):
+            log.warning(f"Stopped at episode {run.episode}. Add --resume to continue.")
+        raise
 
     validation = validator.description if validator else None
     model.backbone.fuse_attention(True)
-    model.trained_on = sorted({hashes[i][:16] for i in plan.train})
-    model.summary = _summarise(run, validation)
-    if output and ranks.leads:
-        require_no_other_model(output)
-        write_model(model, output.path)
-        if (output.path / CURVES).exists() and not had_curves:
-            log.warning(f"{output.path / CURVES} appeared during training, and was left alone.")
-        else:
-            write_whole(output.path / CURVES, draw_curves(run.log, run.best_episode, validation))
-        (output.path / checkpoint.NAME).unlink(missing_ok=True)
+    model.trained_on = sorted({short(photos.hashes[i]) for i in plan.train})
+    model.summary, model._asked = _summarise(run, validation), asdict(run.asked)
+    if files:
+        files.finish(model, validation)
     ranks.gather(None)
     return model
 
 
-def _choose(
-    head: str | type[Head] | None,
-    recipe: PathLike | None,
-    options: Mapping[str, Any],
-    resumed: checkpoint.Run | None,
-) -> tuple[registry.HeadSpec, Settings]:
-    """Lay flags over the recipe, over the head's suggestions or else the resumed run's settings."""
-    given = load_recipe(recipe) if recipe else Recipe()
-    from_recipe, head = registry.recipe_options(given, head), head or given.head
-    if resumed and not head:
-        plugin = registry.HeadSpec(**resumed.head).plugin()
-    else:
-        plugin = registry.find(head or DEFAULT_HEAD)
-    recipe_settings, recipe_own = plugin.separate(from_recipe)
-    flags, own = plugin.separate(options)
-    if not resumed:
-        settings = resolve(plugin.load().suggests, recipe_settings, flags)
-        return registry.HeadSpec.of(plugin, recipe_own | own), settings
-    stored = {k: v for k, v in resumed.settings.items() if k != "minutes"}
-    settings = resolve(stored, {"minutes": resumed.settings["minutes"]}, recipe_settings, flags)
-    spec = registry.HeadSpec.of(plugin, resumed.head["options"] | recipe_own | own)
-    then = {"head": resumed.head["name"], **resumed.settings, **resumed.head["options"]}
-    now = {"head": spec.name, **settings.to_json(), **spec.options}
-    if changes := [f"{k} was {v}" for k, v in then.items() if now.get(k) != v and k != "chunk"]:
-        raise FewvitError(f"Cannot resume with other settings: {listing(changes)}. Or use --force.")
-    return spec, settings
+def _budget(settings: Settings, started: float) -> budget.Budget:
+    if settings.minutes is None:
+        return budget.Budget(started, episodes=settings.episodes)
+    return budget.Budget(started, seconds=settings.minutes * 60 - CLOSING_SECONDS)
 
 
 def _unfreeze(model: Model) -> None:
@@ -165,13 +137,6 @@ def _unfreeze(model: Model) -> None:
     head_weights = sum(p.numel() for p in model.head.parameters() if p.requires_grad)
     if not (settings.train_blocks and settings.lr) and not (head_weights > 1 and settings.head_lr):
         raise learns_nothing("the backbone is frozen, and the head has no weights to train")
-
-
-def _feed(model: Model, pixels: Rows, folder: Path | None) -> LiveFeed:
-    settings = model.settings
-    if model.backbone.frozen and settings.views and not (settings.turns or settings.join):
-        return CachedFeed(model, pixels, folder)
-    return LiveFeed(model, pixels)
 
 
 def _summarise(run: checkpoint.Run, validation: str | None) -> dict[str, Any]:
