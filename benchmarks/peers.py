@@ -22,12 +22,11 @@ from fewvit.models.model import Model, preprocess_of
 from fewvit.models.tracing import compiler_for
 from fewvit.runtime.graph import trace
 from fewvit.runtime.session import graph_runner, load_onnxruntime
-from fewvit.system.devices import half_precision
 from fewvit.system.threads import cores, in_threads
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 IMAGES, BATCH = 32, 8
-HAS_BF16 = half_precision(torch.device("cpu")) is not None
+HAS_BF16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 Embed = Callable[[np.ndarray], Any]  # Takes all the images.
 Ways = Iterator[tuple[str, Embed]]

@@ -77,16 +77,6 @@ def test_near_copies_are_noticed_and_the_interval_still_holds_the_truth(copies, 
     assert "near-copies" in estimate["next_step"]
 
 
-def test_photos_that_the_model_trained_on_tell_nothing(photos, later, tmp_path):
-    model = fewvit.train(photos, episodes=2, val_share=0, **TINY)
-    index = fewvit.Index.build(photos, tmp_path / "i.fv", model=model)
-    assert index.info()["estimate"] is None and "trained on" in index.info()["why_no_estimate"]
-    index = fewvit.Index.build(later, tmp_path / "i.fv", model=model, force=True)
-    assert index.info()["estimate"]["images"] == 60
-    index.calibrate(photos)
-    assert index.info()["estimate"] is None and "Calibrate again" in index.info()["why_no_estimate"]
-
-
 def test_calibration_photos_give_their_own_accuracy(tmp_path):
     data = noisy(dict.fromkeys("abcdef", 12))
     index = fewvit.Index.build(data, tmp_path / "i.fv", shots=1, **TINY)

@@ -15,7 +15,9 @@ from sklearn import metrics as oracle
 import fewvit
 from fewvit.calibration import metrics
 from fewvit.calibration.calibration import calibrate, fit_temperature
-from fewvit.calibration.holdout import calibrate_on_enrolled, cross_validate, deal_folds, hold_out
+from fewvit.calibration.exposure import Exposure
+from fewvit.calibration.folds import deal_folds, without_closest_mates
+from fewvit.calibration.holdout import calibrate_on_enrolled, cross_validate, hold_out
 from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import Gallery, lead_of
@@ -83,7 +85,7 @@ def test_twin_photos_do_not_flatter_the_calibration():
     twins = shoot(classes[::2]).repeat(2, axis=0)
     support = Support(twins, classes, [rng.bytes(8).hex() for _ in classes])
     gallery = Gallery(Exemplars().fit(twins, classes), np.arange(40))
-    runs, lead = hold_out(Exemplars(), support), lead_of(gallery, support)
+    runs, lead = hold_out(Exemplars(), support, Exposure()).runs, lead_of(gallery, support)
     naive = calibrate([held.outcome for held in runs[0].values()], "contrast")
     careful = calibrate_on_enrolled(runs, np.bincount(classes), lead)
     queries = shoot(classes)
@@ -120,7 +122,9 @@ def test_no_image_is_scored_against_itself(apart):
         np.array([0] * 7 + [1] * 3 + [2] * 2 + [3]),
         list("abcdefghijklm"),
     )
-    found = cross_validate(Exemplars(), support, deal_folds(support, 99, 99), apart)
+    folds = deal_folds(support, 99, 99)
+    folds = [without_closest_mates(support, fold) if apart else fold for fold in folds]
+    found = cross_validate(Exemplars(), support, folds)
     assert sorted(found) == list(range(12))
     # Against itself an image would score 1. Against all others it is 0, and their count adds a bit.
     assert max(held.outcome.familiarity["similarity"] for held in found.values()) < 0.1
@@ -141,7 +145,7 @@ def test_calibrating_on_separate_photos_adds_a_shortlist_and_survives_edits(
         index.info()["calibration"]["kind"] == "enrolled"
         and index.predict(picture("a")).shortlist is None
     )
-    assert "themselves enrolled" in cli("index", "calibrate", index.path, photos, ok=False).stderr
+    assert "neither enrolled" in cli("index", "calibrate", index.path, photos, ok=False).stderr
     cli("index", "calibrate", index.path, later, "--unknown", strangers, "--keep", 0.8)
     assert "60 separate images" in cli("index", "info", index.path).stdout
     figures = fewvit.evaluate(index, later)

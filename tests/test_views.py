@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import fewvit
+from fewvit.calibration.exposure import Exposure
 from fewvit.calibration.holdout import hold_out
 from fewvit.data.views import VIEWS, views_of
 from fewvit.heads.support import Support
@@ -61,7 +62,9 @@ def test_a_held_out_photo_takes_its_views_with_it():
     _, (fitter,) = pair(None, ["matching"], TINY, "cpu")
     vectors, classes = np.eye(32, dtype="float32")[:12], np.arange(12) // 6
     views = vectors[:, None].repeat(2, axis=1)
-    for run in hold_out(fitter, Support(vectors, classes, list("abcdefghijkl"), views)):
+    for run in hold_out(
+        fitter, Support(vectors, classes, list("abcdefghijkl"), views), Exposure()
+    ).runs:
         assert max(held.outcome.familiarity["similarity"] for held in run.values()) < 0.5
     assert np.array_equal(views[:, 1], vectors)
 

@@ -1,5 +1,6 @@
 """What every backbone offers, and the general kind that works for any timm network."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -55,8 +56,15 @@ class Backbone(nn.Module):
         """Train the last so many blocks, or "all" of the network."""
         raise NotImplementedError
 
-    def streamline(self, size: Size) -> None:
-        """Rearrange, for good, into a network for one image that ONNX Runtime runs faster."""
+    def drop_trunk(self, blocks: int) -> None:
+        """Keep only what follows so many blocks, to go on from another backbone's."""
+        raise NotImplementedError
+
+    def streamline(self, size: Size, run: Callable[[Tensor], Tokens] | None = None) -> None:
+        """Rearrange, for good, into a network for one image that ONNX Runtime runs faster.
+
+        Without a trunk of its own, it needs `run` to take pixels through it.
+        """
 
     def fuse_attention(self, fused: bool) -> None:
         for module in self.modules():

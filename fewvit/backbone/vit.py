@@ -1,5 +1,6 @@
 """A timm ViT, stepped through block by block."""
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -84,9 +85,15 @@ class ViT(Backbone):
         # The last block stays out of the trunk, because a head chooses what it sees.
         self.frozen = min(first, len(network.blocks) - 1)
 
+    def drop_trunk(self, blocks: int) -> None:
+        network = self.network
+        network.blocks = nn.Sequential(*network.blocks[blocks:])
+        network.patch_embed = network.pos_embed = None
+        self.frozen = 0
+
     @torch.no_grad()
-    def streamline(self, size: Size) -> None:
-        smooth(self.network.blocks, lambda pixels: self(pixels).patches, size)
+    def streamline(self, size: Size, run: Callable[[Tensor], Tokens] | None = None) -> None:
+        smooth(self.network.blocks, lambda pixels: (run or self)(pixels).patches, size)
         for block in self.network.blocks:
             block.attn.forward = partial(for_one_image, block.attn)
             for name, linear in (
@@ -144,14 +151,14 @@ class ViTTokens(Tokens):
         return self._output[:, self.prefix :]
 
     def patches_before(self, block: int) -> Tensor:
-        return self._input_of(block)[:, self.prefix :]
+        return self.input_of(block)[:, self.prefix :]
 
     @torch.no_grad()
     def attention(self, block: int) -> Tensor:
         layer = self._network.blocks[block]
-        return shares(layer.attn, layer.norm1(self._input_of(block)))
+        return shares(layer.attn, layer.norm1(self.input_of(block)))
 
-    def _input_of(self, block: int) -> Tensor:
+    def input_of(self, block: int) -> Tensor:
         if (state := self._inputs.get(range(self.depth)[block])) is None:
             raise FewvitError(
                 "This head looks inside frozen blocks, which cached views do not keep. "

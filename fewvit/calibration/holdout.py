@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection
 from dataclasses import replace
 from statistics import geometric_mean
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,6 +17,15 @@ from fewvit.calibration.calibration import (
     usual_score,
 )
 from fewvit.calibration.estimate import Estimate, Guess, from_folds
+from fewvit.calibration.exposure import Exposure, Trial
+from fewvit.calibration.folds import (
+    FEWEST_MATES,
+    Fold,
+    can_be_held_out,
+    deal_folds,
+    made_fair,
+    without_closest_mates,
+)
 from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.heads.ranking import lead_of
 from fewvit.heads.support import Support
@@ -28,8 +35,6 @@ from fewvit_episodes.sampler import positions
 if TYPE_CHECKING:
     from fewvit.models.fitter import Fitter
 
-FOLDS = 5
-FEWEST_MATES = 2
 BEYOND_THRESHOLD = 20  # Held-out images. Once so many can fall below it, no more folds are fitted.
 ONE_FOLD_ABOVE = 50_000  # Images. Each fold is a whole fit.
 MOST_DRIFT = 2.0  # Fewer photos alone do not change a memory's lead by such a factor.
@@ -49,19 +54,48 @@ class Held(NamedTuple):
 Run = dict[int, Held]  # By the photo's row.
 
 
-def hold_out(fitter: Fitter, support: Support, keep: float = DEFAULT_KEEP) -> list[Run]:
+class HeldOut(NamedTuple):
+    runs: list[Run]  # Of the same photos.
+    classes: int  # How many classes those were drawn from.
+
+
+def hold_out(
+    fitter: Fitter, support: Support, exposure: Exposure, keep: float = DEFAULT_KEEP
+) -> HeldOut:
     """Return a plain run, and then a harder one if the classes are large enough.
 
     Enrolled photos often come in near-identical pairs. Splitting those makes confidence too low
     for more photos of the same kind, and keeping them makes it too high for another day's.
+
+    No photo is judged by weights that have seen it. Where that rules out most of a class, the
+    trials of a tuning stand in.
     """
     enough = round(BEYOND_THRESHOLD / (1 - max(keep, DEFAULT_KEEP)))
     if len(support.classes) > ONE_FOLD_ABOVE:
         enough = 1
-    folds = deal_folds(support, MOST_IMAGES, enough)
-    can_split = np.bincount(support.classes).max() > 1 + FEWEST_MATES
-    kinds = (False, True) if can_split else (False,)
-    return [cross_validate(fitter, support, folds, apart) for apart in kinds]
+    unseen = exposure.unseen(support)
+    folds = deal_folds(support, MOST_IMAGES, enough, unseen)
+    runs = [cross_validate(fitter, support, folds)]
+    if np.bincount(support.classes).max() > 1 + FEWEST_MATES:
+        apart = [without_closest_mates(support, fold) for fold in folds]
+        runs.append(cross_validate(fitter, support, apart))
+    mostly_seen = np.bincount(support.classes, unseen) < np.bincount(support.classes, ~unseen)
+    if (wanted := mostly_seen[support.classes] & ~unseen).any():
+        for trial in exposure.trials:
+            for run, more in zip(runs, _on_trial(fitter, support, trial, wanted), strict=False):
+                run.update(more)
+    drawn = np.append(np.flatnonzero(unseen & can_be_held_out(support)), list(runs[0]))
+    return HeldOut(runs, len(np.unique(support.classes[drawn.astype(int)])))
+
+
+def _on_trial(fitter: Fitter, support: Support, trial: Trial, wanted: np.ndarray) -> list[Run]:
+    """A trial held out look-alikes together. They go in turn in the plain run, and then at once."""
+    support, held_out = trial.applied_to(support)
+    rows = np.flatnonzero(held_out & wanted).tolist()
+    at_once = made_fair(support, Fold(rows, np.flatnonzero(held_out).tolist()))
+    judged = np.isin(np.arange(len(wanted)), at_once.judged)
+    plain = cross_validate(fitter, support, deal_folds(support, len(rows), len(rows), judged))
+    return [plain, cross_validate(fitter, support, [Fold(list(plain), at_once.hidden)])]
 
 
 def calibrate_on_enrolled(
@@ -99,46 +133,19 @@ def _rescaled(held: Held, lead: float) -> Outcome:
     return held.outcome._replace(logits=held.outcome.logits * (lead / held.lead))
 
 
-def estimate_on_enrolled(
-    runs: list[Run], support: Support, trained_on: Collection[str]
-) -> Estimate | None:
-    """Leave out the photos whose short hashes the model was `trained_on`."""
-    sizes = np.bincount(support.classes)
-    fair = sizes[support.classes] > 1
-    if trained_on:
-        fair &= ~np.isin([content[:16] for content in support.hashes], list(trained_on))
-    guesses = [[held.guess for row, held in run.items() if fair[row]] for run in runs]
-    return from_folds(guesses, sizes, covered=len(np.unique(support.classes[fair])))
+def estimate_on_enrolled(held_out: HeldOut, sizes: np.ndarray) -> Estimate | None:
+    guesses = [[held.guess for held in run.values()] for run in held_out.runs]
+    return from_folds(guesses, sizes, covered=held_out.classes)
 
 
-def deal_folds(support: Support, most: int, enough: int) -> list[list[int]]:
-    """Deal up to `most` rows into folds, class by class. Keep folds until they hold `enough`."""
-    sizes = np.bincount(support.classes)
-    eligible = np.flatnonzero(sizes[support.classes] > 1).tolist()
-    folds: list[list[int]] = [[] for _ in range(FOLDS)]
-    dealt = Counter[int]()
-    # Read backwards, hashes are a fixed shuffle that is unrelated to the support's order.
-    for row in sorted(eligible, key=lambda row: support.hashes[row][::-1])[:most]:
-        number = int(support.classes[row])
-        folds[dealt[number] % FOLDS].append(row)
-        dealt[number] += 1
-    kept: list[list[int]] = []
-    for fold in folds:
-        if fold and sum(map(len, kept)) < enough:
-            kept.append(fold)
-    return kept
-
-
-def cross_validate(fitter: Fitter, support: Support, folds: list[list[int]], apart: bool) -> Run:
-    """Score each fold's rows against a memory that was fitted without them.
-
-    With `apart`, each one's closest classmate is left out too, if its class keeps two others.
-    """
+def cross_validate(fitter: Fitter, support: Support, folds: list[Fold]) -> Run:
+    """Score each fold's rows against a memory that was fitted without them."""
     found: Run = {}
-    for held in folds:
-        vectors, truths = support.vectors[held], support.classes[held].tolist()
-        with support.without(held + (_closest_mates(support, held) if apart else [])) as rest:
-            found.update(zip(held, _judge(fitter, rest, vectors, truths), strict=True))
+    for judged, hidden in folds:
+        if judged:
+            vectors, truths = support.vectors[judged], support.classes[judged].tolist()
+            with support.without(hidden) as rest:
+                found.update(zip(judged, _judge(fitter, rest, vectors, truths), strict=True))
     return found
 
 
@@ -162,16 +169,3 @@ def _copied(rest: Support, vectors: np.ndarray, truths: list[int]) -> list[bool]
         cosines = unit(vectors[rows] - centre) @ unit(rest.vectors_of(number) - centre).T
         copied[rows] = cosines.max(1) > NEAR_COPY
     return copied.tolist()
-
-
-def _closest_mates(support: Support, held: list[int]) -> list[int]:
-    hidden = []
-    for number, places in positions(support.classes[held].tolist()).items():
-        own = [held[place] for place in places]
-        mates = sorted(set(support.rows_of(number).tolist()).difference(own))
-        directions, taken = unit(support.vectors[mates]), np.zeros(len(mates), bool)
-        for row in own[: max(0, len(mates) - FEWEST_MATES)]:
-            closest = np.where(taken, -np.inf, directions @ support.vectors[row]).argmax()
-            taken[closest] = True
-            hidden.append(mates[closest])
-    return hidden

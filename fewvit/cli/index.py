@@ -24,6 +24,10 @@ def index() -> None:
 @flags.out("INDEX")
 @flags.recipe
 @click.option("--names", is_flag=True, help="Add what the class names say. It needs SigLIP.")
+@click.option("--tune", is_flag=True, help="Learn from these photos too, if that helps.")
+@click.option(
+    "--minutes", type=float, metavar="M", help="The most that --tune takes.  [default: 5]"
+)
 @flags.model
 @flags.backbone
 @flags.head
@@ -46,7 +50,7 @@ def index() -> None:
 def build(data: str, as_json: bool, **chosen: Any) -> None:
     """Enrol classes, with the whitened head by default. It needs no training.
 
-    For the best answers, give --recipe accurate.
+    For the best answers, give --recipe accurate --tune.
     """
     built = flags.call(fewvit.Index.build, data, **chosen)
     _done(built, "Built the index.", as_json)
@@ -151,6 +155,7 @@ def info(path: str, head: str | None, as_json: bool) -> None:
     facts = fewvit.Index(path, head=head).info()
     if as_json:
         return say_json(facts)
+    missing = facts["why_uncalibrated"]
     stale = f"approximate, with {plural(facts['edits_since_refit'], 'edit')} since `index refit`"
     table(
         [
@@ -159,7 +164,7 @@ def info(path: str, head: str | None, as_json: bool) -> None:
             ("Backbone", facts["backbone"]),
             ("Precision", f"{facts['precision']} ({facts['precision_reason']})"),
             ("Search", stale if facts["approximate"] else "exact"),
-            ("Calibration", _calibration(facts["calibration"])),
+            ("Calibration", f"none. {missing}" if missing else _calibration(facts["calibration"])),
             ("Format", facts["format"]),
             *_outlook(facts),
         ]
@@ -181,6 +186,8 @@ def _done(opened: "fewvit.Index", news: str, as_json: bool) -> None:
 
 def _outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
     rows, estimate, names_weight = [], facts["estimate"], facts["names_weight"]
+    if facts["tuning"]:
+        rows.append(("Tuning", _tuning(facts["tuning"])))
     if names_weight is not None and len(facts["classes"]) > 1:
         unused = "left out, since they do not describe the photos"
         rows.append(("Class names", f"weight {names_weight:.2g}" if names_weight else unused))
@@ -195,13 +202,22 @@ def _outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
     return [*rows, ("Next step", estimate["next_step"])]
 
 
+def _tuning(found: dict[str, Any]) -> str:
+    if found["before"] is None:
+        return "left out, since too few photos can be held out to show that it helps"
+    if not found["photos"]:
+        return f"left out, since it did not help on {plural(found['held_out'], 'held-out photo')}"
+    return (
+        f"{found['before']:.0%} expected before and {found['after']:.0%} after, from "
+        f"{plural(found['photos'], 'photo')}; {found['added_since']:,} came after it"
+    )
+
+
 def _holds(images: int, classes: int) -> str:
     return f"{plural(images, 'image')} in {plural(classes, 'class')}"
 
 
 def _calibration(state: dict[str, Any]) -> str:
-    if state["kind"] == "none":
-        return "none: too few classes have a second image"
     text = (
         f"on {plural(state['images'], state['kind'] + ' image')}, to keep {state['keep']:.0%} "
         "of known images"

@@ -17,6 +17,7 @@ class Support:
     hashes: list[str]
     views: np.ndarray | None = None  # Each photo's extra views: (photos, views, width)
     names: np.ndarray | None = None  # Each class's name, from the text tower: (classes, width)
+    groups: list[str | None] | None = None  # Each photo's, if any has one.
 
     @cached_property
     def _by_class(self) -> tuple[np.ndarray, np.ndarray]:

@@ -1,15 +1,19 @@
 """An index's estimate as a user reads it, with the next step that is most likely to help."""
 
+from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
+from fewvit.calibration.calibration import MOST_IMAGES
 from fewvit.calibration.estimate import Estimate
 from fewvit.errors import plural
-from fewvit.index.fitting import trained_on
 from fewvit.index.storage.reader import Reader
-from fewvit.settings.fields import DEFAULT_BACKBONE
+from fewvit.index.storage.trials import read_exposure
+from fewvit.settings.fields import DEFAULT_BACKBONE, SCRATCH_BACKBONES
 
 ENOUGH_PHOTOS = 5  # Per class. Up to here, each one adds several points.
 NEARLY_PERFECT = 0.95
+TRAINED_ON = "The model was trained on these photos. Run `fewvit index calibrate` on others."
 
 
 def describe_estimate(reader: Reader) -> dict[str, Any] | None:
@@ -41,14 +45,41 @@ def why_no_estimate(reader: Reader) -> str | None:
         return "This index predates estimates. Run `fewvit index refit`."
     if manifest.calibration.kind == "separate":
         return "Calibrate again, on photos of most classes that the model was not trained on."
-    if trained_on(reader) and 2 * reader.count_classes_under(2) <= classes:
-        return "The model was trained on these photos. Run `fewvit index calibrate` on others."
+    if _holds_trained_photos(reader):
+        return TRAINED_ON
     flags = ", and try --recipe accurate --names" if _is_default(reader) else ""
-    return f"A photo is judged by the others of its class. Add more to each{flags}."
+    return f"A photo is judged by its classmates in other groups. Add more to each{flags}."
+
+
+def why_uncalibrated(reader: Reader) -> str | None:
+    if reader.manifest.calibration.kind != "none":
+        return None
+    if _holds_trained_photos(reader):
+        return TRAINED_ON
+    return (
+        "Too few classes have a second image, of another group, to calibrate on. Add photos, or "
+        "run `fewvit index calibrate`."
+    )
+
+
+def describe_tuning(reader: Reader) -> dict[str, Any] | None:
+    if (tuning := reader.manifest.tuning) is None:
+        return None
+    return asdict(tuning) | {"added_since": reader.count_photos_after(reader.manifest.last_built)}
+
+
+def _holds_trained_photos(reader: Reader) -> bool:
+    """Whether that, and not a lack of photos, keeps most classes from being judged."""
+    exposure = read_exposure(reader)
+    if not exposure.trained_on or 2 * reader.count_classes_under(2) > reader.count("classes"):
+        return False
+    return any(exposure.has_seen(photo.hash) for photo in islice(reader.photos(), MOST_IMAGES))
 
 
 def _is_default(reader: Reader) -> bool:
-    return reader.manifest.build.backbone == DEFAULT_BACKBONE and not trained_on(reader)
+    return (
+        reader.manifest.build.backbone == DEFAULT_BACKBONE and not read_exposure(reader).trained_on
+    )
 
 
 def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]]) -> str:
@@ -56,11 +87,18 @@ def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]
         return "Many photos are near-copies, which flatter this figure. Add more varied ones."
     if estimate.accuracy < NEARLY_PERFECT:
         if _is_default(reader):
-            return "Build again with --recipe accurate, which is slower and usually far better."
+            return (
+                "Build again with --recipe accurate --tune, which is slower and usually far better."
+            )
         if thin := reader.count_classes_under(ENOUGH_PHOTOS):
             return (
                 f"Bring the {plural(thin, 'class')} with under {ENOUGH_PHOTOS} photos up to that."
             )
+        if (
+            reader.manifest.tuning is None
+            and reader.manifest.build.backbone not in SCRATCH_BACKBONES
+        ):
+            return "Build again with --tune, which learns from these photos in a few minutes."
         if confused:
             first, second = confused[0]["labels"]
             return f"Add varied photos of {first!r} and {second!r}, and check their labels."

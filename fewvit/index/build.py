@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
+from pathlib import Path
 
+import numpy as np
+
+from fewvit.calibration.exposure import Exposure, Trial
 from fewvit.data.example import Example
 from fewvit.errors import FewvitError, log, plural, suggest
 from fewvit.index import fitting
@@ -12,11 +16,20 @@ from fewvit.index.choices import Choices
 from fewvit.index.naming import embed_names, find_text_tower
 from fewvit.index.photos import photo_of, thumbnail_of
 from fewvit.index.storage.connection import creating
-from fewvit.index.storage.manifest import Build, Manifest
+from fewvit.index.storage.manifest import Build, Manifest, Tuning
 from fewvit.index.storage.records import ClassRow, to_blob
+from fewvit.index.storage.trials import write_trials
 from fewvit.index.storage.writer import Writer
 from fewvit.models.fitter import Fitter
-from fewvit.models.model import Model, device_of, embedder_of, fingerprint, pack, preprocess_of
+from fewvit.models.model import (
+    Model,
+    device_of,
+    embedder_of,
+    fingerprint,
+    pack,
+    preprocess_of,
+    with_branch,
+)
 from fewvit.models.pairing import embedding_shape, pair
 from fewvit.models.tracing import compiler_for
 from fewvit.runtime.cache import digest
@@ -27,6 +40,8 @@ from fewvit.runtime.session import graph_runner
 from fewvit.system import ranks as processes
 from fewvit.system.files import PathLike
 from fewvit.system.outputs import Output
+from fewvit.training.tuning import workspace
+from fewvit.training.tuning.options import TuneOptions
 
 SHARED_BLOCK = 256  # Images that each process embeds before they compare notes.
 
@@ -38,7 +53,9 @@ class Prepared:
     compiled: Compiled
     embedder: Embedder
     text_tower: str | None
-    names: dict[str, bytes]  # Each label's vector, if there is a text tower.
+    names: dict[str, np.ndarray]  # Each label's vector, if there is a text tower.
+    tuning: Tuning | None = None
+    trials: Sequence[Trial] = ()
 
 
 def prepare(
@@ -52,23 +69,59 @@ def prepare(
     """Load the model and the head, and choose how to embed."""
     if precision not in PRECISIONS:
         raise FewvitError(f"Unknown precision {precision!r}. {suggest(precision, PRECISIONS)}")
-    model, (fitter,) = pair(model, [choices.head] if choices.head else [], choices.options, device)
+    heads = [choices.head] if choices.head else []
+    model, (fitter,) = pair(model, heads, choices.options, device, choices.may_idle)
     tower = find_text_tower(model) if choices.names else None
     names = {}
     if tower and ranks.leads:
         labels = sorted({example.label for example in examples})
         vectors = embed_names(tower, labels, embedding_shape(model).width)
-        names = dict(zip(labels, map(to_blob, vectors), strict=True))
-    choice = (
-        compiler_for(model).choose(precision, [e.image for e in examples]) if ranks.leads else None
-    )
-    compiled = ranks.gather(choice)[0]
+        names = dict(zip(labels, vectors, strict=True))
+    compiled, embedder = _compile(model, examples, precision, ranks)
+    return Prepared(model, fitter, compiled, embedder.with_views(choices.extra_views), tower, names)
+
+
+def tuned(
+    prepared: Prepared,
+    examples: Sequence[Example],
+    options: TuneOptions,
+    precision: str,
+    out: Path,
+    ranks: processes.Ranks,
+) -> Prepared:
+    """Tune in the leading process, and compile again if that helped."""
+    from fewvit.training.tuning.tune import Untuned, tune
+
+    untuned = Untuned(prepared.model, prepared.embedder, prepared.fitter, prepared.names)
+    folder = workspace.folder_beside(out)
+    result = ranks.gather(tune(untuned, examples, options, folder) if ranks.leads else None)[0]
+    assert result
+    found = Tuning(0, 0.0, None, None, 0)
+    if (before := result.before) and (after := result.after):
+        photos = len(result.trained_on)
+        found = Tuning(photos, after.share, before.accuracy, after.accuracy, after.photos)
+    if result.branch is None:
+        return replace(prepared, tuning=found)
+    model = with_branch(prepared.model, result.branch, result.trained_on)
+    compiled, embedder = _compile(model, examples, precision, ranks)
+    embedder = embedder.with_views(prepared.embedder.spec.extra_views)
+    added = (0, result.branch.backbone.width)
+    names = {label: np.pad(vector, added) for label, vector in prepared.names.items()}
+    tower = prepared.text_tower
+    return Prepared(model, prepared.fitter, compiled, embedder, tower, names, found, result.trials)
+
+
+def _compile(
+    model: Model, examples: Sequence[Example], precision: str, ranks: processes.Ranks
+) -> tuple[Compiled, Embedder]:
+    images = [example.image for example in examples]
+    compiled = ranks.gather(compiler_for(model).choose(precision, images) if ranks.leads else None)[
+        0
+    ]
     assert compiled
     if compiled.graph and device_of(model).type == "cpu":
-        embedder = Embedder(graph_runner(compiled.graph), _graph_spec(model, compiled))
-    else:
-        embedder = embedder_of(model)
-    return Prepared(model, fitter, compiled, embedder.with_views(choices.extra_views), tower, names)
+        return compiled, Embedder(graph_runner(compiled.graph), _graph_spec(model, compiled))
+    return compiled, embedder_of(model)
 
 
 def build(
@@ -94,11 +147,15 @@ def write_index(
     rest = iter(images)
     first = next(rest)
     width = len(first.vector)
+    exposure = Exposure(frozenset(prepared.model.trained_on), prepared.trials)
     with creating(output, Manifest(_describe(prepared, width, thumbnails))) as writer:
-        _enrol(writer, chain([first], rest), prepared.names)
+        _enrol(writer, chain([first], rest), prepared.names, exposure)
         _store_model(writer, prepared)
+        writer.update(tuning=prepared.tuning, last_built=writer.next_id("photos") - 1)
         support, ids = fitting.support_of(writer.photos(), writer.manifest.build, writer.classes())
-        fitting.fit(prepared.fitter, support, ids, set(prepared.model.trained_on)).write(writer)
+        fitting.fit(prepared.fitter, support, ids, exposure).write(writer)
+    if prepared.tuning:
+        workspace.clear(workspace.folder_beside(output.path))
 
 
 def _graph_spec(model: Model, compiled: Compiled) -> EmbedderSpec:
@@ -125,19 +182,24 @@ def _describe(prepared: Prepared, dimensions: int, thumbnails: bool) -> Build:
     )
 
 
-def _enrol(writer: Writer, images: Iterable[Embedded], names: Mapping[str, bytes]) -> None:
+def _enrol(
+    writer: Writer, images: Iterable[Embedded], names: Mapping[str, np.ndarray], exposure: Exposure
+) -> None:
     ids: dict[str, int] = {}
     sizes, repeated = Counter[str](), 0
     for image in images:
         class_id = ids.setdefault(image.label, len(ids) + 1)
-        if not writer.add_photo(photo_of(image, writer.count("photos") + 1, class_id, "build")):
+        if not writer.add_photo(
+            photo_of(image, writer.count("photos") + 1, class_id, "build", exposure)
+        ):
             repeated += 1
             continue
         sizes[image.label] += 1
         if writer.manifest.build.thumbnails:
             writer.add_picture(thumbnail_of(image))
     for label, class_id in ids.items():
-        writer.put_class(ClassRow(class_id, label, sizes[label], extra=names.get(label, b"")))
+        name = to_blob(names[label]) if names else b""
+        writer.put_class(ClassRow(class_id, label, sizes[label], extra=name))
     if repeated:
         log.warning(
             f"Leaving out {plural(repeated, 'exact duplicate')} of another image in the same class."
@@ -152,6 +214,7 @@ def _store_model(writer: Writer, prepared: Prepared) -> None:
     writer.put_blob("graph", prepared.compiled.graph)
     writer.put_blob("weights", weights)
     writer.put_blob("head", head_weights)
+    write_trials(writer, prepared.trials)
 
 
 def _embed_shared(

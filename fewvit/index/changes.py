@@ -18,6 +18,7 @@ from fewvit.index.storage.connection import MovedError, WriteLock, reading, writ
 from fewvit.index.storage.memories import read_template
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import ClassRow, DamageError, Photo, Picture, from_blobs, to_blob
+from fewvit.index.storage.trials import read_exposure
 from fewvit.index.storage.writer import Writer
 
 TRIES = 3  # After these, an edit works under the lock, so that quicker ones cannot starve it.
@@ -125,8 +126,8 @@ def _refit(path: Path, revision: str, change: Change) -> Write:
         photos = chain(change.after(reader.photos()), change.photos)
         rows = chain(reader.classes(), change.classes)
         support, ids = fitting.support_of(photos, manifest.build, rows)
-        probes, seen = list(change.after(reader.probes())), fitting.trained_on(reader)
-    return fitting.fit(make_fitter(), support, ids, seen, probes, manifest.rates).write
+        probes, exposure = list(change.after(reader.probes())), read_exposure(reader)
+    return fitting.fit(make_fitter(), support, ids, exposure, probes, manifest.rates).write
 
 
 def _redo_classes(path: Path, revision: str, change: Change) -> Write:
@@ -153,11 +154,10 @@ def _redo_classes(path: Path, revision: str, change: Change) -> Write:
 def _recalibrate(path: Path, revision: str, probes: Sequence[Photo], rates: Rates) -> Write:
     with reading(path, revision) as reader:
         snapshot, classes = Snapshot.load(path, reader), reader.count("classes")
-        seen = fitting.trained_on(reader)
     judged = []
     for start in range(0, len(probes), PROBES_AT_ONCE):
         some = probes[start : start + PROBES_AT_ONCE]
         vectors = from_blobs((p.embedding for p in some), snapshot.manifest.build.dimensions)
         judged += snapshot.outcomes(vectors, [probe.class_id for probe in some])
-    calibration, estimate = fitting.calibrate_on_probes(probes, judged, classes, rates, seen)
+    calibration, estimate = fitting.calibrate_on_probes(probes, judged, classes, rates)
     return lambda writer: writer.update(calibration=calibration, estimate=estimate, estimated=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Rates
+from fewvit.calibration.exposure import Exposure
 from fewvit.errors import FewvitError, complain, listing, log, plural
 from fewvit.index.changes import Change, make
 from fewvit.index.naming import embed_name
@@ -12,6 +13,7 @@ from fewvit.index.snapshot import require_build
 from fewvit.index.storage.connection import reading
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import ClassRow
+from fewvit.index.storage.trials import read_exposure
 from fewvit.runtime.embedding import Embedded
 
 
@@ -33,10 +35,15 @@ def add(path: Path, label: str, images: Sequence[Embedded]) -> int:
                 new.setdefault(image.hash, image)
         if not new:
             return Change()
-        numbered = enumerate(new.values(), reader.next_id("photos"))
+        numbered, exposure = (
+            enumerate(new.values(), reader.next_id("photos")),
+            read_exposure(reader),
+        )
         return Change(
             classes=[owner._replace(photos=owner.photos + len(new))],
-            photos=[photo_of(image, number, owner.id, "hand") for number, image in numbered],
+            photos=[
+                photo_of(image, number, owner.id, "hand", exposure) for number, image in numbered
+            ],
             pictures=[thumbnail_of(image) for image in new.values() if build.thumbnails],
         )
 
@@ -83,7 +90,8 @@ def calibrate(
         require_build(path, reader.manifest.build, [*known, *strangers])
         labels = {image.label for image in (*known, *strangers)}
         owners = {label: row.id for label in labels if (row := reader.class_named(label))}
-        usable = _usable_known(reader, known, owners, strict)
+        exposure = read_exposure(reader)
+        usable = _not_trained_on(_usable_known(reader, known, owners, strict), exposure, strict)
         _require_enough(len(usable), rates)
         if both := sorted({image.label for image in strangers} & owners.keys()):
             complain(f"Leaving out --unknown classes that are enrolled: {listing(both)}.", strict)
@@ -94,9 +102,12 @@ def calibrate(
             and image.hash not in usable
             and not reader.photos_with(image.hash)
         }
+        others = _not_trained_on(others, exposure, strict)
         chosen = [side[key] for side in (usable, others) for key in sorted(side)[:MOST_IMAGES]]
         numbered = enumerate(sorted(chosen, key=lambda image: image.hash), reader.next_id("photos"))
-        probes = [photo_of(image, n, owners.get(image.label), "hand") for n, image in numbered]
+        probes = [
+            photo_of(image, n, owners.get(image.label), "hand", exposure) for n, image in numbered
+        ]
         return Change(probes=probes, rates=rates)
 
     make(path, plan)
@@ -119,11 +130,23 @@ def _usable_known(
     return {i.hash: i for i in known if i.label in owners and i.hash not in enrolled}
 
 
+def _not_trained_on(
+    images: dict[str, Embedded], exposure: Exposure, strict: bool
+) -> dict[str, Embedded]:
+    unseen = {content: image for content, image in images.items() if not exposure.has_seen(content)}
+    if seen := len(images) - len(unseen):
+        complain(
+            f"Leaving out {plural(seen, 'image')} that the model trained on, which would flatter.",
+            strict,
+        )
+    return unseen
+
+
 def _require_enough(count: int, rates: Rates) -> None:
     if count < FEWEST_IMAGES:
         raise FewvitError(
-            f"Calibration needs at least {FEWEST_IMAGES} images of enrolled classes that are not "
-            f"themselves enrolled, and found {count}."
+            f"Calibration needs at least {FEWEST_IMAGES} images of enrolled classes that were "
+            f"neither enrolled nor trained on, and found {count}."
         )
     if count + 1 < (needed := round(1 / (1 - max(rates.keep, rates.coverage)))):
         log.warning(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import uuid
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ from fewvit.calibration.calibration import (
     usual_score,
 )
 from fewvit.calibration.estimate import Estimate, Guess, from_separate
+from fewvit.calibration.exposure import Exposure
 from fewvit.calibration.holdout import calibrate_on_enrolled, estimate_on_enrolled, hold_out
 from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.errors import log
@@ -69,11 +70,6 @@ def stored_fitter(reader: Reader) -> Callable[[], Fitter]:
     return make
 
 
-def trained_on(reader: Reader) -> set[str]:
-    """Return the short hashes of the photos that the model was trained on."""
-    return set(reader.description("model")["trained_on"])
-
-
 def support_of(
     photos: Iterable[Photo], build: Build, rows: Iterable[ClassRow] = ()
 ) -> tuple[Support, np.ndarray]:
@@ -81,12 +77,13 @@ def support_of(
 
     The classes' `rows` are read only for their names. Of two with one id, the later counts.
     """
-    hashes, class_ids, extras, width = [], [], [], build.dimensions
+    hashes, class_ids, groups, extras, width = [], [], [], [], build.dimensions
 
     def embeddings() -> Iterator[bytes]:
         for photo in photos:
             hashes.append(photo.hash + photo.box)
             class_ids.append(photo.class_id)
+            groups.append(photo.group)
             if build.extra_views:
                 extras.append(photo.extra)
             yield photo.embedding
@@ -108,7 +105,12 @@ def support_of(
         stored = {row.id: row.extra for row in rows}
         names = from_blobs((stored[class_id] for class_id in numbers), width)
     support = Support(
-        vectors[order], classes, [hashes[row] for row in order.tolist()], views, names
+        vectors[order],
+        classes,
+        [hashes[row] for row in order.tolist()],
+        views,
+        names,
+        [groups[row] for row in order.tolist()] if any(groups) else None,
     )
     return support, np.array(list(numbers))
 
@@ -117,26 +119,26 @@ def fit(
     fitter: Fitter,
     support: Support,
     ids: np.ndarray,
-    seen: Collection[str],
+    exposure: Exposure,
     probes: Iterable[Photo] = (),
     rates: Rates | None = None,
 ) -> Fitted:
-    """Calibrate on the `probes` if enough of them are not enrolled, and else on the support.
-
-    The model has `seen` the photos with those short hashes, in training.
-    """
-    usable = _not_enrolled(probes, support)
-    keep, runs = rates.keep if rates else DEFAULT_KEEP, None
+    """Calibrate on the `probes` if enough of them are new to the index, and else on the support."""
+    usable = [
+        probe for probe in _not_enrolled(probes, support) if not exposure.has_seen(probe.hash)
+    ]
+    keep, held_out = rates.keep if rates else DEFAULT_KEEP, None
     if not rates or sum(probe.class_id is not None for probe in usable) < FEWEST_IMAGES:
-        runs = hold_out(fitter, support, keep)  # First: two memories may not fit at once.
+        # First, since two memories may not fit at once.
+        held_out = hold_out(fitter, support, exposure, keep)
     gallery = fitter.gallery(support, ids)
     memory, large = gallery.memory, len(gallery.memory.references) >= LARGE
     rule = _enrolment_rule(memory, support) if large else None
     _warn_if_blind(gallery, support)
-    if runs is not None:
+    if held_out is not None:
         sizes = np.bincount(support.classes)
-        calibration = calibrate_on_enrolled(runs, sizes, lead_of(gallery, support), keep)
-        estimate = estimate_on_enrolled(runs, support, seen)
+        calibration = calibrate_on_enrolled(held_out.runs, sizes, lead_of(gallery, support), keep)
+        estimate = estimate_on_enrolled(held_out, sizes)
         estimate = estimate and estimate.with_ids(ids)
     else:
         assert rates
@@ -148,7 +150,7 @@ def fit(
             vectors,
             lambda class_id: support.vectors_of(numbers[class_id]),
         )
-        calibration, estimate = calibrate_on_probes(usable, judged, len(ids), rates, seen)
+        calibration, estimate = calibrate_on_probes(usable, judged, len(ids), rates)
     fitted = Fit(
         id=uuid.uuid4().hex,
         metric=memory.metric,
@@ -167,14 +169,13 @@ def calibrate_on_probes(
     judged: Iterable[Outcome],
     classes: int,
     rates: Rates,
-    seen: Collection[str],
 ) -> tuple[Calibration, Estimate | None]:
     known: list[Outcome] = []
     strangers: list[Outcome] = []
     guesses = []
     for probe, outcome in zip(probes, judged, strict=True):
         (strangers if probe.class_id is None else known).append(outcome)
-        if probe.class_id is not None and probe.hash[:16] not in seen:
+        if probe.class_id is not None:
             guesses.append(Guess(probe.class_id, outcome.best))
     calibration = calibrate(known, usual_score(classes), strangers, rates.keep, rates.coverage)
     return calibration, from_separate(guesses, classes)

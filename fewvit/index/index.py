@@ -16,7 +16,12 @@ from fewvit.data.folders import gather, stream
 from fewvit.errors import FewvitError, log
 from fewvit.heads import registry
 from fewvit.index import edits
-from fewvit.index.advice import describe_estimate, why_no_estimate
+from fewvit.index.advice import (
+    describe_estimate,
+    describe_tuning,
+    why_no_estimate,
+    why_uncalibrated,
+)
 from fewvit.index.audit import audit
 from fewvit.index.live import Job, LiveIndex
 from fewvit.index.storage.connection import is_index, reading
@@ -63,6 +68,8 @@ class Index:
         *,
         recipe: PathLike | None = None,
         names: bool = False,
+        tune: bool = False,
+        minutes: float | None = None,
         model: Model | PathLike | None = None,
         head: str | type[Head] | None = None,
         shots: int | None = None,
@@ -73,25 +80,32 @@ class Index:
         device: str = "auto",
         **options: Any,
     ) -> Index:
-        """Enrol every class of `data`, or the first `shots` images of each. Nothing trains.
+        """Enrol every class of `data`, or the first `shots` images of each.
 
         `recipe="accurate"` gives the best answers, and with it `names` adds what the labels say.
+        `tune` learns from the photos too, within `minutes` (5), and keeps that only if it helps.
         `options` are backbone settings (`backbone`, `size`, ...), `extra_views` and the head's own.
         """
         shots = None if shots is None else whole_number("shots", shots, 1)
+        budget = {} if minutes is None else {"minutes": minutes}
         with claim_file(out, force, is_index) as output:
             examples = load_examples(data, strict)
             examples = first_of_each(examples, shots) if shots else examples
-            from fewvit.index.build import build, prepare
+            from fewvit.index.build import build, prepare, tuned
             from fewvit.index.choices import choose
 
-            choices = choose(recipe, head, names, options)
+            choices = choose(recipe, head, names, options | budget, tune)
             ranks = processes.join(choose_device(device))
             prepared = prepare(examples, model, choices, precision, device, ranks)
+            if choices.tune:
+                prepared = tuned(prepared, examples, choices.tune, precision, output.path, ranks)
             build(output, examples, prepared, thumbnails, strict, ranks)
         index = cls(output.path, device=device)
-        if index._live.manifest().calibration.kind == "none":
-            log.warning(UNCALIBRATED)
+        with reading(index.path) as reader:
+            if reason := why_uncalibrated(reader):
+                log.warning(
+                    f'This index never says "unknown", and its confidence is a guess. {reason}'
+                )
         return index
 
     def predict(self, image: ImageLike, *, top: int = 5) -> Prediction:
@@ -174,11 +188,7 @@ class Index:
                 "why_no_estimate": why_no_estimate(reader),
                 "extra_views": manifest.build.extra_views,
                 "names_weight": manifest.names_weight,
+                "tuning": describe_tuning(reader),
+                "why_uncalibrated": why_uncalibrated(reader),
                 "format": reader.format,
             }
-
-
-UNCALIBRATED = (
-    'Too few classes have a second image to calibrate on, so this index never says "unknown" and '
-    "its confidence is a guess. Add photos, or run `fewvit index calibrate`."
-)

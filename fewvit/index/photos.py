@@ -4,13 +4,16 @@ import time
 from pathlib import Path
 from typing import Literal
 
+from fewvit.calibration.exposure import Exposure
 from fewvit.index.storage.records import Photo, Picture, to_blob
 from fewvit.runtime.embedding import Embedded
 
 Origin = Literal["build", "hand"]
 
 
-def photo_of(image: Embedded, photo_id: int, class_id: int | None, origin: Origin) -> Photo:
+def photo_of(
+    image: Embedded, photo_id: int, class_id: int | None, origin: Origin, exposure: Exposure
+) -> Photo:
     return Photo(
         id=photo_id,
         class_id=class_id,
@@ -21,7 +24,7 @@ def photo_of(image: Embedded, photo_id: int, class_id: int | None, origin: Origi
         group=_storable(image.group) if image.group else None,
         added=int(time.time()),
         origin=origin,
-        tuned=0,
+        tuned=int(exposure.has_seen(image.hash)),
         embedding=to_blob(image.vector),
         extra=b"" if image.views is None else to_blob(image.views),
     )

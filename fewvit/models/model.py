@@ -36,6 +36,7 @@ from fewvit.system.tensors import hash_tensors, pack_tensors
 
 if TYPE_CHECKING:
     from fewvit.backbone.base import Backbone
+    from fewvit.models.branch import Branch
 
 FORMAT = 1
 MANIFEST = "model.json"
@@ -47,13 +48,19 @@ class Model(nn.Module):
     """What `fewvit.train` returns and `Model.load` opens."""
 
     def __init__(
-        self, settings: Settings, spec: HeadSpec, labels: list[str], backbone: Backbone
+        self,
+        settings: Settings,
+        spec: HeadSpec,
+        labels: list[str],
+        backbone: Backbone,
+        head: Head | None = None,
     ) -> None:
         super().__init__()
         self.settings, self.spec, self.labels = settings, spec, labels
         self.backbone = backbone
         self.shape = Shape(backbone.width, backbone.grid)
-        self.head: Head = spec.create(labels, self.shape, settings.seed)
+        self.head: Head = spec.create(labels, self.shape, settings.seed) if head is None else head
+        self._branch: Branch | None = None  # In an index that was tuned.
         self.trained_on: list[str] = []  # The start of each training image's content hash.
         self.summary: dict[str, Any] = {}  # How training went.
         self._asked: dict[str, Any] | None = None  # What training was given, for `--resume`.
@@ -108,7 +115,10 @@ class Model(nn.Module):
             yield answer(self, result, top)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.head.embed(self.backbone(pixels))
+        tokens = self.backbone(pixels)
+        if self._branch is None:
+            return self.head.embed(tokens)
+        return torch.cat([self.head.embed(tokens).float(), self._branch(pixels, tokens)], dim=1)
 
 
 def untrained(
@@ -118,6 +128,14 @@ def untrained(
     from fewvit.backbone.create import create_backbone
 
     return Model(settings, spec, sorted(set(labels)), create_backbone(settings, chosen))
+
+
+def with_branch(model: Model, branch: Branch, trained_on: Iterable[str]) -> Model:
+    """Return a model that embeds with a tuned branch too. The given one stays as it is."""
+    joined = Model(model.settings, model.spec, model.labels, model.backbone, model.head)
+    joined._branch = branch.to(device_of(model))
+    joined.trained_on, joined.summary = sorted({*model.trained_on, *trained_on}), model.summary
+    return joined
 
 
 def device_of(model: Model) -> torch.device:
@@ -181,6 +199,8 @@ def fingerprint(model: Model) -> str:
         except (OSError, TypeError):  # Typed at a prompt, so it may change unseen.
             code = [uuid.uuid4().hex]
         parts += [asdict(model.spec), code, hash_tensors(model.head.state_dict())]
+    if model._branch:
+        parts += [model._branch.describe(), hash_tensors(model._branch.state_dict())]
     return digest(*parts)
 
 
@@ -218,7 +238,7 @@ def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], spec: HeadSpe
 def pack(model: Model, whole: bool) -> tuple[dict[str, Any], bytes]:
     """Return a manifest and weights. Unless `whole`, an untouched hub backbone is only named."""
     pinned = None if whole else model.backbone.pinned
-    weights = pack_tensors((model.head if pinned else model).state_dict())
+    weights = pack_tensors(_stored_part(model, pinned).state_dict())
     manifest = {
         "kind": MARK,
         "format": FORMAT,
@@ -231,12 +251,14 @@ def pack(model: Model, whole: bool) -> tuple[dict[str, Any], bytes]:
         "labels": model.labels,
         "trained_on": model.trained_on,
         "asked": model._asked,
+        "branch": model._branch.describe() if model._branch else None,
     }
     return manifest, weights
 
 
 def unpack(manifest: dict[str, Any], weights: bytes) -> Model:
     from fewvit.backbone.create import create_backbone, empty_backbone
+    from fewvit.models.branch import Branch
 
     if hashlib.sha256(weights).hexdigest() != manifest["sha256"]:
         raise ValueError("its weights do not match their checksum")
@@ -252,10 +274,17 @@ def unpack(manifest: dict[str, Any], weights: bytes) -> Model:
     else:
         backbone = empty_backbone(settings, manifest["architecture"])
     model = Model(settings, spec, manifest["labels"], backbone)
-    load_weights(model.head if pinned else model, safetensors.torch.load(weights), spec)
+    model._branch = Branch.empty(manifest["branch"]) if manifest.get("branch") else None
+    load_weights(_stored_part(model, pinned), safetensors.torch.load(weights), spec)
     model.trained_on, model.summary = manifest["trained_on"], manifest["summary"]
     model._asked = manifest.get("asked")
     return model
+
+
+def _stored_part(model: Model, pinned: str | None) -> nn.Module:
+    if pinned and model._branch:
+        return nn.ModuleDict({"head": model.head, "_branch": model._branch})
+    return model.head if pinned else model
 
 
 def is_model(folder: Path) -> bool:

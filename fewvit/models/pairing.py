@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,8 +27,12 @@ def pair(
     heads: Sequence[str | type[Head]],
     options: Mapping[str, Any],
     device: str,
+    may_idle: Collection[str] = (),
 ) -> tuple[Model, list[Fitter]]:
-    """Return the model that embeds, and a fitter for each head or else for the default one."""
+    """Return the model that embeds, and a fitter for each head or else for the default one.
+
+    Options that change no answer stop it, unless they `may_idle`.
+    """
     target = choose_device(device)
     plugins = [registry.find(head) for head in heads]
     if model is not None and not isinstance(model, Model):
@@ -47,7 +51,9 @@ def pair(
         model = untrained(resolve({}, settings), spec, chosen=settings)
     assert model is not None
     model = model.to(target).eval()
-    return model, [_fitter(model, p, _options_of(p, options), head_embeds) for p in plugins]
+    return model, [
+        _fitter(model, p, _options_of(p, options), head_embeds, may_idle) for p in plugins
+    ]
 
 
 def _settings_among(
@@ -77,7 +83,11 @@ def _options_of(plugin: registry.Plugin, options: Mapping[str, Any]) -> dict[str
 
 
 def _fitter(
-    model: Model, plugin: registry.Plugin, options: dict[str, Any], head_embeds: bool
+    model: Model,
+    plugin: registry.Plugin,
+    options: dict[str, Any],
+    head_embeds: bool,
+    may_idle: Collection[str],
 ) -> Fitter:
     """The model's own head fits with its trained weights, and any other starts afresh."""
     is_own = plugin.name == model.spec.name
@@ -85,7 +95,8 @@ def _fitter(
     usual = HeadSpec.of(plugin, model.spec.options if trained else {})
     spec = HeadSpec.of(plugin, usual.options | options)
     labels, shape = (model.labels, model.shape) if is_own else ([], embedding_shape(model))
-    require_effects(model, usual, spec, trained, head_embeds)
+    excused = {name: value for name, value in options.items() if name in may_idle and head_embeds}
+    require_effects(model, HeadSpec.of(plugin, usual.options | excused), spec, trained, head_embeds)
     head = spec.create(labels, shape)
     if is_own:
         load_weights(head, model.head.state_dict(), spec)

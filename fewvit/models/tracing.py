@@ -28,7 +28,7 @@ def _export(model: Model) -> bytes:
         first, second = (blank_pixels(model).random_(top, generator=generator) for top in (256, 99))
         with torch.no_grad():
             expected = model(second).numpy()
-        model.backbone.streamline(model.settings.size)
+        _streamline(model)
         graph = trace(model, first, "pixels", "embedding")
         exported = graph_runner(graph)(second.numpy())
         if np.linalg.norm(exported - expected) > 1e-2 * np.linalg.norm(expected):
@@ -40,3 +40,12 @@ def _export(model: Model) -> bytes:
             f"The model does not export to ONNX: {first_line(error)}."
         ) from error
     return graph
+
+
+def _streamline(model: Model) -> None:
+    size = model.settings.size
+    if branch := model._branch:
+        branch.backbone.streamline(
+            size, lambda pixels: branch.tokens(pixels, model.backbone(pixels))
+        )
+    model.backbone.streamline(size)

@@ -9,7 +9,7 @@ from typing import Any
 from fewvit.errors import FewvitError, suggest
 from fewvit.system.files import PathLike
 
-INDEX_KEYS = ("extra_views", "names")  # Only `index build` reads these.
+INDEX_KEYS = ("extra_views", "names", "tune_backbone")  # Only `index build` reads these.
 
 
 @dataclass(frozen=True)

@@ -41,12 +41,14 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def half_precision(device: torch.device) -> torch.dtype | None:
-    """Return the 16-bit type that this device computes natively, if any."""
+    """Return the 16-bit type that this device computes faster than float32, if any."""
     import torch
 
     if device.type == "cpu":
-        native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
-        return torch.bfloat16 if native else None
+        # Intel's bfloat16 is slower than its float32, until AMX. Only AMD has SSE4a.
+        has: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
+        faster = has.get("amx_bf16") or (has.get("avx512_bf16") and has.get("sse4a"))
+        return torch.bfloat16 if faster else None
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float16

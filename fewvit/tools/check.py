@@ -114,13 +114,15 @@ def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:
 
 def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str, Any]]:
     from fewvit.calibration.calibration import fit_temperature
-    from fewvit.calibration.holdout import cross_validate, deal_folds
+    from fewvit.calibration.folds import deal_folds
+    from fewvit.calibration.holdout import cross_validate
     from fewvit.heads.support import Support
 
     names, classes = np.unique([image.label for image in images], return_inverse=True)
-    support = Support(vectors_of(images), classes, [image.hash for image in images])
+    hashes, groups = [image.hash for image in images], [image.group for image in images]
+    support = Support(vectors_of(images), classes, hashes, groups=groups)
     folds = deal_folds(support, len(images), len(images))
-    found = cross_validate(fitter, support, folds, apart=False)
+    found = cross_validate(fitter, support, folds)
     outcomes = {row: held.outcome for row, held in found.items()}
     temperature = fit_temperature(list(outcomes.values()))
     for row, outcome in sorted(outcomes.items()):

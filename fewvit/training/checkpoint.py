@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewvit.errors import FewvitError, first_line
 from fewvit.models.model import Model
 from fewvit.training import sealed
 
@@ -63,13 +62,8 @@ def save(
 
 
 def read_run(folder: Path) -> Run:
-    try:
-        stored, _ = sealed.read(folder / NAME)
-        return Run(Asked(**stored.pop("asked")), **stored)
-    except sealed.BrokenSealError as error:
-        raise FewvitError(
-            f"Cannot resume from {folder / NAME}: {first_line(error)}. Start again with --force."
-        ) from None
+    stored, _ = sealed.read(folder / NAME)
+    return Run(Asked(**stored.pop("asked")), **stored)
 
 
 def restore(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:

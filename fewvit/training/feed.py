@@ -13,6 +13,8 @@ from fewvit.training.augment import augment, join, turn
 from fewvit.training.rows import Rows
 from fewvit_episodes import Draw
 
+FEWEST_PATCHES = 128  # With fewer, a picture cannot spare any.
+
 
 def seed_from(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
@@ -93,8 +95,25 @@ class CachedFeed(LiveFeed):
             self._states.put(row, state)
 
 
-def make_feed(model: Model, pixels: Rows, folder: Path | None) -> LiveFeed:
+class SparseFeed(CachedFeed):
+    """Trains on a random half of each view's patches, in half the time. `plain` keeps them all."""
+
+    def augmented(self, draw: Draw, episode: int) -> Tensor:
+        states, (rows, columns) = super().augmented(draw, episode), self._model.shape.grid
+        if (patches := rows * columns) < FEWEST_PATCHES:
+            return states
+        prefix = states.shape[1] - patches
+        generator = torch.Generator().manual_seed(seed_from(self._model.settings.seed, 5, episode))
+        places = torch.rand(states.shape[:2], generator=generator)
+        places[:, :prefix] = -1
+        kept = places.argsort(1)[:, : prefix + patches // 2].to(states.device)
+        return states.take_along_dim(kept[..., None], dim=1)
+
+
+def make_feed(
+    model: Model, pixels: Rows, folder: Path | None, cached: type[CachedFeed] = CachedFeed
+) -> LiveFeed:
     settings = model.settings
     if model.backbone.frozen and settings.views and not (settings.turns or settings.join):
-        return CachedFeed(model, pixels, folder)
+        return cached(model, pixels, folder)
     return LiveFeed(model, pixels)

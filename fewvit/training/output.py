@@ -9,7 +9,7 @@ from fewvit.errors import FewvitError, log
 from fewvit.models.model import MANIFEST, Model, is_model, write_model
 from fewvit.system.files import PathLike, write_whole
 from fewvit.system.outputs import Output, contents, is_empty_folder, locked
-from fewvit.training import checkpoint
+from fewvit.training import checkpoint, sealed
 from fewvit.training.curves import CURVES, draw_curves
 
 LOG = "metrics.jsonl"
@@ -39,7 +39,7 @@ def claim_run(
         output.require_free()
         if resume and not unfinished and not is_model(folder):
             log.warning(f"{folder} holds no checkpoint, so the run starts from the beginning.")
-        yield output, checkpoint.read_run(folder) if resume and unfinished else None
+        yield output, _read_run(folder) if resume and unfinished else None
 
 
 class RunFiles:
@@ -72,6 +72,15 @@ class RunFiles:
     def _write_log(self) -> None:
         lines = "".join(json.dumps(line) + "\n" for line in self._run.log)
         write_whole(self.folder / LOG, lines.encode())
+
+
+def _read_run(folder: Path) -> checkpoint.Run:
+    try:
+        return checkpoint.read_run(folder)
+    except sealed.BrokenSealError as error:
+        raise FewvitError(
+            f"Cannot resume from {folder / checkpoint.NAME}: {error}. Start again with --force."
+        ) from None
 
 
 def _is_run(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """One episode's loss, within a bound on memory."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -33,6 +34,13 @@ class Step(nn.Module):
     def embed(self, inputs: Tensor) -> Tensor:
         with autocast(inputs.device, self.model.settings.amp):
             return self.model.head.embed(self._feed.tokens(inputs)).float()
+
+    @torch.no_grad()
+    def embed_plain(self, numbers: np.ndarray) -> Tensor:
+        """Embed examples as they are."""
+        size = batch_size(self.model.eval())
+        pieces = (numbers[start : start + size] for start in range(0, len(numbers), size))
+        return torch.cat([self.embed(self._feed.plain(piece)) for piece in pieces])
 
     def forward(self, inputs: Tensor, draw: Draw) -> Tensor:
         if len(inputs) > self.chunk:

@@ -19,6 +19,7 @@ from fewvit.system.outputs import Output
 from fewvit.system.tensors import hash_tensors
 from fewvit.training import budget, checkpoint
 from fewvit.training.feed import make_feed
+from fewvit.training.harm import without_harm
 from fewvit.training.loop import Loop, learns_nothing
 from fewvit.training.output import RunFiles, claim_run
 from fewvit.training.photos import Photos, read_photos
@@ -84,6 +85,7 @@ def _run(
     photos, chosen = request.photos, run.asked.chosen
     examples, folder = photos.examples, output.path if output else None
     plan = make_plan(examples, photos.own, photos.held, request.settings, chosen, request.strict)
+    plan.settings = without_harm(plan.settings, chosen, photos, plan.train.tolist())
     labels = (examples[i].label for i in plan.train)
     model = untrained(plan.settings, request.spec, labels, chosen).to(request.device)
     start = model.backbone.pinned or hash_tensors(model.backbone.state_dict())
@@ -93,7 +95,7 @@ def _run(
     _unfreeze(model)
     feed = make_feed(model, photos.pixels, folder)
     step = Step(model, feed, feed.plain(plan.train[:1]))
-    validator = Validator(examples, plan, feed, step) if len(plan.held_out) else None
+    validator = Validator(examples, plan, step) if len(plan.held_out) else None
     log.info(
         f"Training {request.spec.name} on {plural(len(plan.train), 'image')} of "
         f"{plural(len(model.labels), 'label')}, on {request.device}"

@@ -10,8 +10,6 @@ from fewvit.data.example import Example
 from fewvit.errors import FewvitError, log, plural
 from fewvit.heads.contract import fit_soundly
 from fewvit.heads.episodes import episode_accuracies
-from fewvit.models.model import batch_size
-from fewvit.training.feed import LiveFeed
 from fewvit.training.plan import Plan
 from fewvit.training.step import Step
 from fewvit_episodes import EpisodeSampler, SamplingError
@@ -26,8 +24,8 @@ EPISODES = 100
 class Validator:
     """Calls give the same test each time: episodes of unseen classes, or held-out images."""
 
-    def __init__(self, examples: Sequence[Example], plan: Plan, feed: LiveFeed, step: Step) -> None:
-        self._feed, self._step = feed, step
+    def __init__(self, examples: Sequence[Example], plan: Plan, step: Step) -> None:
+        self._step = step
         settings = plan.settings
         rng = np.random.default_rng(settings.seed)
         by_class = list(positions(examples[i].label for i in plan.held_out).values())
@@ -69,7 +67,7 @@ class Validator:
     @torch.no_grad()
     def __call__(self) -> float:
         head = self._step.model.eval().head
-        embeddings = self._embed(self._numbers)
+        embeddings = self._step.embed_plain(self._numbers)
         if not embeddings.isfinite().all():
             return float("nan")
         if self._sampler is not None:
@@ -79,13 +77,8 @@ class Validator:
             predicted = [read_out(row, reading.symbols, 1, None).label for row in rows]
         else:
             sizes = torch.tensor([len(rows) for rows in self._support.values()])
-            support = self._embed(np.concatenate(list(self._support.values())))
+            support = self._step.embed_plain(np.concatenate(list(self._support.values())))
             memory = fit_soundly(head, support, torch.repeat_interleave(sizes).to(support.device))
             names = list(self._support)
             predicted = [names[c] for c in memory.logits(embeddings.cpu().numpy()).argmax(1)]
         return float(np.mean([a == b for a, b in zip(predicted, self._labels, strict=True)]))
-
-    def _embed(self, numbers: np.ndarray) -> torch.Tensor:
-        size = batch_size(self._step.model)
-        pieces = (numbers[start : start + size] for start in range(0, len(numbers), size))
-        return torch.cat([self._step.embed(self._feed.plain(piece)) for piece in pieces])

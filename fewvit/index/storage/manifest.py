@@ -14,6 +14,17 @@ Rule = Literal["mean", "each"]  # A class's references: its photos' mean, or one
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """What `--tune` found. The figures are null if no photo could be held out."""
+
+    photos: int  # That the weights were tuned on, or 0 if tuning was left out.
+    share: float  # Of the tuned embedding, beside the untuned one.
+    before: float | None  # The accuracy to expect.
+    after: float | None
+    held_out: int
+
+
+@dataclass(frozen=True)
 class Build:
     """What `index build` chose. No edit changes it."""
 
@@ -69,6 +80,8 @@ class Manifest:
     ledger: Ledger = field(default_factory=Ledger)
     estimate: Estimate | None = None
     estimated: bool = False  # An older file has no estimate only because none was tried.
+    tuning: Tuning | None = None
+    last_built: int = 0  # The id of the last photo that came with the build.
 
     @property
     def rule(self) -> Rule | None:
@@ -95,4 +108,6 @@ class Manifest:
             Ledger(**stored["ledger"]),
             Estimate(**stored["estimate"]) if stored.get("estimate") else None,
             stored.get("estimated", False),
+            Tuning(**stored["tuning"]) if stored.get("tuning") else None,
+            stored.get("last_built", 0),
         )

@@ -91,6 +91,9 @@ class Reader:
         """Find an image, by its hash, in every class that has it."""
         return list(self._select(Photo, "photos", "hash = ?", content))
 
+    def count_photos_after(self, photo_id: int) -> int:
+        return self._one("SELECT count(*) FROM photos WHERE id > ?", photo_id)
+
     def probes(self) -> Iterator[Photo]:
         return self._whole(Photo, "probes")
 

@@ -1,0 +1,1 @@
+"""Tuning a model on the photos that it is to enrol."""

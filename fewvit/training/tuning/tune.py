@@ -1,0 +1,134 @@
+"""Tuning from start to end: trials on part of the photos, a verdict, and a run on them all."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fewvit.calibration.exposure import Exposure, Trial
+from fewvit.data.example import Example
+from fewvit.data.images import short
+from fewvit.errors import FewvitError, first_line, log, plural
+from fewvit.heads.support import Support
+from fewvit.models.branch import Branch
+from fewvit.models.fitter import Fitter
+from fewvit.models.model import Model, device_of, fingerprint
+from fewvit.runtime.cache import digest
+from fewvit.runtime.embedder import Embedder
+from fewvit.settings import Settings
+from fewvit.system.arrays import unit
+from fewvit.training.tuning.mix import Mix, best_of, scaled, try_mixes, widened
+from fewvit.training.tuning.options import TuneOptions
+from fewvit.training.tuning.pool import Pool, draw_pool, embed_pool, held_out_by_trial
+from fewvit.training.tuning.tuner import Tuner
+from fewvit.training.tuning.workspace import Workspace
+
+TRAINING_SHARE = 0.85  # Of a run's time. The rest embeds the photos, and saves.
+FINAL = "final/"
+
+
+@dataclass(frozen=True)
+class Untuned:
+    """The recogniser that a tuning has to beat."""
+
+    model: Model
+    embedder: Embedder
+    fitter: Fitter
+    names: Mapping[str, np.ndarray]  # Each label's vector, under `--names`.
+
+
+@dataclass(frozen=True)
+class Tuned:
+    before: Mix | None = None  # None if no photo could be held out.
+    after: Mix | None = None
+    branch: Branch | None = None  # None if tuning is left out.
+    trained_on: Sequence[str] = ()  # Short hashes.
+    trials: Sequence[Trial] = ()
+
+
+def tune(
+    untuned: Untuned, examples: Sequence[Example], options: TuneOptions, folder: Path
+) -> Tuned:
+    """Unfinished work is kept in `folder`."""
+    started, model = time.monotonic(), untuned.model
+    settings = options.settings_for(model.settings, is_trained=bool(model.trained_on))
+    assert settings.minutes
+    pool = embed_pool(untuned.embedder, draw_pool(examples, settings.minutes, settings.seed))
+    if pool is None:
+        return Tuned()
+    support, earlier = pool.support, Exposure(frozenset(model.trained_on))
+    if untuned.names:
+        support = replace(support, names=np.stack([untuned.names[name] for name in pool.labels]))
+    if not (masks := held_out_by_trial(support, earlier)):
+        return Tuned()
+
+    log.info(f"Tuning on {plural(len(pool.examples), 'photo')}, on {device_of(model)}.")
+    tuner = Tuner(model, settings, options.chosen, pool, folder)
+    _require_any_width(untuned.fitter, widened(support, tuner.width))
+    work = Workspace(folder, _job(model, settings, pool, masks), time.monotonic() - started)
+    runs = Runs(tuner, work, 60 * settings.minutes, len(masks))
+    photos = [short(content) for content in support.hashes]
+    trials = [Trial(photos, mask, runs.trial(number, ~mask)) for number, mask in enumerate(masks)]
+    if not (mixes := try_mixes(untuned.fitter, support, Exposure(frozenset(photos), trials))):
+        return Tuned()
+    if not (best := best_of(mixes)).weight:
+        return Tuned(mixes[0], best)
+    runs.final(np.ones(len(photos), bool))
+    return Tuned(
+        mixes[0], best, tuner.into_branch(best.weight), photos, scaled(trials, best.weight)
+    )
+
+
+class Runs:
+    """The trials and the final run share the time evenly. One that has finished is not repeated."""
+
+    def __init__(self, tuner: Tuner, work: Workspace, seconds: float, trials: int) -> None:
+        self._tuner, self._work, self._seconds, self._trials = tuner, work, seconds, trials
+
+    def trial(self, number: int, among: np.ndarray) -> np.ndarray:
+        """Return every photo's embedding, of length 1, after training on those `among` a mask."""
+        title = f"Trial {number + 1} of {self._trials}"
+        if title not in self._work.results:
+            began = self._train(title, among, runs_left=self._trials - number + 1)
+            self._work.record({title: self._tuner.embed()}, time.monotonic() - began)
+        return unit(self._work.results[title].numpy())
+
+    def final(self, among: np.ndarray) -> None:
+        if weights := self._final_weights():
+            self._tuner.load(weights)
+            return
+        began = self._train("Final run", among, runs_left=1)
+        weights = {FINAL + name: value for name, value in self._tuner.weights().items()}
+        self._work.record(weights, time.monotonic() - began)
+
+    def _final_weights(self) -> dict[str, torch.Tensor]:
+        results = self._work.results.items()
+        return {name.removeprefix(FINAL): value for name, value in results if FINAL in name}
+
+    def _train(self, title: str, among: np.ndarray, runs_left: int) -> float:
+        """Return when the run would have begun, had nothing interrupted it."""
+        run = self._work.run_for(title)
+        began = time.monotonic() - run.seconds
+        log.info(f"{title}, on {plural(int(among.sum()), 'photo')}.")
+        seconds = TRAINING_SHARE * (self._seconds - self._work.seconds) / runs_left
+        self._tuner.train(among, run, seconds, title)
+        return began
+
+
+def _job(model: Model, settings: Settings, pool: Pool, masks: list[np.ndarray]) -> str:
+    """Hash all that decides what the runs learn."""
+    photos = pool.support.hashes, [example.label for example in pool.examples]
+    return digest(fingerprint(model), settings.to_json(), photos, [m.tolist() for m in masks])
+
+
+def _require_any_width(fitter: Fitter, wide: Support) -> None:
+    try:
+        fitter.fit(wide.vectors, wide.classes)
+    except (RuntimeError, ValueError) as error:
+        raise FewvitError(
+            f"--tune widens the embedding, and the head {fitter.spec.name} cannot fit that "
+            f"({first_line(error)}). Give --head whitened."
+        ) from error

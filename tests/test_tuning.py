@@ -1,0 +1,287 @@
+import shutil
+import signal
+import subprocess
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fewvit
+from fewvit.calibration import holdout
+from fewvit.calibration.exposure import Exposure
+from fewvit.data.example import Example
+from fewvit.data.images import content_hash, short
+from fewvit.heads.support import Support
+from fewvit.index.storage.connection import reading
+from fewvit.index.storage.trials import read_exposure
+from fewvit.training import loop
+from fewvit.training.tuning import mix, pool, tune, tuner, workspace
+from helpers import FEWVIT, TINY, flags, picture, probabilities
+
+QUICK = TINY | {"crop": 1, "jitter": 0}
+
+
+def cast(folder, labels, each, seed=0):
+    """Each image has a colour cast, which hides its class until the weights learn to ignore it."""
+    rng = np.random.default_rng(seed)
+    for label in labels:
+        (folder / label).mkdir(parents=True)
+        for number in range(each):
+            pixels = np.asarray(picture(label, number, seed, noise=5)) / 5 + rng.uniform(0, 200, 3)
+            Image.fromarray(pixels.astype("uint8")).save(folder / label / f"{number:02}.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cast")
+    return cast(folder / "train", "abcd", 10), cast(folder / "test", "abcd", 30, seed=1)
+
+
+@pytest.fixture(scope="module")
+def built(data, tmp_path_factory):
+    path = tmp_path_factory.mktemp("tuned") / "shop.fv"
+    return fewvit.Index.build(data[0], path, tune=True, **QUICK, head="protonet")
+
+
+@pytest.fixture
+def tuned(built, tmp_path):
+    return fewvit.Index(shutil.copy(built.path, tmp_path))
+
+
+@pytest.fixture
+def short_runs(monkeypatch):
+    monkeypatch.setattr(tuner, "FEWEST_STEPS", 6)
+    monkeypatch.setattr(tuner, "EPOCHS", 1)
+
+
+@pytest.fixture
+def always_helps(short_runs, monkeypatch):
+    monkeypatch.setattr(tune, "best_of", lambda mixes: mixes[-1])
+
+
+def test_it_helps_and_says_how_much(data, built, tmp_path, cli):
+    plain = fewvit.Index.build(data[0], tmp_path / "plain.fv", **TINY, head="protonet")
+    before, after = (fewvit.evaluate(index, data[1]) for index in (plain, built))
+    assert after["accuracy"] > before["accuracy"] + 0.15 and after["known_kept"] > 0.85
+    found = built.info()["tuning"]
+    assert found["photos"] == found["held_out"] == 40 and plain.info()["tuning"] is None
+    assert found["before"] < found["after"] == pytest.approx(after["accuracy"], abs=0.2)
+    assert f"{found['before']:.0%} expected before" in cli("index", "info", built.path).stdout
+    assert list(built.path.parent.iterdir()) == [built.path]
+
+
+def test_where_it_does_not_help_the_index_is_the_untuned_one(
+    data, short_runs, tmp_path, monkeypatch, cli
+):
+    monkeypatch.setattr(tuner.Tuner, "embed", lambda self: torch.ones(40, 32).cumsum(0).sin())
+    plain = fewvit.Index.build(data[0], tmp_path / "plain.fv", **TINY)
+    printed = cli("index", "build", data[0], "--out", tmp_path / "i.fv", "--tune", *flags(QUICK))
+    assert "did not help" in printed.stdout and "Final run" not in printed.stderr
+    index = fewvit.Index(tmp_path / "i.fv")
+    assert np.array_equal(probabilities(index, data[1]), probabilities(plain, data[1]))
+    assert index.info()["calibration"] == plain.info()["calibration"]
+
+
+def test_a_mix_must_be_as_accurate_as_no_tuning():
+    mixes = [mix.Mix(0, 0, 0.8, 0.3, 9), mix.Mix(1, 1, 0.7, 0.1, 9), mix.Mix(2, 2, 0.8, 0.2, 9)]
+    assert mix.best_of(mixes) is mixes[2] and mix.best_of(mixes[:2]) is mixes[0]
+
+
+def test_one_class_or_one_photo_each_still_builds(data, tmp_path, cli):
+    for source in ([data[0], "--shots", 1], [cast(tmp_path / "one", "a", 5)]):
+        build = ["index", "build", *source, "--out", tmp_path / "i.fv", "--force", "--tune"]
+        assert "too few photos can be held out" in cli(*build, *flags(QUICK)).stdout
+
+
+def test_no_trial_trains_on_what_it_is_judged_by(data, always_helps, tmp_path, monkeypatch):
+    drawn, draw, train = [], tuner.Plan.draw, tuner.Tuner.train
+
+    def noting(self, episode):
+        drawn[-1].update((result := draw(self, episode)).query.tolist())
+        return result
+
+    monkeypatch.setattr(tuner.Plan, "draw", noting)
+    monkeypatch.setattr(tuner.Tuner, "train", lambda *given: (drawn.append(set()), train(*given)))
+    index = fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, **QUICK)
+    with reading(index.path) as reader:
+        trials = read_exposure(reader).trials
+        assert all(photo.tuned for photo in reader.photos())
+    for trial, rows in zip(trials, drawn[:-1], strict=True):
+        assert rows == set(np.flatnonzero(~trial.held_out))
+    assert sum(trial.held_out for trial in trials).tolist() == [1] * 40 and len(drawn[-1]) == 40
+
+
+def test_an_edit_judges_no_photo_by_weights_that_saw_it(tuned, tmp_path, monkeypatch):
+    queries, judge = [], holdout._judge
+    monkeypatch.setattr(
+        holdout, "_judge", lambda *given: (queries.extend(given[2]), judge(*given))[1]
+    )
+    tuned.add("e", cast(tmp_path / "new", "e", 5) / "e")
+    judged = {vector.tobytes() for vector in queries}
+    with reading(tuned.path) as reader:
+        assert all((photo.embedding in judged) != photo.tuned for photo in reader.photos())
+    facts = tuned.info()
+    assert facts["calibration"]["images"] == 45 and facts["tuning"]["added_since"] == 5
+
+
+def test_edits_that_cancel_leave_it_as_it_was(data, built, tuned):
+    tuned.remove("a")
+    assert tuned.info()["calibration"]["images"] == 30
+    tuned.add("a", data[0] / "a")
+    assert tuned.info()["calibration"] == built.info()["calibration"]
+    assert np.array_equal(probabilities(tuned, data[1]), probabilities(built, data[1]))
+
+
+def test_the_untuned_embedding_stays_and_frozen_blocks_run_once(data, always_helps, tmp_path):
+    how = TINY | {"depth": 4}
+    plain = fewvit.Index.build(data[0], tmp_path / "plain.fv", **how)
+    index = fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, train_blocks=2, **how)
+    first, second = (i._live.model(i._live.manifest().build) for i in (plain, index))
+    assert len(second._branch.backbone.network.blocks) == second._branch.shared == 2
+    with reading(index.path) as reader:
+        photo = next(reader.photos())
+    joined = second.embed(photo.path)[0]
+    assert np.array_equal(joined[:32], first.embed(photo.path)[0])
+    np.testing.assert_allclose(np.frombuffer(photo.embedding, "<f4"), joined, atol=1e-4)
+
+
+def test_it_goes_with_names_views_and_another_backbone(data, siglip, always_helps, tmp_path):
+    how = siglip | {"recipe": "accurate", "names": True, "tune_backbone": "scratch-vit"}
+    index = fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, shots=4, **how)
+    index.add("e", picture("e"))
+    assert index.predict(picture("e")).label == "e" and index.info()["tuning"]["photos"] == 16
+    fewvit.export(index, tmp_path / "onnx")
+    assert fewvit.explain(index, picture("e"), tmp_path / "why.png").label == "e"
+
+
+@pytest.mark.parametrize("recipe", sorted(fewvit.settings.recipe_files().keys() - {"accurate"}))
+def test_any_recipe_tunes(recipe, data, always_helps, tmp_path):
+    small = TINY | {"size": 16, "stride": 4, "backbone": "scratch-vit"}
+    index = fewvit.Index.build(
+        data[0], tmp_path / "i.fv", recipe=recipe, tune=True, shots=2, **small
+    )
+    assert index.info()["tuning"]["photos"] == 8
+
+
+def test_a_given_model_is_left_as_it_is(data, model_folder, always_helps, tmp_path):
+    model = fewvit.Model.load(model_folder)
+    before = model.embed(data[0] / "a"), list(model.trained_on)
+    index = fewvit.Index.build(data[0], tmp_path / "i.fv", model=model, tune=True)
+    assert np.array_equal(model.embed(data[0] / "a"), before[0]) and model.trained_on == before[1]
+    assert index.info()["tuning"]["photos"] == 40
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ({"minutes": 1}, "Add --tune"),
+        ({"tune": True, "minutes": 0}, "minutes must be at least"),
+        ({"tune": True, "ways": 5}, "only to episode-train"),
+        ({"tune": True, "lr": 0}, "learn nothing"),
+        ({"tune": "maybe"}, "true or false"),
+    ],
+)
+def test_a_bad_request_says_why_and_leaves_nothing(how, message, data, tmp_path):
+    with pytest.raises(fewvit.FewvitError, match=message):
+        fewvit.Index.build(data[0], tmp_path / "i.fv", **TINY | how)
+    assert not list(tmp_path.iterdir())
+
+
+def test_diverging_is_an_error_that_keeps_the_old_index(data, tuned):
+    old = tuned.path.read_bytes()
+    with pytest.raises(fewvit.FewvitError, match="NaN"):
+        fewvit.Index.build(data[0], tuned.path, force=True, tune=True, lr=1e30, **TINY)
+    assert tuned.path.read_bytes() == old
+
+
+def count_updates(monkeypatch, then=lambda count: None):
+    updates, update = [], loop.Loop._update
+
+    def counted(self, progress):
+        update(self, progress)
+        updates.append(progress)
+        then(len(updates))
+
+    monkeypatch.setattr(loop.Loop, "_update", counted)
+    return updates
+
+
+@pytest.mark.parametrize(("stop", "damage"), [(9, False), (33, False), (9, True)])
+def test_the_same_command_resumes_exactly(stop, damage, data, always_helps, tmp_path, monkeypatch):
+    def build(name):
+        return fewvit.Index.build(data[0], tmp_path / name, tune=True, force=True, **QUICK)
+
+    whole = build("whole.fv")
+    old = fewvit.Index.build(data[1], tmp_path / "i.fv", **TINY).path.read_bytes()
+    updates = count_updates(monkeypatch, lambda n: n == stop and signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        build("i.fv")
+    assert (tmp_path / "i.fv").read_bytes() == old
+    for path in workspace.folder_beside(tmp_path / "i.fv").iterdir() if damage else ():
+        path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+    assert np.array_equal(probabilities(build("i.fv"), data[1]), probabilities(whole, data[1]))
+    assert len(updates) == 6 * 6 + stop * damage
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["i.fv", "whole.fv"]
+
+
+def test_other_photos_do_not_resume(data, always_helps, tmp_path, monkeypatch):
+    updates = count_updates(monkeypatch, lambda n: n == 9 and signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, **QUICK)
+    fewvit.Index.build(data[1], tmp_path / "i.fv", tune=True, shots=10, **QUICK)
+    assert len(updates) == 9 + 6 * 6
+
+
+def test_it_resumes_after_a_real_kill(data, built, tmp_path, cli):
+    build = ["index", "build", data[0], "--out", tmp_path / "i.fv", "--tune", "--head", "protonet"]
+    build += flags(QUICK)
+    with subprocess.Popen([*FEWVIT, *build], stderr=subprocess.PIPE, text=True) as running:
+        next(line for line in running.stderr if "Trial 3" in line)
+        running.kill()
+    printed = cli(*build).stderr
+    assert "Resuming" in printed and "Trial 2" not in printed
+    assert fewvit.Index(tmp_path / "i.fv").info() == built.info()
+
+
+def test_the_runs_share_the_minutes(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "best_of", lambda mixes: mixes[-1])
+    seconds = count_updates(monkeypatch)
+    monkeypatch.setattr(time, "monotonic", lambda: float(len(seconds)))
+    fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, minutes=1, **QUICK)
+    assert 50 <= len(seconds) <= 60
+
+
+def test_a_large_gallery_is_sampled_evenly_by_class_and_group():
+    examples = [Example(n, f"c{n % 20}", f"g{n % 20}-{n < 2000}") for n in range(2200)]
+    drawn = pool.draw_pool(examples, 1, 0)
+    assert np.unique([e.group for e in drawn], return_counts=True)[1].tolist() == [3] * 40
+    crowded = pool.draw_pool([Example(n, f"c{n % 200}") for n in range(2000)], 1, 0)
+    assert np.unique([e.label for e in crowded], return_counts=True)[1].tolist() == [5] * 24
+
+
+def test_twins_and_groups_are_held_out_together():
+    rng, classes = np.random.default_rng(0), np.arange(3).repeat(6)
+    twins = rng.standard_normal((9, 16)).repeat(2, axis=0) + 0.01 * rng.standard_normal((18, 16))
+    support = Support(twins, classes, [rng.bytes(32).hex() for _ in classes])
+    masks = pool.held_out_by_trial(support, Exposure())
+    assert len(masks) == 3 and all(np.array_equal(mask[::2], mask[1::2]) for mask in masks)
+    grouped = replace(support, groups=["monday", "friday"] * 9)
+    masks = pool.held_out_by_trial(grouped, Exposure())
+    assert sorted(mask.tolist() for mask in masks) == [[False, True] * 9, [True, False] * 9]
+
+
+def test_photos_beyond_the_sample_calibrate_it_themselves(
+    data, always_helps, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(pool, "PHOTOS_A_MINUTE", 0)
+    monkeypatch.setattr(pool, "FEWEST_PHOTOS", 20)
+    index = fewvit.Index.build(data[1], tmp_path / "i.fv", tune=True, **QUICK)
+    facts = index.info()
+    assert (facts["tuning"]["photos"], facts["calibration"]["images"]) == (20, 100)
+    with reading(index.path) as reader:
+        hashes = {short(content_hash(path)) for path in data[1].rglob("*.png")}
+        assert read_exposure(reader).trained_on < hashes
