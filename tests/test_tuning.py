@@ -30,7 +30,7 @@ def cast(folder, labels, each, seed=0):
     for label in labels:
         (folder / label).mkdir(parents=True)
         for number in range(each):
-            pixels = np.asarray(picture(label, number, seed, noise=5)) / 5 + rng.uniform(0, 200, 3)
+            pixels = np.asarray(picture(label, number, seed, noise=5)) / 2 + rng.uniform(0, 127, 3)
             Image.fromarray(pixels.astype("uint8")).save(folder / label / f"{number:02}.png")
     return folder
 
