@@ -7,6 +7,7 @@ import torch
 import fewvit
 from fewvit.system.devices import choose_device
 from fewvit.training import loop
+from fewvit.training.tuning import tune
 from helpers import HEADS, TINY, probabilities
 
 pytestmark = pytest.mark.skipif(choose_device().type == "cpu", reason="there is no GPU")
@@ -61,6 +62,14 @@ def test_the_accurate_recipe_builds_on_the_gpu_and_is_edited_on_the_cpu(
     for index in (on_gpu, edited):
         assert np.abs(probabilities(index, later) - probabilities(on_cpu, later)).mean() < 0.03
     assert fewvit.explain(on_gpu, later / "b/00.png", tmp_path / "why.png").label
+
+
+def test_it_tunes_on_the_gpu_and_answers_alike_on_the_cpu(photos, later, tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "best_of", lambda mixes: mixes[-1])
+    on_gpu = fewvit.Index.build(photos, tmp_path / "i.fv", tune=True, train_blocks=1, **TINY)
+    on_cpu = fewvit.Index(on_gpu.path, device="cpu")
+    assert on_gpu.info()["tuning"]["photos"]
+    assert np.abs(probabilities(on_gpu, later) - probabilities(on_cpu, later)).mean() < 0.03
 
 
 def test_siglip_trains_and_is_evaluated_on_the_gpu(siglip, photos):

@@ -95,7 +95,8 @@ def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli
     )
     assert keys("index", "info", index.path) >= these(
         "classes images head backbone precision precision_reason approximate edits_since_refit "
-        "calibration format estimate why_no_estimate extra_views names_weight"
+        "calibration format estimate why_no_estimate extra_views names_weight tuning "
+        "why_uncalibrated"
     )
     assert keys("heads", "list") >= these("name provider summary options error")
     assert keys("check", photos) >= these("images classes ok unreadable")

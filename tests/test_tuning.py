@@ -68,6 +68,7 @@ def test_it_helps_and_says_how_much(data, built, tmp_path, cli):
     before, after = (fewvit.evaluate(index, data[1]) for index in (plain, built))
     assert after["accuracy"] > before["accuracy"] + 0.15 and after["known_kept"] > 0.85
     found = built.info()["tuning"]
+    assert found.keys() >= {"photos", "share", "before", "after", "held_out", "added_since"}
     assert found["photos"] == found["held_out"] == 40 and plain.info()["tuning"] is None
     assert found["before"] < found["after"] == pytest.approx(after["accuracy"], abs=0.2)
     assert f"{found['before']:.0%} expected before" in cli("index", "info", built.path).stdout
@@ -228,10 +229,11 @@ def test_the_same_command_resumes_exactly(stop, damage, data, always_helps, tmp_
     assert sorted(path.name for path in tmp_path.iterdir()) == ["i.fv", "whole.fv"]
 
 
-def test_other_photos_do_not_resume(data, always_helps, tmp_path, monkeypatch):
+def test_other_photos_do_not_resume(data, always_helps, tmp_path, monkeypatch, caplog):
     updates = count_updates(monkeypatch, lambda n: n == 9 and signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, **QUICK)
+    assert "same command again" in caplog.text
     fewvit.Index.build(data[1], tmp_path / "i.fv", tune=True, shots=10, **QUICK)
     assert len(updates) == 9 + 6 * 6
 

@@ -111,8 +111,9 @@ def _conformal(values: np.ndarray, share: float) -> float | None:
 
 
 def _threshold(scores: np.ndarray, keep: float) -> float:
-    if (bound := _conformal(scores, keep)) is not None:
-        return bound
+    """Return the bound that a new score reaches with probability `keep`."""
+    if (1 - keep) * (len(scores) + 1) + 1e-9 >= 1:
+        return float(np.quantile(scores, 1 - keep, method="weibull"))
     from scipy.special import stdtrit
 
     # Too few images to see the tail, so take it from Student's prediction interval.

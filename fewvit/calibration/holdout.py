@@ -103,21 +103,26 @@ def calibrate_on_enrolled(
 ) -> Calibration:
     """The temperature lies midway, and is lowered since the final memory has more photos.
 
-    The threshold takes the harder run, to lose no known images. `sizes` are the classes'.
+    The threshold takes the harder run for the classes that have near-copies, and the plain one for
+    the others. `sizes` are the classes'.
 
     A head may choose another metric in a fold than for the final memory, which shows in its `lead`.
     Such a fold's logits are rescaled. Its similarities cannot be, so "unknown" then goes by the
     nearest photo.
     """
-    scaled = [[_rescaled(held, lead) for held in run.values()] for run in runs]
-    is_mixed = any(_is_unlike(held, lead) for held in runs[-1].values())
-    result = calibrate(scaled[-1], "image" if is_mixed else usual_score(len(sizes)), keep=keep)
-    if result.kind == "none":
-        return result
-    temperatures = [*map(fit_temperature, scaled[:-1]), result.temperature]
-    # Where a class has near-copies, its count overstates what a fold lacked.
     guesses = [held.guess for run in runs for held in run.values()]
     with_copies = {guess.actual for guess in guesses if guess.copied}
+    typical = [
+        harder if harder.guess.actual in with_copies else runs[0][row]
+        for row, harder in runs[-1].items()
+    ]
+    is_mixed = any(_is_unlike(held, lead) for held in typical)
+    score = "image" if is_mixed else usual_score(len(sizes))
+    result = calibrate([held.outcome for held in typical], score, keep=keep)
+    if result.kind == "none":
+        return result
+    temperatures = [fit_temperature([_rescaled(h, lead) for h in run.values()]) for run in runs]
+    # Where a class has near-copies, its count overstates what a fold lacked.
     shown = [1 if g.actual in with_copies else g.classmates / sizes[g.actual] for g in guesses]
     sharpening = geometric_mean(shown) ** SHARPENING
     return replace(result, temperature=geometric_mean(temperatures) * sharpening)

@@ -93,13 +93,15 @@ class Index:
             examples = first_of_each(examples, shots) if shots else examples
             from fewvit.index.build import build, prepare, tuned
             from fewvit.index.choices import choose
+            from fewvit.training.tuning.workspace import offering_to_resume
 
             choices = choose(recipe, head, names, options | budget, tune)
             ranks = processes.join(choose_device(device))
             prepared = prepare(examples, model, choices, precision, device, ranks)
-            if choices.tune:
-                prepared = tuned(prepared, examples, choices.tune, precision, output.path, ranks)
-            build(output, examples, prepared, thumbnails, strict, ranks)
+            with offering_to_resume(output.path):
+                if how := choices.tune:
+                    prepared = tuned(prepared, examples, how, precision, output.path, ranks)
+                build(output, examples, prepared, thumbnails, strict, ranks)
         index = cls(output.path, device=device)
         with reading(index.path) as reader:
             if reason := why_uncalibrated(reader):

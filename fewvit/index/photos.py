@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from fewvit.calibration.exposure import Exposure
+from fewvit.data.images import short
 from fewvit.index.storage.records import Photo, Picture, to_blob
 from fewvit.runtime.embedding import Embedded
 
@@ -19,7 +20,7 @@ def photo_of(
         class_id=class_id,
         hash=image.hash,
         box="",
-        path=_storable(image.path or f"sha256:{image.hash[:16]}"),
+        path=_storable(image.path or f"sha256:{short(image.hash)}"),
         location=Path(image.path).absolute().as_uri() if image.path else None,
         group=_storable(image.group) if image.group else None,
         added=int(time.time()),

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torch import Tensor
@@ -16,6 +17,16 @@ FINISHED = "finished.safetensors"
 
 def folder_beside(out: Path) -> Path:
     return out.with_name(f".{hashlib.sha256(os.fsencode(out.name)).hexdigest()[:16]}.fewvit-tuning")
+
+
+@contextmanager
+def offering_to_resume(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if (folder_beside(out) / FINISHED).exists():
+            log.warning("Stopped. Run the same command again to resume the tuning.")
+        raise
 
 
 def clear(folder: Path) -> None:
