@@ -35,7 +35,7 @@ def test_the_estimate_is_near_the_truth_and_its_interval_holds_it(each, tmp_path
 
 def test_a_large_easy_class_does_not_hide_a_small_hard_one():
     run = [Guess(0, 0, 95)] * 95 + [Guess(1, 0, 5)] * 5
-    estimate = from_folds([run], np.array([95, 5]), covered=2)
+    estimate = from_folds([run], np.array([95, 5]), covered=2, independent=100)
     assert estimate.accuracy == pytest.approx(0.5) and estimate.confused == [[0, 1, 5]]
 
 

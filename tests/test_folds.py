@@ -4,6 +4,7 @@ import pytest
 import fewvit
 from fewvit.calibration.exposure import Exposure
 from fewvit.calibration.folds import deal_folds
+from fewvit.calibration.metrics import wilson_interval
 from fewvit.data.images import short
 from fewvit.heads.support import Support
 from helpers import TINY, TINY_FLAGS, picture
@@ -45,6 +46,19 @@ def bursts(folder, sittings):
 def test_bursts_do_not_flatter_the_threshold(later, tmp_path):
     index = fewvit.Index.build(bursts(tmp_path, 4), tmp_path / "i.fv", **TINY)
     assert fewvit.evaluate(index, later)["known_kept"] > 0.85
+
+
+def test_a_burst_is_worth_no_more_than_one_photo(tmp_path):
+    path = bursts(tmp_path, 3)
+    header, *rows = path.read_text().splitlines()
+    firsts = {row.split(",")[2]: row for row in rows}
+    (tmp_path / "one.csv").write_text("\n".join([header, *firsts.values()]))
+    many, one = (
+        fewvit.Index.build(source, source.with_suffix(".fv"), **TINY, head="protonet").info()
+        for source in (path, tmp_path / "one.csv")
+    )
+    assert many["estimate"]["interval"][0] <= wilson_interval(len(firsts), len(firsts))[0]
+    assert many["calibration"]["threshold"] <= one["calibration"]["threshold"]
 
 
 def test_one_burst_for_each_class_cannot_calibrate(tmp_path, caplog):

@@ -85,9 +85,9 @@ def test_twin_photos_do_not_flatter_the_calibration():
     twins = shoot(classes[::2]).repeat(2, axis=0)
     support = Support(twins, classes, [rng.bytes(8).hex() for _ in classes])
     gallery = Gallery(Exemplars().fit(twins, classes), np.arange(40))
-    runs, lead = hold_out(Exemplars(), support, Exposure()).runs, lead_of(gallery, support)
-    naive = calibrate([held.outcome for held in runs[0].values()], "contrast")
-    careful = calibrate_on_enrolled(runs, np.bincount(classes), lead)
+    held_out, lead = hold_out(Exemplars(), support, Exposure()), lead_of(gallery, support)
+    naive = calibrate([held.outcome for held in held_out.runs[0].values()], "contrast")
+    careful = calibrate_on_enrolled(held_out, np.bincount(classes), lead)
     queries = shoot(classes)
     judged = outcomes(gallery.rankings(queries), classes, queries, support.vectors_of)
     later = [result.familiarity["contrast"] for result in judged]

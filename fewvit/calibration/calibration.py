@@ -48,10 +48,12 @@ def calibrate(
     strangers: Sequence[Outcome] = (),
     keep: float = DEFAULT_KEEP,
     coverage: float | None = None,
+    independent: int | None = None,
 ) -> Calibration:
     """A `coverage` says that the images are separate from the enrolled ones.
 
-    The `score` for "unknown" stands, unless `strangers` show that another is better.
+    The `score` for "unknown" stands, unless `strangers` show that another is better. Images that
+    come in bursts are worth fewer `independent` ones.
     """
     if len(known) < FEWEST_IMAGES:
         return Calibration(keep=keep)
@@ -63,7 +65,7 @@ def calibrate(
         }
         areas[score] += 0.25 / min(len(known), len(strangers)) ** 0.5  # A rival must win clearly.
         score = max(areas, key=areas.__getitem__)
-    threshold = _threshold(_scores(known, score), keep)
+    threshold = _threshold(_scores(known, score), keep, independent or len(known))
     cutoff = None
     if coverage is not None:
         truths = [np.append(np.exp(log_softmax(o.logits / temperature)), 0)[o.rank] for o in known]
@@ -110,12 +112,13 @@ def _conformal(values: np.ndarray, share: float) -> float | None:
     return float(np.sort(values)[min(rank, len(values)) - 1]) if rank else None
 
 
-def _threshold(scores: np.ndarray, keep: float) -> float:
+def _threshold(scores: np.ndarray, keep: float, independent: int) -> float:
     """Return the bound that a new score reaches with probability `keep`."""
-    if (1 - keep) * (len(scores) + 1) + 1e-9 >= 1:
+    if (1 - keep) * (independent + 1) + 1e-9 >= 1:
         return float(np.quantile(scores, 1 - keep, method="weibull"))
     from scipy.special import stdtrit
 
     # Too few images to see the tail, so take it from Student's prediction interval.
-    reach = stdtrit(len(scores) - 1, keep) * scores.std(ddof=1) * (1 + 1 / len(scores)) ** 0.5
+    count = max(independent, FEWEST_IMAGES)
+    reach = stdtrit(count - 1, keep) * scores.std(ddof=1) * (1 + 1 / count) ** 0.5
     return float(min(scores.min(), scores.mean() - reach))

@@ -51,16 +51,19 @@ def from_separate(guesses: Sequence[Guess], classes: int) -> Estimate | None:
     return Estimate(right / count, wilson_interval(right, count), count, _confused(guesses))
 
 
-def from_folds(runs: Sequence[Sequence[Guess]], sizes: np.ndarray, covered: int) -> Estimate | None:
+def from_folds(
+    runs: Sequence[Sequence[Guess]], sizes: np.ndarray, covered: int, independent: int
+) -> Estimate | None:
     """Average easier and harder runs over the same enrolled photos. The interval spans theirs.
 
-    Every class counts alike, whatever its size. The photos were drawn from `covered` classes.
+    Every class counts alike, whatever its size. The photos were drawn from `covered` classes, and
+    are worth no more than so many `independent` ones.
     """
     if not _can_tell(len(runs[0]), covered, len(sizes)):
         return None
     actual = np.array([guess.actual for guess in runs[0]])
     weights = 1 / np.bincount(actual)[actual]
-    worth = weights.sum() ** 2 / np.square(weights).sum()  # In photos of equal weight.
+    worth = min(independent, weights.sum() ** 2 / np.square(weights).sum())  # In equal photos.
     rates = [_with_all_photos(run, weights, sizes) for run in runs]
     ends = [float(end) for rate in rates for end in wilson_interval(rate * worth, worth)]
     low, copied = min(ends), float(np.average([g.copied for g in runs[-1]], weights=weights))

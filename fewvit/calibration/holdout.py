@@ -30,12 +30,13 @@ from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.heads.ranking import lead_of
 from fewvit.heads.support import Support
 from fewvit.system.arrays import unit
-from fewvit_episodes.sampler import positions
+from fewvit_episodes.sampler import group_keys, positions
 
 if TYPE_CHECKING:
     from fewvit.models.fitter import Fitter
 
 BEYOND_THRESHOLD = 20  # Held-out images. Once so many can fall below it, no more folds are fitted.
+FEW = 20  # Held-out images. None of them need lie below the threshold.
 ONE_FOLD_ABOVE = 50_000  # Images. Each fold is a whole fit.
 MOST_DRIFT = 2.0  # Fewer photos alone do not change a memory's lead by such a factor.
 SHARPENING = 0.4  # The best temperature falls about as photos per class to the minus this.
@@ -57,6 +58,7 @@ Run = dict[int, Held]  # By the photo's row.
 class HeldOut(NamedTuple):
     runs: list[Run]  # Of the same photos.
     classes: int  # How many classes those were drawn from.
+    independent: int  # How many photos they are worth: those of one class and group count as one.
 
 
 def hold_out(
@@ -85,7 +87,9 @@ def hold_out(
             for run, more in zip(runs, _on_trial(fitter, support, trial, wanted), strict=False):
                 run.update(more)
     drawn = np.append(np.flatnonzero(unseen & can_be_held_out(support)), list(runs[0]))
-    return HeldOut(runs, len(np.unique(support.classes[drawn.astype(int)])))
+    keys = group_keys(len(support.classes), support.groups)
+    independent = len({(held.guess.actual, keys[row]) for row, held in runs[0].items()})
+    return HeldOut(runs, len(np.unique(support.classes[drawn.astype(int)])), independent)
 
 
 def _on_trial(fitter: Fitter, support: Support, trial: Trial, wanted: np.ndarray) -> list[Run]:
@@ -99,26 +103,29 @@ def _on_trial(fitter: Fitter, support: Support, trial: Trial, wanted: np.ndarray
 
 
 def calibrate_on_enrolled(
-    runs: list[Run], sizes: np.ndarray, lead: float, keep: float = DEFAULT_KEEP
+    held_out: HeldOut, sizes: np.ndarray, lead: float, keep: float = DEFAULT_KEEP
 ) -> Calibration:
     """The temperature lies midway, and is lowered since the final memory has more photos.
 
-    The threshold takes the harder run for the classes that have near-copies, and the plain one for
-    the others. `sizes` are the classes'.
+    The threshold takes the harder run for the classes that have near-copies, or for all if the
+    photos are few. `sizes` are the classes'.
 
     A head may choose another metric in a fold than for the final memory, which shows in its `lead`.
     Such a fold's logits are rescaled. Its similarities cannot be, so "unknown" then goes by the
     nearest photo.
     """
+    runs = held_out.runs
     guesses = [held.guess for run in runs for held in run.values()]
     with_copies = {guess.actual for guess in guesses if guess.copied}
+    is_few = held_out.independent < FEW
     typical = [
-        harder if harder.guess.actual in with_copies else runs[0][row]
+        harder if is_few or harder.guess.actual in with_copies else runs[0][row]
         for row, harder in runs[-1].items()
     ]
+    known = [held.outcome for held in typical]
     is_mixed = any(_is_unlike(held, lead) for held in typical)
     score = "image" if is_mixed else usual_score(len(sizes))
-    result = calibrate([held.outcome for held in typical], score, keep=keep)
+    result = calibrate(known, score, keep=keep, independent=held_out.independent)
     if result.kind == "none":
         return result
     temperatures = [fit_temperature([_rescaled(h, lead) for h in run.values()]) for run in runs]
@@ -140,7 +147,7 @@ def _rescaled(held: Held, lead: float) -> Outcome:
 
 def estimate_on_enrolled(held_out: HeldOut, sizes: np.ndarray) -> Estimate | None:
     guesses = [[held.guess for held in run.values()] for run in held_out.runs]
-    return from_folds(guesses, sizes, covered=held_out.classes)
+    return from_folds(guesses, sizes, held_out.classes, held_out.independent)
 
 
 def cross_validate(fitter: Fitter, support: Support, folds: list[Fold]) -> Run:

@@ -137,7 +137,7 @@ def fit(
     _warn_if_blind(gallery, support)
     if held_out is not None:
         sizes = np.bincount(support.classes)
-        calibration = calibrate_on_enrolled(held_out.runs, sizes, lead_of(gallery, support), keep)
+        calibration = calibrate_on_enrolled(held_out, sizes, lead_of(gallery, support), keep)
         estimate = estimate_on_enrolled(held_out, sizes)
         estimate = estimate and estimate.with_ids(ids)
     else:
