@@ -116,6 +116,20 @@ def test_no_trial_trains_on_what_it_is_judged_by(data, always_helps, tmp_path, m
     assert sum(trial.held_out for trial in trials).tolist() == [1] * 40 and len(drawn[-1]) == 40
 
 
+def test_the_index_takes_the_mean_of_the_runs(data, always_helps, tmp_path, monkeypatch):
+    name, ends, train = "network.norm.weight", [], tuner.Tuner.train
+
+    def noting(self, *given):
+        train(self, *given)
+        ends.append(self.weights()[f"backbone.{name}"])
+
+    monkeypatch.setattr(tuner.Tuner, "train", noting)
+    index = fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, **QUICK)
+    kept = index._live.model(index._live.manifest().build)._branch.backbone.state_dict()[name]
+    torch.testing.assert_close(kept, torch.stack(ends).mean(0))
+    assert not torch.allclose(kept, ends[-1])
+
+
 def test_an_edit_judges_no_photo_by_weights_that_saw_it(tuned, tmp_path, monkeypatch):
     queries, judge = [], holdout._judge
     monkeypatch.setattr(

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from fewvit.calibration.exposure import Exposure, Trial
 from fewvit.data.example import Example
@@ -19,15 +18,12 @@ from fewvit.models.model import Model, device_of, fingerprint
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedder import Embedder
 from fewvit.settings import Settings
-from fewvit.system.arrays import unit
 from fewvit.training.tuning.mix import Mix, best_of, scaled, try_mixes, widened
 from fewvit.training.tuning.options import TuneOptions
 from fewvit.training.tuning.pool import Pool, draw_pool, embed_pool, held_out_by_trial
+from fewvit.training.tuning.runs import Runs
 from fewvit.training.tuning.tuner import Tuner
 from fewvit.training.tuning.workspace import Workspace
-
-TRAINING_SHARE = 0.85  # Of a run's time. The rest embeds the photos, and saves.
-FINAL = "final/"
 
 
 @dataclass(frozen=True)
@@ -80,42 +76,6 @@ def tune(
     return Tuned(
         mixes[0], best, tuner.into_branch(best.weight), photos, scaled(trials, best.weight)
     )
-
-
-class Runs:
-    """The trials and the final run share the time evenly. One that has finished is not repeated."""
-
-    def __init__(self, tuner: Tuner, work: Workspace, seconds: float, trials: int) -> None:
-        self._tuner, self._work, self._seconds, self._trials = tuner, work, seconds, trials
-
-    def trial(self, number: int, among: np.ndarray) -> np.ndarray:
-        """Return every photo's embedding, of length 1, after training on those `among` a mask."""
-        title = f"Trial {number + 1} of {self._trials}"
-        if title not in self._work.results:
-            began = self._train(title, among, runs_left=self._trials - number + 1)
-            self._work.record({title: self._tuner.embed()}, time.monotonic() - began)
-        return unit(self._work.results[title].numpy())
-
-    def final(self, among: np.ndarray) -> None:
-        if weights := self._final_weights():
-            self._tuner.load(weights)
-            return
-        began = self._train("Final run", among, runs_left=1)
-        weights = {FINAL + name: value for name, value in self._tuner.weights().items()}
-        self._work.record(weights, time.monotonic() - began)
-
-    def _final_weights(self) -> dict[str, torch.Tensor]:
-        results = self._work.results.items()
-        return {name.removeprefix(FINAL): value for name, value in results if FINAL in name}
-
-    def _train(self, title: str, among: np.ndarray, runs_left: int) -> float:
-        """Return when the run would have begun, had nothing interrupted it."""
-        run = self._work.run_for(title)
-        began = time.monotonic() - run.seconds
-        log.info(f"{title}, on {plural(int(among.sum()), 'photo')}.")
-        seconds = TRAINING_SHARE * (self._seconds - self._work.seconds) / runs_left
-        self._tuner.train(among, run, seconds, title)
-        return began
 
 
 def _job(model: Model, settings: Settings, pool: Pool, masks: list[np.ndarray]) -> str:
