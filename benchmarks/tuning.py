@@ -23,7 +23,7 @@ def tuned(name: str, data: Path, *arguments: object) -> tuple[Path, dict[str, An
 
 def on_domains(name: str, shots: int, *arguments: object) -> None:
     found = []
-    for domain in reversed(DOMAINS):
+    for domain in DOMAINS:
         train, test = (DATA / domain / part for part in ("train", "test"))
         index, facts = tuned(f"{name}-{domain}", train, "--shots", shots, *arguments)
         found.append(score(index, test, "calibration_error", "known_kept"))

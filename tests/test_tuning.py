@@ -15,6 +15,7 @@ from fewvit.calibration.exposure import Exposure
 from fewvit.data.example import Example
 from fewvit.data.images import content_hash, short
 from fewvit.heads.support import Support
+from fewvit.index import build as building
 from fewvit.index.storage.connection import reading
 from fewvit.index.storage.trials import read_exposure
 from fewvit.training import loop
@@ -171,6 +172,41 @@ def test_it_goes_with_names_views_and_another_backbone(data, siglip, always_help
     assert index.predict(picture("e")).label == "e" and index.info()["tuning"]["photos"] == 16
     fewvit.export(index, tmp_path / "onnx")
     assert fewvit.explain(index, picture("e"), tmp_path / "why.png").label == "e"
+
+
+def test_beside_another_backbone_no_untuned_vector_is_computed_twice(
+    siglip, always_helps, tmp_path, monkeypatch
+):
+    uncached = cast(tmp_path / "photos", "abcd", 4, seed=7)
+    widths, runner = [], building.graph_runner
+
+    def noting(graph):
+        run = runner(graph)
+        return lambda pixels: (vectors := run(pixels), widths.append(vectors.shape[1]))[0]
+
+    monkeypatch.setattr(building, "graph_runner", noting)
+    how = siglip | {"recipe": "accurate", "tune_backbone": "scratch-vit", "precision": "fp32"}
+    index = fewvit.Index.build(uncached, tmp_path / "i.fv", tune=True, **how)
+    with reading(index.path) as reader:
+        photo, whole = next(reader.photos()), runner(reader.blob("graph"))
+    stored = np.frombuffer(photo.embedding, "<f4")
+    assert widths and len(stored) not in widths
+    model = index._live.model(index._live.manifest().build)
+    np.testing.assert_allclose(stored, model.embed(photo.path)[0], atol=1e-4)
+    preprocess = building.preprocess_of(model)
+    pixels = preprocess.pixels(preprocess.open(photo.path))
+    np.testing.assert_allclose(stored, whole(pixels[None])[0], atol=1e-6)
+
+
+def test_a_slow_backbone_leaves_time_to_tune(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "best_of", lambda mixes: mixes[-1])
+    seconds, embed_pool = count_updates(monkeypatch), tune.embed_pool
+    monkeypatch.setattr(time, "monotonic", lambda: float(len(seconds)))
+    monkeypatch.setattr(
+        tune, "embed_pool", lambda *given: (seconds.extend(range(100)), embed_pool(*given))[1]
+    )
+    fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, minutes=1, **QUICK)
+    assert 38 <= len(seconds) - 100 <= 48
 
 
 @pytest.mark.parametrize("recipe", sorted(fewvit.settings.recipe_files().keys() - {"accurate"}))

@@ -23,6 +23,7 @@ from fewvit.index.storage.writer import Writer
 from fewvit.models.fitter import Fitter
 from fewvit.models.model import (
     Model,
+    branch_alone,
     device_of,
     embedder_of,
     fingerprint,
@@ -34,7 +35,7 @@ from fewvit.models.pairing import embedding_shape, pair
 from fewvit.models.tracing import compiler_for
 from fewvit.runtime.cache import digest
 from fewvit.runtime.compilation import PRECISIONS, Compiled
-from fewvit.runtime.embedder import Embedder, EmbedderSpec
+from fewvit.runtime.embedder import Embedder, EmbedderSpec, Shortcut
 from fewvit.runtime.embedding import Embedded, embed, labelled
 from fewvit.runtime.session import graph_runner
 from fewvit.system import ranks as processes
@@ -77,8 +78,9 @@ def prepare(
         labels = sorted({example.label for example in examples})
         vectors = embed_names(tower, labels, embedding_shape(model).width)
         names = dict(zip(labels, vectors, strict=True))
-    compiled, embedder = _compile(model, examples, precision, ranks)
-    return Prepared(model, fitter, compiled, embedder.with_views(choices.extra_views), tower, names)
+    compiled = _compile(model, examples, precision, ranks)
+    embedder = _embedder(model, compiled).with_views(choices.extra_views)
+    return Prepared(model, fitter, compiled, embedder, tower, names)
 
 
 def tuned(
@@ -103,7 +105,16 @@ def tuned(
     if result.branch is None:
         return replace(prepared, tuning=found)
     model = with_branch(prepared.model, result.branch, result.trained_on)
-    compiled, embedder = _compile(model, examples, precision, ranks)
+    compiled, shortcut = prepared.compiled, None
+    if result.branch.shared or not compiled.graph:
+        compiled = _compile(model, examples, precision, ranks)
+    elif (rest := _compile(branch_alone(result.branch), examples, precision, ranks)).graph:
+        # The untuned graph stays as it is, so its vectors need not be computed again.
+        compiled = compiled.followed_by(rest)
+        shortcut = Shortcut(prepared.embedder.spec.key, graph_runner(rest.graph))
+    else:
+        compiled = rest  # No graph: the whole model runs in torch.
+    embedder = replace(_embedder(model, compiled), shortcut=shortcut)
     embedder = embedder.with_views(prepared.embedder.spec.extra_views)
     added = (0, result.branch.backbone.width)
     names = {label: np.pad(vector, added) for label, vector in prepared.names.items()}
@@ -113,15 +124,18 @@ def tuned(
 
 def _compile(
     model: Model, examples: Sequence[Example], precision: str, ranks: processes.Ranks
-) -> tuple[Compiled, Embedder]:
+) -> Compiled:
     images = [example.image for example in examples]
-    compiled = ranks.gather(compiler_for(model).choose(precision, images) if ranks.leads else None)[
-        0
-    ]
+    mine = compiler_for(model).choose(precision, images) if ranks.leads else None
+    compiled = ranks.gather(mine)[0]
     assert compiled
+    return compiled
+
+
+def _embedder(model: Model, compiled: Compiled) -> Embedder:
     if compiled.graph and device_of(model).type == "cpu":
-        return compiled, Embedder(graph_runner(compiled.graph), _graph_spec(model, compiled))
-    return compiled, embedder_of(model)
+        return Embedder(graph_runner(compiled.graph), _graph_spec(model, compiled))
+    return embedder_of(model)
 
 
 def build(

@@ -7,7 +7,17 @@ from torch import Tensor, nn
 from fewvit.backbone.base import Backbone
 from fewvit.backbone.tokens import Tokens
 from fewvit.backbone.vit import ViTTokens
+from fewvit.heads.contract import Head
 from fewvit.settings import Settings
+
+
+class FixedLength(Head):
+    def __init__(self, length: float) -> None:
+        super().__init__()
+        self.length = length
+
+    def embed(self, tokens: Tokens) -> Tensor:
+        return self.length * nn.functional.normalize(tokens.cls.float())
 
 
 class Branch(nn.Module):
@@ -21,10 +31,11 @@ class Branch(nn.Module):
         if shared:
             backbone.drop_trunk(shared)
         self.backbone, self.settings, self.shared, self.weight = backbone, settings, shared, weight
+        self.head = FixedLength(weight)
         self.eval()
 
     def forward(self, pixels: Tensor, untuned: Tokens) -> Tensor:
-        return self.weight * nn.functional.normalize(self.tokens(pixels, untuned).cls.float())
+        return self.head.embed(self.tokens(pixels, untuned))
 
     def tokens(self, pixels: Tensor, untuned: Tokens) -> Tokens:
         if not self.shared:

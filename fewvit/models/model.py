@@ -138,6 +138,12 @@ def with_branch(model: Model, branch: Branch, trained_on: Iterable[str]) -> Mode
     return joined
 
 
+def branch_alone(branch: Branch) -> Model:
+    """Return a model that gives only a branch's part of the embedding. It must share no blocks."""
+    spec = HeadSpec("branch", "fewvit", {"length": branch.weight})
+    return Model(branch.settings, spec, [], branch.backbone, branch.head)
+
+
 def device_of(model: Model) -> torch.device:
     return model.backbone.mean.device
 

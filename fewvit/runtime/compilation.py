@@ -6,7 +6,7 @@ import platform
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from fewvit.data.images import UnreadableError
 from fewvit.data.pixels import Preprocess
 from fewvit.errors import FewvitError, log
 from fewvit.runtime.cache import GIGABYTE, Cache, digest
+from fewvit.runtime.graph import side_by_side
 from fewvit.runtime.quantization import SCHEMES, Scheme, quantize
 from fewvit.runtime.session import graph_runner
 from fewvit.system.threads import in_threads
@@ -38,6 +39,11 @@ class Compiled:
     @cached_property
     def key(self) -> str:
         return hashlib.sha256(self.graph).hexdigest()
+
+    def followed_by(self, other: "Compiled") -> "Compiled":
+        """Join the two embeddings. It counts as int8 if either graph is."""
+        inexact = other if self.precision == "fp32" else self
+        return replace(inexact, graph=side_by_side(self.graph, other.graph))
 
 
 @dataclass(frozen=True)

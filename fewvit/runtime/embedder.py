@@ -28,6 +28,14 @@ class EmbedderSpec:
 
 
 @dataclass(frozen=True)
+class Shortcut:
+    """Each vector starts as another embedder's does. If that is cached, `run` gives the rest."""
+
+    key: str  # Of the other's spec.
+    run: Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
 class Embedder:
     """`run` takes (images, height, width, 3) bytes and returns (images, width) floats.
 
@@ -38,6 +46,7 @@ class Embedder:
     spec: EmbedderSpec
     batch: int = 1
     build: str = ""  # The id of the index build whose vectors it makes, if any.
+    shortcut: Shortcut | None = None
 
     def with_views(self, count: int) -> "Embedder":
         return replace(self, spec=replace(self.spec, extra_views=count))

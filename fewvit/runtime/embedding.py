@@ -58,6 +58,13 @@ def embed_in_batches(
         elif cache:
             cache.put(digest(embedder_key, result.hash), _pack(vectors, result.thumbnail))
 
+    def run_singly(content: str, pixels: np.ndarray) -> np.ndarray:
+        shortcut = embedder.shortcut
+        if cache and shortcut and (entry := cache.get(digest(shortcut.key, content))):
+            rest = np.concatenate([shortcut.run(each[None]) for each in pixels])
+            return np.hstack([_unpack(entry)[0].reshape(len(pixels), -1), rest])
+        return np.concatenate([embedder.run(each[None]) for each in pixels])
+
     def start(image: ImageLike) -> tuple[Embedded, np.ndarray | None]:
         """Return the result, and its pixels if they must wait for a batch."""
         result = Embedded(path_of(image), build=embedder.build)
@@ -76,7 +83,7 @@ def embed_in_batches(
         pixels = np.stack([preprocess.pixels(each) for each in pictures])
         if embedder.batch > 1:
             return result, pixels
-        finish(result, np.concatenate([embedder.run(each[None]) for each in pixels]))
+        finish(result, run_singly(result.hash, pixels))
         return result, None
 
     batches = batches_in_threads(start, counted("Embedding", images), live=not length_hint(images))

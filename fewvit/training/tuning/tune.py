@@ -25,6 +25,9 @@ from fewvit.training.tuning.runs import Runs
 from fewvit.training.tuning.tuner import Tuner
 from fewvit.training.tuning.workspace import Workspace
 
+# The most time that the untuned embeddings count for. A large backbone could take all of it.
+EMBEDDING_SHARE = 0.2
+
 
 @dataclass(frozen=True)
 class Untuned:
@@ -55,6 +58,8 @@ def tune(
     pool = embed_pool(untuned.embedder, draw_pool(examples, settings.minutes, settings.seed))
     if pool is None:
         return Tuned()
+    seconds = 60 * settings.minutes
+    started = max(started, time.monotonic() - EMBEDDING_SHARE * seconds)
     support, earlier = pool.support, Exposure(frozenset(model.trained_on))
     if untuned.names:
         support = replace(support, names=np.stack([untuned.names[name] for name in pool.labels]))
@@ -65,7 +70,7 @@ def tune(
     tuner = Tuner(model, settings, options.chosen, pool, folder)
     _require_any_width(untuned.fitter, widened(support, tuner.width))
     work = Workspace(folder, _job(model, settings, pool, masks), time.monotonic() - started)
-    runs = Runs(tuner, work, 60 * settings.minutes, len(masks))
+    runs = Runs(tuner, work, seconds, len(masks))
     photos = [short(content) for content in support.hashes]
     trials = [Trial(photos, mask, runs.trial(number, ~mask)) for number, mask in enumerate(masks)]
     if not (mixes := try_mixes(untuned.fitter, support, Exposure(frozenset(photos), trials))):
