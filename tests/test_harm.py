@@ -56,5 +56,8 @@ def test_training_turns_it_off_unless_the_user_asked_for_it(caplog):
 
 
 @pytest.mark.parametrize("part", ["grocery/train", "coffee/train", "hands/train", "clothing/train"])
-def test_ordinary_photos_keep_their_augmentation(part, real_data):
-    assert not turned_off(real_data / part, Settings())
+@pytest.mark.parametrize("shots", [5, 10])
+def test_ordinary_photos_keep_their_augmentation(part, shots, real_data):
+    folders = {photo.parent for photo in (real_data / part).rglob("01.*")}
+    data = {folder.name: sorted(folder.iterdir())[:shots] for folder in folders}
+    assert len(data) >= 5 and not turned_off(data, Settings())

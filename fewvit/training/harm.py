@@ -31,6 +31,7 @@ class Change(NamedTuple):
     setting: str
     off: Any
     apply: Callable[[Tensor], Tensor]
+    undo: Callable[[Tensor], Tensor] | None = None  # Without one, it undoes itself.
 
 
 def without_harm(
@@ -48,9 +49,9 @@ def without_harm(
     images = torch.cat([_small(photos.pixels.get(np.array([row]))) for row in rows])
     judges = [Judge(describe, images, torch.tensor(classes)) for describe in (_layout, _edges)]
     found: set[str] = set()
-    for name, off, change in _changes(settings):
-        changed = change(images).clamp(0, 1)
-        pair = next((pair for judge in judges for pair in judge.merged(changed)), None)
+    for name, off, apply, undo in _changes(settings):
+        there, back = apply(images).clamp(0, 1), (undo or apply)(images).clamp(0, 1)
+        pair = next((pair for judge in judges for pair in judge.swapped(there, back)), None)
         if pair is None or name in found:
             continue
         found.add(name)
@@ -66,16 +67,19 @@ def without_harm(
 
 def _changes(settings: Settings) -> Iterator[Change]:
     if settings.mirror and not settings.turns:
-        yield Change("mirror", False, lambda images: images.flip(3))
+        yield Change("mirror", False, lambda rgb: rgb.flip(3))
     if settings.jitter:
-        yield Change("jitter", 0.0, lambda images: images * (1 - settings.jitter))
-        yield Change("jitter", 0.0, lambda images: images * (1 + settings.jitter))
+        darker, lighter = 1 - settings.jitter, 1 + settings.jitter
+        yield Change("jitter", 0.0, lambda rgb: rgb * darker, lambda rgb: rgb / max(darker, 0.01))
+        yield Change("jitter", 0.0, lambda rgb: rgb * lighter, lambda rgb: rgb / lighter)
     if settings.recolor:
-        yield Change("recolor", 0.0, lambda images: images.roll(1, dims=1))
-        yield Change("recolor", 0.0, lambda images: images.flip(1))
-        yield Change("recolor", 0.0, lambda images: 1 - images)
+        yield Change("recolor", 0.0, lambda rgb: rgb.roll(1, 1), lambda rgb: rgb.roll(-1, 1))
+        yield Change("recolor", 0.0, lambda rgb: rgb.flip(1))
+        yield Change("recolor", 0.0, lambda rgb: 1 - rgb)
     if settings.rotate >= 90:
-        yield Change("rotate", 0.0, lambda images: images.rot90(dims=(2, 3)))
+        yield Change(
+            "rotate", 0.0, lambda rgb: rgb.rot90(1, (2, 3)), lambda rgb: rgb.rot90(3, (2, 3))
+        )
 
 
 class Judge:
@@ -91,13 +95,20 @@ class Judge:
         self._reach = AS_CLOSE * (distances @ self._members) / self._sizes
         self._separate = ((named == classes).float() @ self._members) / self._sizes >= SEPARATE
 
-    def merged(self, changed: Tensor) -> list[list[int]]:
-        """Return pairs of separate classes, of which the first now passes for the second."""
+    def swapped(self, there: Tensor, back: Tensor) -> list[list[int]]:
+        """Return pairs of separate classes that pass for each other under a change and its undoing.
+
+        One way is not enough: darken anything, and it is nearest to the darkest class.
+        """
+        both_ways = self._turned(there) & self._turned(back).T
+        return (both_ways & self._separate & self._separate[:, None]).nonzero().tolist()
+
+    def _turned(self, changed: Tensor) -> Tensor:
+        """Mark where the row's class now passes for the column's."""
         distances, named = self._nearest(changed)
         passes = self._members.new_zeros(self._members.shape)
         passes[torch.arange(len(named)), named] = (distances <= self._reach[named]).float()
-        turned = (self._members.T @ passes / self._sizes[:, None]).fill_diagonal_(0) >= TURNED
-        return (turned & self._separate & self._separate[:, None]).nonzero().tolist()
+        return (self._members.T @ passes / self._sizes[:, None]).fill_diagonal_(0) >= TURNED
 
     def _nearest(self, images: Tensor) -> tuple[Tensor, Tensor]:
         gaps = torch.cdist(self._describe(images).double(), self._plain.double())
