@@ -65,7 +65,7 @@ def calibrate(
         }
         areas[score] += 0.25 / min(len(known), len(strangers)) ** 0.5  # A rival must win clearly.
         score = max(areas, key=areas.__getitem__)
-    threshold = _threshold(_scores(known, score), keep, independent or len(known))
+    threshold = threshold_for(known, score, keep, independent or len(known))
     cutoff = None
     if coverage is not None:
         truths = [np.append(np.exp(log_softmax(o.logits / temperature)), 0)[o.rank] for o in known]
@@ -112,8 +112,9 @@ def _conformal(values: np.ndarray, share: float) -> float | None:
     return float(np.sort(values)[min(rank, len(values)) - 1]) if rank else None
 
 
-def _threshold(scores: np.ndarray, keep: float, independent: int) -> float:
-    """Return the bound that a new score reaches with probability `keep`."""
+def threshold_for(known: Sequence[Outcome], score: str, keep: float, independent: int) -> float:
+    """Return the bound that a new image's `score` reaches with probability `keep`."""
+    scores = _scores(known, score)
     if (1 - keep) * (independent + 1) + 1e-9 >= 1:
         return float(np.quantile(scores, 1 - keep, method="weibull"))
     from scipy.special import stdtrit

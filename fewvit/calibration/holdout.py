@@ -14,6 +14,7 @@ from fewvit.calibration.calibration import (
     Calibration,
     calibrate,
     fit_temperature,
+    threshold_for,
     usual_score,
 )
 from fewvit.calibration.estimate import Estimate, Guess, from_folds
@@ -107,8 +108,8 @@ def calibrate_on_enrolled(
 ) -> Calibration:
     """The temperature lies midway, and is lowered since the final memory has more photos.
 
-    The threshold takes the harder run for the classes that have near-copies, or for all if the
-    photos are few. `sizes` are the classes'.
+    The threshold lies midway too, but ignores the plain run for the classes that have near-copies,
+    or for all if the photos are few. `sizes` are the classes'.
 
     A head may choose another metric in a fold than for the final memory, which shows in its `lead`.
     Such a fold's logits are rescaled. Its similarities cannot be, so "unknown" then goes by the
@@ -118,21 +119,23 @@ def calibrate_on_enrolled(
     guesses = [held.guess for run in runs for held in run.values()]
     with_copies = {guess.actual for guess in guesses if guess.copied}
     is_few = held_out.independent < FEW
-    typical = [
-        harder if is_few or harder.guess.actual in with_copies else runs[0][row]
-        for row, harder in runs[-1].items()
+    harder = [held.outcome for held in runs[-1].values()]
+    easier = [
+        held.outcome if is_few or held.guess.actual in with_copies else runs[0][row].outcome
+        for row, held in runs[-1].items()
     ]
-    known = [held.outcome for held in typical]
-    is_mixed = any(_is_unlike(held, lead) for held in typical)
+    is_mixed = any(_is_unlike(held, lead) for run in runs for held in run.values())
     score = "image" if is_mixed else usual_score(len(sizes))
-    result = calibrate(known, score, keep=keep, independent=held_out.independent)
-    if result.kind == "none":
+    result = calibrate(harder, score, keep=keep, independent=held_out.independent)
+    if result.threshold is None:
         return result
+    threshold = (result.threshold + threshold_for(easier, score, keep, held_out.independent)) / 2
     temperatures = [fit_temperature([_rescaled(h, lead) for h in run.values()]) for run in runs]
     # Where a class has near-copies, its count overstates what a fold lacked.
     shown = [1 if g.actual in with_copies else g.classmates / sizes[g.actual] for g in guesses]
     sharpening = geometric_mean(shown) ** SHARPENING
-    return replace(result, temperature=geometric_mean(temperatures) * sharpening)
+    temperature = geometric_mean(temperatures) * sharpening
+    return replace(result, temperature=temperature, threshold=threshold)
 
 
 def _is_unlike(held: Held, lead: float) -> bool:
