@@ -93,6 +93,11 @@ def test_a_mix_must_be_as_accurate_as_no_tuning():
     assert mix.best_of(mixes) is mixes[2] and mix.best_of(mixes[:2]) is mixes[0]
 
 
+def test_the_final_weights_take_a_larger_share_but_never_over_one():
+    assert mix.raised(mix.Mix(0.25, 3, 0.8, 0.3, 9)) == mix.Mix(0.5, 6, 0.8, 0.3, 9)
+    assert max(mix.SHARES) + mix.RAISE == 1
+
+
 def test_one_class_or_one_photo_each_still_builds(data, tmp_path, cli):
     for source in ([data[0], "--shots", 1], [cast(tmp_path / "one", "a", 5)]):
         build = ["index", "build", *source, "--out", tmp_path / "i.fv", "--force", "--tune"]

@@ -18,7 +18,7 @@ from fewvit.models.model import Model, device_of, fingerprint
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedder import Embedder
 from fewvit.settings import Settings
-from fewvit.training.tuning.mix import Mix, best_of, scaled, try_mixes, widened
+from fewvit.training.tuning.mix import Mix, best_of, raised, scaled, try_mixes, widened
 from fewvit.training.tuning.options import TuneOptions
 from fewvit.training.tuning.pool import Pool, draw_pool, embed_pool, held_out_by_trial
 from fewvit.training.tuning.runs import Runs
@@ -78,9 +78,8 @@ def tune(
     if not (best := best_of(mixes)).weight:
         return Tuned(mixes[0], best)
     runs.final(np.ones(len(photos), bool))
-    return Tuned(
-        mixes[0], best, tuner.into_branch(best.weight), photos, scaled(trials, best.weight)
-    )
+    mix = raised(best)
+    return Tuned(mixes[0], mix, tuner.into_branch(mix.weight), photos, scaled(trials, mix.weight))
 
 
 def _job(model: Model, settings: Settings, pool: Pool, masks: list[np.ndarray]) -> str:
