@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 from PIL import Image
@@ -50,15 +50,16 @@ def ten_photos() -> None:
 def new_classes() -> None:
     """Enrol grocery's base classes, add the novel ones, and name and time the novel test photos."""
     base, novel = GROCERY / "train/base", GROCERY / "test/novel"
-    for name, path in {
-        "untuned": indexed(base, "--shots", 5),
-        "tuned": tuned("base", base, "--shots", 5)[0],
-    }.items():
+    paths = {"untuned": indexed(base, "--shots", 5), "tuned": tuned("base", base, "--shots", 5)[0]}
+    for name, path in paths.items():
         index = api.Index(path)
         for folder in sorted((GROCERY / "train/novel").iterdir()):
             index.add(folder.name, sorted(folder.iterdir())[:5])
-        seconds = min(run(*FEWVIT, "predict", path, novel).seconds for _ in range(2))
-        show(f"{name}, novel classes", **score(path, novel, "known_kept"), predict_seconds=seconds)
+        show(f"{name}, novel classes", **score(path, novel, "known_kept"))
+    pairs = [
+        [run(*FEWVIT, "predict", path, novel).seconds for path in paths.values()] for _ in range(3)
+    ]
+    show("predict, tuned over untuned", ratio=median(after / before for before, after in pairs))
 
 
 def memory() -> None:
