@@ -96,6 +96,16 @@ def test_auto_takes_the_fastest_graph_that_agrees(noises, chosen, tmp_path, monk
     assert compiled.graph == (b"fp32" if chosen is None else b"%d" % chosen)
 
 
+def test_int8_that_is_known_to_be_faster_need_not_win_the_timing(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
+    monkeypatch.setattr(compilation, "_run", lambda *_: (np.eye(3), 1.0))
+    monkeypatch.setattr(compilation, "quantize", lambda *_: b"int8")
+    model = compilation.Exportable("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
+    compiler, images = compilation.Compiler(model), [picture(name) for name in "abc"]
+    assert compiler.choose("auto", images).graph == b"fp32"
+    assert compiler.choose("auto", images, timed=False).graph == b"int8"
+
+
 def test_the_overflow_probe_is_the_graph_that_it_claims_to_be():
     (node,) = onnx.load_from_string(session.BYTE_PRODUCT).graph.node
     assert (node.op_type, node.input, node.output) == ("MatMulInteger", ["a", "b"], ["c"])

@@ -106,9 +106,10 @@ def tuned(
         return replace(prepared, tuning=found)
     model = with_branch(prepared.model, result.branch, result.trained_on)
     compiled, shortcut = prepared.compiled, None
+    timed = compiled.precision != "int8"
     if result.branch.shared or not compiled.graph:
-        compiled = _compile(model, examples, precision, ranks)
-    elif (rest := _compile(branch_alone(result.branch), examples, precision, ranks)).graph:
+        compiled = _compile(model, examples, precision, ranks, timed)
+    elif (rest := _compile(branch_alone(result.branch), examples, precision, ranks, timed)).graph:
         # The untuned graph stays as it is, so its vectors need not be computed again.
         compiled = compiled.followed_by(rest)
         shortcut = Shortcut(prepared.embedder.spec.key, graph_runner(rest.graph))
@@ -123,10 +124,14 @@ def tuned(
 
 
 def _compile(
-    model: Model, examples: Sequence[Example], precision: str, ranks: processes.Ranks
+    model: Model,
+    examples: Sequence[Example],
+    precision: str,
+    ranks: processes.Ranks,
+    timed: bool = True,
 ) -> Compiled:
     images = [example.image for example in examples]
-    mine = compiler_for(model).choose(precision, images) if ranks.leads else None
+    mine = compiler_for(model).choose(precision, images, timed) if ranks.leads else None
     compiled = ranks.gather(mine)[0]
     assert compiled
     return compiled
