@@ -4,6 +4,7 @@ The names below are the whole public API. Each loads on first use, so that predi
 from an index never imports torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,10 @@ if TYPE_CHECKING:
     from fewvit.training.train import train as train
 
 __version__ = "0.1.0"
+
+# After a product, NumPy's idle threads spin for 2**28 cycles, on the cores that embed the next
+# images. It reads this on import.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 _HOMES = {
     "Episode": "heads.contract",

@@ -108,6 +108,13 @@ def test_predicting_imports_no_torch_and_asking_imports_nothing_heavy(index, pho
     )
 
 
+@pytest.mark.parametrize("given, expected", [({}, "20"), ({"OPENBLAS_THREAD_TIMEOUT": "7"}, "7")])
+def test_idle_threads_are_told_to_sleep_before_numpy_starts_them(given, expected):
+    script = "import fewvit, os, sys; print(os.environ['OPENBLAS_THREAD_TIMEOUT'], *sys.modules)"
+    timeout, *modules = process(sys.executable, "-c", script, env=given).stdout.split()
+    assert timeout == expected and "numpy" not in modules
+
+
 def test_real_photos_with_the_default_backbone(real_data, tmp_path):
     novel = real_data / "grocery/train/novel"
     names = ["Banana", "Cabbage", "Oatly-Oat-Milk"]
