@@ -16,8 +16,8 @@ import torch
 
 from common import GROCERY, main, show
 from fewvit.data.example import Example
-from fewvit.index.build import prepare
 from fewvit.index.choices import choose
+from fewvit.index.preparation import prepare
 from fewvit.models.model import Model, preprocess_of
 from fewvit.models.tracing import compiler_for
 from fewvit.runtime.graph import trace

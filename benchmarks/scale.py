@@ -55,7 +55,7 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     figures["build_megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
     with reading(path) as reader:
-        (gallery, labels), manifest = read_gallery(reader), reader.manifest
+        (gallery, rows), manifest = read_gallery(reader), reader.manifest
     memory, flat = gallery.memory, faiss.IndexFlatIP(WIDTH)
     flat.add(searchable(memory, memory.references))
     queries = [
@@ -71,7 +71,7 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
             flat.search(projected[number : number + 1], 1)
             theirs.append(time.perf_counter() - began)
         began = time.perf_counter()
-        agree += answer([query.vector])[0].label == labels[gallery.ids[exact[number]]]
+        agree += answer([query.vector])[0].label == rows[gallery.ids[exact[number]]].label
         ours.append(time.perf_counter() - began)
     doubts = []
     for stranger in strangers:

@@ -13,7 +13,7 @@ import numpy as np
 
 import fewvit
 from fewvit.data.example import Example
-from fewvit.index.build import prepare, write_index
+from fewvit.index.build import write_index
 from fewvit.runtime.embedding import Embedded
 
 WIDTH = 384
@@ -38,7 +38,8 @@ def write(path: Path, photos: Iterable[Embedded], real: Sequence[Path] = ()) -> 
     if not FIRST_RELEASE:
         output = import_module("fewvit.system.outputs").Output(path, False, bool)
         arguments = [import_module("fewvit.index.choices").Choices(None, options), precision, "cpu"]
-    prepared = prepare(samples, None, *arguments)
+    home = "fewvit.index.build" if FIRST_RELEASE else "fewvit.index.preparation"
+    prepared = import_module(home).prepare(samples, None, *arguments)
     write_index(output, photos, prepared, thumbnails=False)
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fewvit.authoring.conformance import check_head as check_head
     from fewvit.backbone.tokens import Tokens as Tokens
     from fewvit.errors import FewvitError as FewvitError
+    from fewvit.estimator import FewShotClassifier as FewShotClassifier
     from fewvit.heads.contract import Episode as Episode
     from fewvit.heads.contract import Head as Head
     from fewvit.heads.contract import Reading as Reading
@@ -37,6 +38,7 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 _HOMES = {
     "Episode": "heads.contract",
+    "FewShotClassifier": "estimator",
     "FewvitError": "errors",
     "Head": "heads.contract",
     "Index": "index.index",

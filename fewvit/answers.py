@@ -1,13 +1,17 @@
 """What `predict` returns."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from fewvit.data.example import ImageLike
 from fewvit.data.folders import gather
+from fewvit.data.images import THUMBNAIL, UnreadableError, open_image, thumbnail
+from fewvit.display import Tile, card
 from fewvit.errors import FewvitError
 from fewvit.system.arrays import log_softmax
 
@@ -15,6 +19,14 @@ from fewvit.system.arrays import log_softmax
 class Candidate(NamedTuple):
     label: str
     probability: float
+
+
+class Thumbnails(NamedTuple):
+    """What a notebook needs to show an answer. Nothing is read until it does."""
+
+    own: bytes = b""  # Of an image in memory.
+    read_nearest: Callable[[], bytes | None] | None = None
+    nearest_label: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +42,8 @@ class Prediction:
     shortlist: tuple[str, ...] | None = None  # After `Index.calibrate`.
     characters: tuple[Candidate, ...] | None = None  # From a head that reads strings.
     error: str | None = None  # Why the image could not be read. Nothing else is set then.
+    data: dict[str, str] | None = field(default=None, hash=False)  # Of the class, if it has any.
+    _thumbnails: ClassVar[Thumbnails] = Thumbnails()  # No field, so that it is in no table.
 
     def words(self) -> str:
         """The answer as `fewvit predict` prints it."""
@@ -45,6 +59,28 @@ class Prediction:
         if self.shortlist is not None:
             record["shortlist"] = list(self.shortlist)
         return record
+
+    def _repr_html_(self) -> str:
+        if self.error:
+            return card(f"Cannot read {self.path or 'the image'}: {self.error}", [], [])
+        own, read_nearest, nearest_label = self._thumbnails
+        tiles = [Tile(own or _thumbnail_at(self.path), Path(self.path or "This photo").name)]
+        if read_nearest:
+            tiles.append(Tile(read_nearest(), f"Nearest: {nearest_label}"))
+        lines = [", ".join(f"{label} {probability:.0%}" for label, probability in self.top)]
+        lines += [f"{key}: {value}" for key, value in (self.data or {}).items()]
+        return card(f"{self.words()}, {self.confidence:.0%}", tiles, lines)
+
+
+def illustrated(prediction: Prediction, thumbnails: Thumbnails) -> Prediction:
+    object.__setattr__(prediction, "_thumbnails", thumbnails)
+    return prediction
+
+
+def _thumbnail_at(path: str | None) -> bytes | None:
+    with suppress(UnreadableError):
+        return thumbnail(open_image(path, at_least=THUMBNAIL)) if path else None
+    return None
 
 
 class Answer(NamedTuple):

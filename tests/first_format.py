@@ -24,7 +24,7 @@ def downgrade(path):
     with reading(path) as reader:
         if reader.format == 1:
             return
-        meta = meta_of(reader)
+        meta, last_photo = meta_of(reader), reader.next_id("photos") - 1
     old = path.with_suffix(".old")
     old.write_bytes((RELEASED / "index.fv").read_bytes())  # For its header and its tables.
     with closing(sqlite3.connect(old, isolation_level=None)) as database:
@@ -32,6 +32,7 @@ def downgrade(path):
             database.execute(f"DELETE FROM {table}")
         database.execute("ATTACH ? AS new", [str(path)])
         database.executescript(COPIES)
+        database.execute("UPDATE sqlite_sequence SET seq = ? WHERE name = 'images'", [last_photo])
         rows = [(key, json.dumps(value)) for key, value in meta.items()]
         database.executemany("INSERT INTO meta VALUES (?, ?)", rows)
         database.execute("VACUUM")

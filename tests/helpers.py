@@ -2,9 +2,11 @@
 
 import importlib.util
 import os
+import sqlite3
 import subprocess
 import sys
 import zlib
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -63,3 +65,13 @@ def process(*command, ok=True, **how):
     assert (result.returncode == 0) == ok, result.stdout + result.stderr
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def state_of(index, queries):
+    """Return all that a user can see of an index."""
+    return index.list(), index.info(), list(index.predict_many(queries, top=99))
+
+
+def cells(path, query):
+    with closing(sqlite3.connect(path)) as database:
+        return [value for (value,) in database.execute(query)]

@@ -4,88 +4,13 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import fewvit
 from fewvit.index import changes, fitting
 from fewvit.index.storage.connection import reading
-from first_format import downgrade
 from helpers import TINY, picture
-
-QUERIES = [picture(kind, 99) for kind in "abcdxy"]
-
-
-class Walk:
-    """Random steps on an index, and on a plain model of it: labels to lists of pictures."""
-
-    def __init__(self, seed, folder, **how):
-        self.rng, self.folder, self.how = np.random.default_rng(seed), folder, how
-        self.truth = {kind: [picture(kind, n) for n in range(3)] for kind in "abc"}
-        self.probes, self.keep, self.drawn = {}, None, 0
-        self.index = fewvit.Index.build(self.truth, folder / "edited.fv", **how)
-        self.onlooker, self.format = fewvit.Index(self.index.path), 2
-
-    def step(self):
-        edits = [self.new, self.new, self.more, self.remove, self.rename, self.calibrate]
-        others = [self.repeat, self.reopen, self.downgrade, self.downgrade]
-        action, label = self.rng.choice(edits + others), str(self.rng.choice(sorted(self.truth)))
-        action(label)
-        self.format = 2 if action in edits else self.format
-
-    def pictures(self, label, count):
-        self.drawn += 1
-        return [picture(label, n, seed=self.drawn) for n in range(count)]
-
-    def new(self, _):
-        self.more(f"n{self.drawn}")
-
-    def more(self, label):
-        images = self.pictures(label, self.rng.integers(1, 5))
-        assert self.index.add(label, images) == len(images)
-        self.truth.setdefault(label, []).extend(images)
-
-    def repeat(self, label):
-        assert self.index.add(label, self.truth[label]) == 0
-
-    def remove(self, label):
-        self.index.remove(label)
-        del self.truth[label]
-        self.probes.pop(label, None)
-        if not self.truth:
-            self.new(label)
-
-    def rename(self, label):
-        self.index.rename(label, new := f"{label}'")
-        for classes in (self.truth, self.probes):
-            if label in classes:
-                classes[new] = classes.pop(label)
-
-    def calibrate(self, _):
-        self.probes = {label: self.pictures(label, 4) for label in self.truth}
-        self.keep = self.rng.choice([0.6, 0.99])
-        self.index.calibrate(self.probes, keep=self.keep)
-
-    def reopen(self, _):
-        self.index = fewvit.Index(self.index.path)
-
-    def downgrade(self, _):
-        before = list(self.index.predict_many(QUERIES))
-        downgrade(self.index.path)
-        self.format = 1
-        assert list(self.index.predict_many(QUERIES)) == before
-
-    def check(self):
-        info = self.onlooker.info()
-        assert info["classes"] == {name: len(images) for name, images in self.truth.items()}
-        assert (info["format"], info["calibration"]["keep"]) == (self.format, self.keep or 0.95)
-        assert dict(self.onlooker.predict(QUERIES[0], top=99).top).keys() == self.truth.keys()
-
-    def fresh(self):
-        built = fewvit.Index.build(self.truth, self.folder / "fresh.fv", force=True, **self.how)
-        if self.probes:
-            built.calibrate(self.probes, keep=self.keep)
-        return built
+from walk import QUERIES, Walk
 
 
 @pytest.mark.parametrize("compressed", [False, True])
@@ -98,10 +23,10 @@ def test_any_edits_reopenings_and_migrations_equal_a_fresh_build(
     if compressed:
         monkeypatch.setattr(fitting, "LARGE", 1)
     walk = Walk([seed, compressed], tmp_path, model=model_folder, head=head)
-    for step in range(30):
+    for step in range(40):
         walk.step()
         walk.check()
-        if step % 5 == 4 and (walk.probes or not walk.keep):  # No build takes a `keep` alone.
+        if step % 5 == 4 and walk.can_be_built():
             if compressed:
                 walk.index.refit()
                 walk.format = 2

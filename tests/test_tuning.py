@@ -15,7 +15,7 @@ from fewvit.calibration.exposure import Exposure
 from fewvit.data.example import Example
 from fewvit.data.images import content_hash, short
 from fewvit.heads.support import Support
-from fewvit.index import build as building
+from fewvit.index import preparation
 from fewvit.index.storage.connection import reading
 from fewvit.index.storage.trials import read_exposure
 from fewvit.training import loop
@@ -183,13 +183,13 @@ def test_beside_another_backbone_no_untuned_vector_is_computed_twice(
     siglip, always_helps, tmp_path, monkeypatch
 ):
     uncached = cast(tmp_path / "photos", "abcd", 4, seed=7)
-    widths, runner = [], building.graph_runner
+    widths, runner = [], preparation.graph_runner
 
     def noting(graph):
         run = runner(graph)
         return lambda pixels: (vectors := run(pixels), widths.append(vectors.shape[1]))[0]
 
-    monkeypatch.setattr(building, "graph_runner", noting)
+    monkeypatch.setattr(preparation, "graph_runner", noting)
     how = siglip | {"recipe": "accurate", "tune_backbone": "scratch-vit", "precision": "fp32"}
     index = fewvit.Index.build(uncached, tmp_path / "i.fv", tune=True, **how)
     with reading(index.path) as reader:
@@ -198,7 +198,7 @@ def test_beside_another_backbone_no_untuned_vector_is_computed_twice(
     assert widths and len(stored) not in widths
     model = index._live.model(index._live.manifest().build)
     np.testing.assert_allclose(stored, model.embed(photo.path)[0], atol=1e-4)
-    preprocess = building.preprocess_of(model)
+    preprocess = preparation.preprocess_of(model)
     pixels = preprocess.pixels(preprocess.open(photo.path))
     np.testing.assert_allclose(stored, whole(pixels[None])[0], atol=1e-6)
 
@@ -342,3 +342,41 @@ def test_photos_beyond_the_sample_calibrate_it_themselves(
     with reading(index.path) as reader:
         hashes = {short(content_hash(path)) for path in data[1].rglob("*.png")}
         assert read_exposure(reader).trained_on < hashes
+
+
+def test_a_rebuild_keeps_the_tuning_or_says_that_it_does_not(tuned, data, model_folder, caplog):
+    before = tuned.info(), probabilities(tuned, data[1]).tolist()
+    tuned.rebuild()
+    assert (tuned.info(), probabilities(tuned, data[1]).tolist()) == before
+    tuned.rebuild(model=model_folder)
+    assert tuned.info()["tuning"] is None and "Add --tune" in caplog.text
+
+
+def test_tuning_again_starts_from_the_untuned_weights(tuned, data, always_helps, tmp_path):
+    tuned.drop(data[0] / "a/00.png")
+    tuned.add("d", data[1] / "d/00.png")
+    tuned.rebuild(tune=True, crop=1, jitter=0)
+    photos = [(photo["path"], photo["label"]) for photo in tuned.list()]
+    fresh = fewvit.Index.build(photos, tmp_path / "f.fv", tune=True, **QUICK, head="protonet")
+    assert tuned.info() == fresh.info() and tuned.info()["tuning"]["added_since"] == 0
+    assert probabilities(tuned, data[1]) == pytest.approx(probabilities(fresh, data[1]), abs=1e-5)
+
+
+def test_weights_tuned_on_copies_are_known_to_have_seen_the_photos(always_helps, tmp_path):
+    data = {label: [picture(label, n) for n in range(6)] for label in "abc"}
+    index = fewvit.Index.build(data, tmp_path / "i.fv", keep_photos=True, **TINY)
+    index.rebuild(tune=True)
+    with reading(index.path) as reader:
+        hashes, exposure = {p.hash[:16] for p in reader.photos()}, read_exposure(reader)
+    assert exposure.trained_on == hashes == set(exposure.trials[0].photos)
+    assert index.info()["calibration"]["kind"] == "enrolled"
+
+
+def test_forgetting_takes_a_photo_out_of_the_trials(tuned):
+    tuned.drop(1)
+    before = tuned.info()
+    tuned.forget()
+    tuned.refit()
+    with reading(tuned.path) as reader:
+        assert {len(trial.tuned) for trial in read_exposure(reader).trials} == {39}
+    assert tuned.info() == before

@@ -3,8 +3,9 @@
 import hashlib
 
 import fewvit
-from fewvit.index.build import prepare, write_index
+from fewvit.index.build import write_index
 from fewvit.index.choices import Choices
+from fewvit.index.preparation import prepare
 from fewvit.runtime.embedding import Embedded
 from fewvit.system.outputs import Output
 from helpers import TINY

@@ -1,6 +1,6 @@
 """Which photos the weights have seen. Those look too familiar to say how later ones will fare."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,6 +30,10 @@ class Trial:
         views = None if support.views is None else support.views + change[:, None]
         seen_so = replace(support, vectors=support.vectors + change, views=views)
         return seen_so, (places >= 0) & self.held_out[places]
+
+    def of_only(self, photos: Container[str]) -> "Trial":
+        rows = [row for row, content in enumerate(self.photos) if content in photos]
+        return Trial([self.photos[row] for row in rows], self.held_out[rows], self.tuned[rows])
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,30 @@
 """Commands that take an index or a model."""
 
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import click
 
 import fewvit
 from fewvit.cli import flags
-from fewvit.cli.output import report, say, say_json, table
+from fewvit.cli.output import pairs, report, say, say_json, table
 from fewvit.errors import FewvitError, log, plural
 
 source = click.argument("source", metavar="INDEX_OR_MODEL")
 LISTED = 5
+MOST_PIPED = 256 * 2**20  # Bytes.
 
 
 @click.command()
 @source
 @click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
 @click.option("--top", type=click.IntRange(min=1), metavar="K", help="Show the K best labels.")
+@click.option("--csv", "sheet", metavar="FILE", help="Also write the answers as a spreadsheet.")
+@click.option("--sort-into", metavar="DIR", help="Also copy the photos into one folder per label.")
 @flags.supply_head
+@flags.force
 @flags.strict
 @flags.device
 @flags.as_json
@@ -25,26 +32,44 @@ def predict(
     source: str,
     images: tuple[str, ...],
     top: int | None,
+    sheet: str | None,
+    sort_into: str | None,
     head: str | None,
+    force: bool,
     strict: bool,
     device: str,
     as_json: bool,
 ) -> None:
-    """Name images. It exits with an error, after the rest, if one is unreadable."""
+    """Name images. An IMAGE of - is standard input.
+
+    It exits with an error, after the rest, if one is unreadable.
+    """
+    from fewvit.data.folders import gather
+    from fewvit.tools.piles import Sorter, sheet_at
     from fewvit.tools.subject import open_either
 
+    opened, piped = open_either(source, head, device), _piped(images)
+    pile = gather([piped if image == "-" else image for image in images])
     unreadable, uncalibrated = 0, False
-    for answer in open_either(source, head, device).predict_many(images, top=top or 5):
-        if as_json:
-            say_json(answer.to_json())
-        elif not answer.error:
-            _print_answer(answer, top or 1)
-        if answer.error and strict:
-            raise FewvitError(f"Cannot read {answer.path}: {answer.error}")
-        if answer.error:
-            log.warning(f"Cannot read {answer.path}: {answer.error}")
-            unreadable += 1
-        uncalibrated |= answer.nearest is not None and answer.unknown is None
+    with sheet_at(sheet, force) if sheet else nullcontext() as rows:
+        sorter = Sorter(sort_into) if sort_into else None
+        for answer in opened.predict_many(pile, top=top or 5):
+            is_piped = answer.path is None
+            answer = replace(answer, path="-") if is_piped else answer
+            if as_json:
+                say_json(answer.to_json())
+            elif not answer.error:
+                _print_answer(answer, top or 1)
+            if answer.error and strict:
+                raise FewvitError(f"Cannot read {answer.path}: {answer.error}")
+            if answer.error:
+                log.warning(f"Cannot read {answer.path}: {answer.error}")
+                unreadable += 1
+            if rows is not None:
+                rows.append(answer)
+            if sorter:
+                sorter.put(answer, piped if is_piped else None)
+            uncalibrated |= answer.nearest is not None and answer.unknown is None
     if uncalibrated:
         log.warning(
             'This index is uncalibrated: confidence is a guess, and it never says "unknown".'
@@ -53,15 +78,51 @@ def predict(
         raise FewvitError(f"Skipped {plural(unreadable, 'unreadable image')}.")
 
 
+def _piped(images: tuple[str, ...]) -> bytes | None:
+    if "-" not in images:
+        return None
+    stream = sys.stdin.buffer
+    if stream.isatty() or not (image := stream.read(MOST_PIPED + 1)):
+        raise FewvitError("An IMAGE of - is standard input, which is empty. Pipe one image in.")
+    if len(image) > MOST_PIPED:
+        raise FewvitError(
+            f"Standard input is over the limit of {MOST_PIPED >> 20} MB for an image."
+        )
+    return image
+
+
 def _print_answer(answer: "fewvit.Prediction", top: int) -> None:
     line = f"{answer.path}  {answer.words()}  {answer.confidence:.1%}"
     if answer.characters:
         line += "  (" + ", ".join(f"{c.label} {c.probability:.0%}" for c in answer.characters) + ")"
     if answer.shortlist and len(answer.shortlist) > 1:
         line += f"  (shortlist: {', '.join(answer.shortlist)})"
+    if answer.data and not answer.unknown:
+        line += f"  {pairs(answer.data)}"
     say(line)
     if top > 1:
         table(("", f"{probability:6.1%}", label) for label, probability in answer.top)
+
+
+@click.command()
+@flags.index
+@click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
+@flags.supply_head
+@flags.strict
+@flags.device
+@flags.as_json
+def review(path: str, images: tuple[str, ...], strict: bool, as_json: bool, **opening: Any) -> None:
+    """Group a pile's look-alikes: likely new classes first, then doubtful answers."""
+    for number, group in enumerate(fewvit.Index(path, **opening).review(images, strict=strict), 1):
+        if as_json:
+            say_json(group)
+            continue
+        verdict = "likely a new class"
+        if group["suggestion"] is not None:
+            verdict = f"probably {group['suggestion']} ({group['confidence']:.0%})"
+        say(f"{number}. {plural(len(group['paths']), 'photo')}, {verdict}")
+        for photo in group["paths"]:
+            say(f"   {photo}")
 
 
 @click.command()
@@ -137,4 +198,4 @@ def export(source: str, device: str, as_json: bool, **chosen: Any) -> None:
     )
 
 
-COMMANDS = (predict, evaluate, explain, export)
+COMMANDS = (predict, review, evaluate, explain, export)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import fewvit
-from fewvit.cli import answering, heads, index, training
+from fewvit.cli import answering, gallery, heads, index, training
 from fewvit.cli.output import lines_of
 from fewvit.errors import FewvitError, log
 from fewvit.system import ranks
@@ -49,5 +49,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+for command in gallery.COMMANDS:
+    index.index.add_command(command)
 for command in (*training.COMMANDS, *answering.COMMANDS, index.index, heads.heads):
     main.add_command(command)

@@ -35,6 +35,21 @@ supply_head = click.option(
 options = click.option(
     "-o", "pairs", multiple=True, metavar="KEY=VALUE", help="A setting or a head's option."
 )
+index = click.argument("path", metavar="INDEX")
+tune = click.option("--tune", is_flag=True, help="Learn from these photos too, if that helps.")
+minutes = click.option(
+    "--minutes", type=float, metavar="M", help="The most that --tune takes.  [default: 5]"
+)
+precision = click.option(
+    "--precision",
+    type=click.Choice(["auto", "fp32", "int8"]),
+    help="auto takes int8 if it agrees with fp32 and is faster.",
+)
+keep_photos = click.option(
+    "--keep-photos",
+    is_flag=True,
+    help="Store the photos too, so that a rebuild needs no originals.",
+)
 
 
 def out(metavar: str) -> Callable[[Any], Any]:

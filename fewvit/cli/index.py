@@ -6,10 +6,9 @@ import click
 
 import fewvit
 from fewvit.cli import flags
-from fewvit.cli.output import report, say, say_json, table
+from fewvit.cli.output import pairs, report, say, say_json, table
 from fewvit.errors import plural
 
-path = click.argument("path", metavar="INDEX")
 LISTED = 200
 CONFUSED_SHOWN = 3
 
@@ -24,21 +23,16 @@ def index() -> None:
 @flags.out("INDEX")
 @flags.recipe
 @click.option("--names", is_flag=True, help="Add what the class names say. It needs SigLIP.")
-@click.option("--tune", is_flag=True, help="Learn from these photos too, if that helps.")
-@click.option(
-    "--minutes", type=float, metavar="M", help="The most that --tune takes.  [default: 5]"
-)
+@flags.tune
+@flags.minutes
 @flags.model
 @flags.backbone
 @flags.head
 @click.option(
     "--shots", type=int, metavar="K", help="Take the first K images of each class, by name."
 )
-@click.option(
-    "--precision",
-    type=click.Choice(["auto", "fp32", "int8"]),
-    help="auto takes int8 if it agrees with fp32 and is faster.",
-)
+@flags.precision
+@flags.keep_photos
 @click.option(
     "--thumbnails/--no-thumbnails", default=True, help="Keep small copies, for explain and reports."
 )
@@ -53,13 +47,13 @@ def build(data: str, as_json: bool, **chosen: Any) -> None:
     For the best answers, give --recipe accurate --tune.
     """
     built = flags.call(fewvit.Index.build, data, **chosen)
-    _done(built, "Built the index.", as_json)
+    done(built, "Built the index.", as_json)
     if not as_json:
-        table(_outlook(built.info()))
+        table(outlook(built.info()))
 
 
 @index.command()
-@path
+@flags.index
 @click.argument("label")
 @click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
 @flags.supply_head
@@ -77,23 +71,23 @@ def add(
         if added
         else f"{label} already has those images."
     )
-    _done(opened, news, as_json)
+    done(opened, news, as_json)
 
 
 @index.command()
-@path
+@flags.index
 @click.argument("label")
 @flags.supply_head
 @flags.as_json
 def remove(path: str, label: str, head: str | None, as_json: bool) -> None:
-    """Remove a class."""
+    """Remove a class. `index undo` brings it back."""
     opened = fewvit.Index(path, head=head)
     opened.remove(label)
-    _done(opened, f"Removed {label}.", as_json)
+    done(opened, f"Removed {label}.", as_json)
 
 
 @index.command()
-@path
+@flags.index
 @click.argument("old")
 @click.argument("new")
 @flags.supply_head
@@ -102,22 +96,22 @@ def rename(path: str, old: str, new: str, head: str | None, as_json: bool) -> No
     """Rename a class."""
     opened = fewvit.Index(path, head=head)
     opened.rename(old, new)
-    _done(opened, f"Renamed {old} to {new}.", as_json)
+    done(opened, f"Renamed {old} to {new}.", as_json)
 
 
 @index.command()
-@path
+@flags.index
 @flags.supply_head
 @flags.as_json
 def refit(path: str, head: str | None, as_json: bool) -> None:
     """Fit a large index's metric, codes and calibration again after edits."""
     opened = fewvit.Index(path, head=head)
     opened.refit()
-    _done(opened, "Refitted.", as_json)
+    done(opened, "Refitted.", as_json)
 
 
 @index.command()
-@path
+@flags.index
 @click.argument("data")
 @flags.unknown
 @click.option(
@@ -147,7 +141,7 @@ def calibrate(
 
 
 @index.command()
-@path
+@flags.index
 @flags.supply_head
 @flags.as_json
 def info(path: str, head: str | None, as_json: bool) -> None:
@@ -165,17 +159,21 @@ def info(path: str, head: str | None, as_json: bool) -> None:
             ("Precision", f"{facts['precision']} ({facts['precision_reason']})"),
             ("Search", stale if facts["approximate"] else "exact"),
             ("Calibration", f"none. {missing}" if missing else _calibration(facts["calibration"])),
+            ("Photos", "kept in the index" if facts["keep_photos"] else "not kept"),
             ("Format", facts["format"]),
-            *_outlook(facts),
+            *outlook(facts),
         ]
     )
     say()
-    table((count, label) for label, count in list(facts["classes"].items())[:LISTED])
+    table(
+        (count, label, pairs(facts["data"].get(label, {})))
+        for label, count in list(facts["classes"].items())[:LISTED]
+    )
     if len(facts["classes"]) > LISTED:
         say("--json lists the rest.")
 
 
-def _done(opened: "fewvit.Index", news: str, as_json: bool) -> None:
+def done(opened: "fewvit.Index", news: str, as_json: bool) -> None:
     if as_json:
         return say_json(opened.info())
     manifest = opened._live.manifest()  # `info` would read a million labels.
@@ -184,7 +182,7 @@ def _done(opened: "fewvit.Index", news: str, as_json: bool) -> None:
     say(f"{news} {opened.path} holds {_holds(rows['photos'], rows['classes'])}.{note}")
 
 
-def _outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
+def outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
     rows, estimate, names_weight = [], facts["estimate"], facts["names_weight"]
     if facts["tuning"]:
         rows.append(("Tuning", _tuning(facts["tuning"])))

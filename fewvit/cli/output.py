@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -27,6 +27,10 @@ def say_json(value: Any) -> None:
 
 def report(as_json: bool, value: Any, text: str) -> None:
     say(json.dumps(value) if as_json else text)
+
+
+def pairs(data: Mapping[str, str]) -> str:
+    return "  ".join(f"{key}={value}" for key, value in data.items())
 
 
 def table(rows: Iterable[Sequence[object]]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from fewvit.errors import FewvitError
 
 MAX_LABEL_LENGTH = 1000
-ImageLike = Any  # A path, a PIL image, a NumPy array or a torch tensor.
+MAX_DATA_LENGTH = 10_000  # Of a key or a value of a class's data.
+ImageLike = Any  # A path, a file's bytes, a PIL image, a NumPy array or a torch tensor.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,3 +48,19 @@ def clean_label(label: str) -> str:
     except UnicodeEncodeError:
         raise FewvitError(f"The label {text!a} is not valid Unicode. Rename it.") from None
     return text
+
+
+def clean_data(data: Mapping[str, str]) -> dict[str, str]:
+    """Check a class's data. Values stay exactly as they are."""
+    if not isinstance(data, Mapping):
+        raise FewvitError(f'Give the data as a mapping such as {{"sku": "007"}}, not {data!r}.')
+    for key, value in data.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise FewvitError(f"A class's data is text, and {key!r}: {value!r} is not. Use str().")
+        if not key.strip():
+            raise FewvitError(f"The value {value!r} has no key. Give KEY=VALUE.")
+        if max(len(key), len(value)) > MAX_DATA_LENGTH:
+            raise FewvitError(f"{key[:30]!r} is over the limit of {MAX_DATA_LENGTH:,} characters.")
+        if any(unicodedata.category(character) == "Cs" for character in key + value):
+            raise FewvitError(f"{key!a}: {value!a} is not valid Unicode.")
+    return {unicodedata.normalize("NFC", key).strip(): value for key, value in data.items()}

@@ -91,7 +91,8 @@ def stream(images: ImageLike | Iterable[ImageLike]) -> Iterable[ImageLike]:
         if found := [image for _, inside in walk(Path(path)) for image in inside]:
             return found
         raise FewvitError(f"The folder {path} holds no images.")
-    if not isinstance(images, Iterable) or getattr(images, "ndim", 4) != 4:
+    is_one = isinstance(images, bytes) or not isinstance(images, Iterable)
+    if is_one or getattr(images, "ndim", 4) != 4:
         return [images]
     each = chain.from_iterable(map(stream, images))
     if isinstance(images, list | tuple | set | np.ndarray):

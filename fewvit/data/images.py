@@ -10,12 +10,15 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fewvit.data.example import ImageLike, path_of
+from fewvit.data.folders import SUFFIXES
 from fewvit.errors import FewvitError, first_line
+from fewvit.system.files import PathLike
 
 MAX_PIXELS = 300_000_000
 THUMBNAIL = 96
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+CHANGED = "it changed while it was being read"
 
 # Pillow's own limit is global, and lower than a phone's photos.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -28,6 +31,8 @@ class UnreadableError(FewvitError):
 
 def content_hash(image: ImageLike) -> str:
     """Return the SHA-256 of a file's bytes, or of the pixels of an image in memory."""
+    if isinstance(image, bytes):
+        return hashlib.sha256(image).hexdigest()
     if (path := path_of(image)) is None:
         picture = open_image(image)
         return hashlib.sha256(str(picture.size).encode() + picture.tobytes()).hexdigest()
@@ -40,12 +45,23 @@ def content_hash(image: ImageLike) -> str:
         raise UnreadableError(getattr(error, "strerror", None) or first_line(error)) from None
 
 
+def verified_bytes(file: PathLike | bytes, content: str) -> bytes:
+    """Read a file whose hash was taken earlier."""
+    try:
+        data = file if isinstance(file, bytes) else Path(file).read_bytes()
+    except OSError as error:
+        raise UnreadableError(error.strerror or first_line(error)) from None
+    if content_hash(data) != content:
+        raise UnreadableError(CHANGED)
+    return data
+
+
 def open_image(image: ImageLike, at_least: int | None = None) -> Image.Image:
     """Decode an image. A JPEG is decoded smaller, but with sides of `at_least` pixels."""
     try:
-        if (path := path_of(image)) is None:
+        if path_of(image) is None and not isinstance(image, bytes):
             return _as_shown(image if isinstance(image, Image.Image) else _from_array(image))
-        with Path(path).open("rb") as file:
+        with io.BytesIO(image) if isinstance(image, bytes) else Path(image).open("rb") as file:
             picture = Image.open(file, formats=_formats(file.read(12)))
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -60,6 +76,15 @@ def open_image(image: ImageLike, at_least: int | None = None) -> Image.Image:
         raise UnreadableError("not an image, or in a format that fewvit does not read") from None
     except Exception as error:  # Decoders raise many kinds on damaged files.
         raise UnreadableError(getattr(error, "strerror", None) or first_line(error)) from None
+
+
+def suffix_of(image: bytes, given: str = "") -> str:
+    """Return the suffix that was `given` if it fits the file's format, and else the usual one."""
+    kind = Image.open(io.BytesIO(image), formats=_formats(image[:12])).format or ""
+    kind = "JPEG" if kind == "MPO" else kind
+    if Image.registered_extensions().get(given.lower()) == kind and given.lower() in SUFFIXES:
+        return given
+    return {"JPEG": ".jpg", "JPEG2000": ".jp2"}.get(kind, f".{kind.lower()}")
 
 
 def thumbnail(picture: Image.Image) -> bytes:

@@ -8,18 +8,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
-from fewvit.calibration.calibration import Calibration, Rates
+from fewvit.calibration.calibration import DEFAULT_KEEP, Calibration
 from fewvit.errors import log
 from fewvit.index import fitting
 from fewvit.index.audit import audit_for_edit
+from fewvit.index.photos import pictures_of
 from fewvit.index.snapshot import Snapshot
+from fewvit.index.storage import history
 from fewvit.index.storage.connection import MovedError, WriteLock, reading, write_lock
+from fewvit.index.storage.history import Rows
 from fewvit.index.storage.memories import read_template
-from fewvit.index.storage.reader import Reader
-from fewvit.index.storage.records import ClassRow, DamageError, Photo, Picture, from_blobs, to_blob
+from fewvit.index.storage.reader import Numbered, Reader
+from fewvit.index.storage.records import Edit, Photo, from_blobs, to_blob
 from fewvit.index.storage.trials import read_exposure
 from fewvit.index.storage.writer import Writer
+from fewvit.runtime.embedding import Embedded
 
 TRIES = 3  # After these, an edit works under the lock, so that quicker ones cannot starve it.
 PROBES_AT_ONCE = 64  # A large index is read for so many at a time, which holds off writers.
@@ -27,131 +32,175 @@ PROBES_AT_ONCE = 64  # A large index is read for so many at a time, which holds 
 
 @dataclass(frozen=True)
 class Change:
-    """What an edit does to the classes and photos. The memory and the calibration follow."""
+    """The rows that an edit takes out and puts in. The memory and the calibration follow."""
 
-    classes: Sequence[ClassRow] = ()  # New or altered.
-    removed: Sequence[int] = ()  # Classes.
-    photos: Sequence[Photo] = ()  # New.
-    pictures: Sequence[Picture] = ()
-    probes: Sequence[Photo] = ()  # If there are `rates`, these replace the old ones.
-    rates: Rates | None = None
+    summary: str = ""  # For the history, such as "drop 2 photos".
+    old: Rows = Rows()
+    new: Rows = Rows()
+    images: Sequence[Embedded] = ()  # Whose pictures are stored.
     refit: bool = False  # Even if the index is compressed.
+    undoes: Edit | None = None
 
-    def after(self, photos: Iterable[Photo]) -> Iterator[Photo]:
-        return (photo for photo in photos if photo.class_id not in self.removed)
+    @property
+    def regrouped(self) -> set[int]:
+        """The classes that gain or lose a photo, or in which one changes its group."""
+        old, new = (
+            {(photo.class_id or 0, photo.id, photo.group) for photo in rows.photos}
+            for rows in (self.old, self.new)
+        )
+        return {class_id for class_id, *_ in old ^ new}
 
     def write(self, writer: Writer) -> None:
-        for class_id in self.removed:
-            writer.remove_class(class_id)
-        for row in self.classes:
-            writer.put_class(row)
-        for photo in self.photos:
-            if not writer.add_photo(photo):
-                raise DamageError("a photo is both in it and not")
-        for picture in self.pictures:
-            writer.add_picture(picture)
-        if self.rates:
-            writer.replace_probes(self.probes)
-            writer.update(rates=self.rates)
+        history.exchange(writer, self.old, self.new)
+        thumbnails = writer.manifest.build.thumbnails and bool(self.new.photos)  # Not of probes.
+        for image in self.images:
+            for picture in pictures_of(image, thumbnails):
+                writer.add_picture(picture)
+        if self.undoes:
+            history.forget(writer, self.undoes)
+            writer.delete_unused_pictures(p.hash for p in (*self.old.photos, *self.old.probes))
+        elif self.summary:
+            history.remember(writer, self.summary, self.old, self.new)
 
 
 Plan = Callable[[Reader], Change]  # It may be called again, and so must change nothing itself.
 Write = Callable[[Writer], None]
 
 
-@dataclass(frozen=True)
-class Prepared:
-    revision: str
-    change: Change
-    write_derived: Write | None
+class Ready(NamedTuple):
+    """What is left of an edit once its slow work is done."""
 
-    def commit(self, lock: WriteLock) -> None:
-        with lock.writing(at=self.revision) as writer:
-            before = writer.manifest.calibration
-            self.change.write(writer)
-            if self.write_derived:
-                self.write_derived(writer)
-        if before.kind == "separate" and writer.manifest.calibration.kind != "separate":
-            log.warning(
-                "Too few calibration photos are left that are not enrolled, so there are no "
-                "shortlists now, and the enrolled photos must vouch for keeping "
-                f"{before.keep:.0%}. Run `fewvit index calibrate` on new photos."
-            )
+    revision: str
+    writes: Sequence[Write]
 
 
 def make(path: Path, plan: Plan) -> Change:
     """Make the change that `plan` asks for, as one transaction. An empty one writes nothing."""
+    change = Change()
+
+    def prepare() -> Ready:
+        nonlocal change
+        with reading(path) as reader:
+            audit_for_edit(reader)
+            change, revision = plan(reader), reader.revision
+            derive = _what_follows(reader, change)
+        if change == Change():
+            return Ready(revision, [])
+        return Ready(
+            revision, [change.write, *([derive(path, revision, change)] if derive else [])]
+        )
+
+    commit(path, prepare)
+    return change
+
+
+def commit(path: Path, prepare: Callable[[], Ready]) -> None:
     for _ in range(TRIES):
         with suppress(MovedError):
-            prepared = _prepare(path, plan)
-            if prepared.change != Change():
+            if (ready := prepare()).writes:
                 with write_lock(path) as lock:
-                    prepared.commit(lock)
-            return prepared.change
+                    _write(lock, ready)
+            return
     with write_lock(path) as lock:
-        prepared = _prepare(path, plan)
-        if prepared.change != Change():
-            prepared.commit(lock)
-        return prepared.change
+        if (ready := prepare()).writes:
+            _write(lock, ready)
 
 
-def _prepare(path: Path, plan: Plan) -> Prepared:
-    with reading(path) as reader:
-        audit_for_edit(reader)
-        change, revision, compressed = plan(reader), reader.revision, reader.manifest.rule
-        emptied = reader.count("classes") == len(change.removed) and not change.photos
-    write: Write | None = None
-    if change.photos or change.removed or change.refit:
-        if emptied:
-            write = _clear
-        elif compressed and not change.refit:
-            write = _redo_classes(path, revision, change)
-        else:
-            write = _refit(path, revision, change)
-    elif change.rates:
-        write = _recalibrate(path, revision, change.probes, change.rates)
-    return Prepared(revision, change, write)
+def _write(lock: WriteLock, ready: Ready) -> None:
+    with lock.writing(at=ready.revision) as writer:
+        before = writer.manifest.calibration
+        for write in ready.writes:
+            write(writer)
+    after = writer.manifest
+    if after.rates and before.kind == "separate" and after.calibration.kind != "separate":
+        log.warning(
+            "Too few calibration photos are left that are not enrolled, so there are no "
+            "shortlists now, and the enrolled photos must vouch for keeping "
+            f"{before.keep:.0%}. Run `fewvit index calibrate` on new photos."
+        )
+
+
+def _what_follows(reader: Reader, change: Change) -> Callable[[Path, str, Change], Write] | None:
+    """Choose the least work that brings the memory and the calibration up to date."""
+    old, new = change.old, change.new
+    if change.refit or change.regrouped:
+        if reader.count("classes") == len(old.classes) - len(new.classes):
+            return lambda *_: _clear
+        return _redo_classes if reader.manifest.rule and not change.refit else _refit
+    if new.rates:
+        return _recalibrate
+    return _refit if not reader.manifest.rule and _names_matter(reader, change) else None
+
+
+def _names_matter(reader: Reader, change: Change) -> bool:
+    """They do under `--names`, and if a class takes or leaves a calibration stranger's label."""
+    old, new = change.old.classes, change.new.classes
+    if {(row.id, row.extra) for row in old} != {(row.id, row.extra) for row in new}:
+        return True
+    labels = {row.label for row in old} ^ {row.label for row in new}
+    return bool(labels) and any(probe.extra.decode() in labels for probe in reader.probes())
+
+
+def _after(
+    rows: Iterable[Numbered], old: Sequence[Numbered], new: Sequence[Numbered]
+) -> Iterator[Numbered]:
+    replaced = {row.id for row in old}
+    return chain((row for row in rows if row.id not in replaced), new)
 
 
 def _clear(writer: Writer) -> None:
     writer.replace_references(None, [])
     writer.put_blob("codes", b"")
     writer.put_blob("names", b"")
-    writer.update(calibration=Calibration(keep=writer.manifest.calibration.keep), estimate=None)
+    rates = writer.manifest.rates
+    writer.update(
+        calibration=Calibration(keep=rates.keep if rates else DEFAULT_KEEP), estimate=None
+    )
 
 
 def _refit(path: Path, revision: str, change: Change) -> Write:
+    old, new = change.old, change.new
     with reading(path, revision) as reader:
         manifest, make_fitter = reader.manifest, fitting.stored_fitter(reader)
-        photos = chain(change.after(reader.photos()), change.photos)
-        rows = chain(reader.classes(), change.classes)
+        rows = list(_after(reader.classes(), old.classes, new.classes))
+        photos = _after(reader.photos(), old.photos, new.photos)
         support, ids = fitting.support_of(photos, manifest.build, rows)
-        probes, exposure = list(change.after(reader.probes())), read_exposure(reader)
-    return fitting.fit(make_fitter(), support, ids, exposure, probes, manifest.rates).write
+        probes = fitting.still_apt(_after(reader.probes(), old.probes, new.probes), rows)
+        exposure = read_exposure(reader)
+    rates = new.rates if new.rates != old.rates else manifest.rates
+    return fitting.fit(make_fitter(), support, ids, exposure, probes, rates).write
 
 
 def _redo_classes(path: Path, revision: str, change: Change) -> Write:
     """In a compressed index, leave the metric, codes, calibration and estimate as they are."""
-    references: dict[int, list[bytes]] = {class_id: [] for class_id in change.removed}
+    old, new, regrouped = change.old, change.new, change.regrouped
+    albums: dict[int, list[Photo]] = {class_id: [] for class_id in sorted(regrouped)}
     with reading(path, revision) as reader:
-        memory, fit = read_template(reader), reader.manifest.fit
-        assert fit and fit.rule
-        for owner in change.classes:
-            photos = [photo for photo in change.photos if photo.class_id == owner.id]
-            photos += reader.photos_of(owner._replace(photos=owner.photos - len(photos)))
-            vectors = fitting.support_of(photos, reader.manifest.build)[0].flattened().vectors
-            references[owner.id] = list(map(to_blob, fitting.enrol(memory, vectors, fit.rule)))
+        memory, build, fit = read_template(reader), reader.manifest.build, reader.manifest.fit
+        before = [photo for row in old.classes for photo in reader.photos_of(row)]
+    assert fit and fit.rule
+    for photo in _after(before, old.photos, new.photos):
+        if photo.class_id in regrouped:
+            albums[photo.class_id].append(photo)
+    references: dict[int, list[bytes]] = {class_id: [] for class_id in albums}
+    for class_id, photos in albums.items():
+        if photos:
+            vectors = fitting.support_of(photos, build)[0].flattened().vectors
+            references[class_id] = list(map(to_blob, fitting.enrol(memory, vectors, fit.rule)))
+    removed = [class_id for class_id, photos in albums.items() if not photos]
 
     def write(writer: Writer) -> None:
         for class_id, blobs in references.items():
             writer.redo_references(class_id, blobs)
-        estimate = writer.manifest.estimate and writer.manifest.estimate.without(change.removed)
+        estimate = writer.manifest.estimate and writer.manifest.estimate.without(removed)
         writer.update(fit=replace(fit, edits=fit.edits + 1), estimate=estimate)
 
     return write
 
 
-def _recalibrate(path: Path, revision: str, probes: Sequence[Photo], rates: Rates) -> Write:
+def _recalibrate(path: Path, revision: str, change: Change) -> Write:
+    probes, rates = change.new.probes, change.new.rates
+    assert rates
     with reading(path, revision) as reader:
         snapshot, classes = Snapshot.load(path, reader), reader.count("classes")
     judged = []

@@ -23,6 +23,7 @@ class Choices:
     names: bool = False
     tune: TuneOptions | None = None
     may_idle: Collection[str] = ()  # Under --tune a recipe may be episode-train's, with its loss.
+    tune_backbone: str | None = None  # Even without --tune, since a rebuild may ask for that.
 
 
 def choose(
@@ -44,14 +45,14 @@ def choose(
     if not tune:
         for name in flags.keys() & {"minutes", "tune_backbone"}:
             raise FewvitError(f"Option {name} applies only to training. Add --tune, or drop it.")
-        return Choices(head or given.head, options, views, names)
+        return Choices(head or given.head, options, views, names, tune_backbone=backbone)
     for name in sorted(options.keys() & TRAINING_SETTINGS - TUNING_SETTINGS):
         raise FewvitError(f"Option {name} applies only to episode-train, and not to --tune.")
     chosen = {name: options.pop(name) for name in sorted(options.keys() & TUNING_SETTINGS)}
     if Settings.parse(chosen).minutes is None:  # A bad value stops here, before any work.
         chosen.pop("minutes", None)
     tuning, from_recipe = TuneOptions(chosen, backbone), given.options.keys() - flags.keys()
-    return Choices(head or given.head, options, views, names, tuning, from_recipe)
+    return Choices(head or given.head, options, views, names, tuning, from_recipe, backbone)
 
 
 def _usable(

@@ -1,31 +1,28 @@
 """The edits of an index. Each says what changes, and `changes.make` does the rest."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Rates
-from fewvit.calibration.exposure import Exposure
-from fewvit.errors import FewvitError, complain, listing, log, plural
+from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.index.changes import Change, make
-from fewvit.index.naming import embed_name
-from fewvit.index.photos import photo_of, thumbnail_of
+from fewvit.index.draft import Draft
+from fewvit.index.lookup import Wanted, find_photos
+from fewvit.index.naming import Namer, name_of
 from fewvit.index.snapshot import require_build
 from fewvit.index.storage.connection import reading
 from fewvit.index.storage.reader import Reader
-from fewvit.index.storage.records import ClassRow
-from fewvit.index.storage.trials import read_exposure
+from fewvit.index.storage.records import ClassRow, Photo
 from fewvit.runtime.embedding import Embedded
 
 
 def add(path: Path, label: str, images: Sequence[Embedded]) -> int:
-    name = embed_name(path, label)
+    namer = Namer(path, [label])
 
     def plan(reader: Reader) -> Change:
-        build = reader.manifest.build
-        require_build(path, build, images)
-        owner = reader.class_named(label) or ClassRow(
-            reader.next_id("classes"), label, extra=name.vector_in(reader)
-        )
+        require_build(path, reader.manifest.build, images)
+        draft = Draft(reader)
+        owner = reader.class_named(label) or draft.new_class(label, namer.vector(reader, label))
         new: dict[str, Embedded] = {}
         for image in images:
             holders = {photo.class_id or 0 for photo in reader.photos_with(image.hash)}
@@ -33,123 +30,136 @@ def add(path: Path, label: str, images: Sequence[Embedded]) -> int:
                 log.warning(f"{image.path or 'An image'} is also enrolled as {other.label!r}.")
             if owner.id not in holders:
                 new.setdefault(image.hash, image)
-        if not new:
-            return Change()
-        numbered, exposure = (
-            enumerate(new.values(), reader.next_id("photos")),
-            read_exposure(reader),
-        )
-        return Change(
-            classes=[owner._replace(photos=owner.photos + len(new))],
-            photos=[
-                photo_of(image, number, owner.id, "hand", exposure) for number, image in numbered
-            ],
-            pictures=[thumbnail_of(image) for image in new.values() if build.thumbnails],
-        )
+        for image in new.values():
+            draft.add(image, owner.id, "hand")
+        return draft.change(f"add {plural(len(new), 'photo')} to {label!r}")
 
-    return len(make(path, plan).photos)
+    return len(make(path, plan).images)
 
 
 def remove(path: Path, label: str) -> None:
-    make(path, lambda reader: Change(removed=[reader.require_class(label).id]))
+    def plan(reader: Reader) -> Change:
+        draft = Draft(reader)
+        draft.drop(reader.photos_of(reader.require_class(label)))
+        return draft.change(f"remove {label!r}")
+
+    make(path, plan)
+
+
+def drop(path: Path, wanted: Sequence[Wanted]) -> int:
+    def plan(reader: Reader) -> Change:
+        draft = Draft(reader)
+        draft.drop(photos := find_photos(reader, wanted))
+        return draft.change(f"drop {plural(len(photos), 'photo')}")
+
+    change = make(path, plan)
+    warn_of_emptied(change)
+    return len(change.old.photos)
+
+
+def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:
+    with reading(path) as reader:
+        find_photos(reader, wanted)  # Before the text tower is loaded for nothing.
+        alike = difflib.get_close_matches(label, reader.some_labels(), n=1)
+    namer, moved = Namer(path, [label]), 0
+
+    def plan(reader: Reader) -> Change:
+        nonlocal moved
+        draft = Draft(reader)
+        owner = reader.class_named(label) or draft.new_class(label, namer.vector(reader, label))
+        moved = _move(reader, draft, find_photos(reader, wanted), owner)
+        return draft.change(f"move {plural(moved, 'photo')} to {label!r}")
+
+    change = make(path, plan)
+    warn_of_emptied(change)
+    if alike and alike != [label]:
+        log.warning(f"{label!r} is a new class. If you meant {alike[0]!r}, undo this edit.")
+    return moved
+
+
+def merge(path: Path, source: str, target: str) -> None:
+    lost: dict[str, str] = {}
+
+    def plan(reader: Reader) -> Change:
+        nonlocal lost
+        giver, taker = reader.require_class(source), reader.require_class(target)
+        if giver == taker:
+            raise FewvitError(f"{source!r} cannot be merged with itself. Name two classes.")
+        merged = taker.with_mapping(giver.mapping | taker.mapping)
+        lost = dict(giver.mapping.items() - merged.mapping.items())
+        draft = Draft(reader)
+        draft.put_class(
+            merged if name_of(merged) == name_of(taker) else merged._replace(extra=giver.extra)
+        )
+        draft.bequeath(giver.id, taker.id)
+        _move(reader, draft, reader.photos_of(giver), taker)
+        return draft.change(f"merge {source!r} into {target!r}")
+
+    make(path, plan)
+    if lost:
+        pairs = listing([f"{key}={value}" for key, value in sorted(lost.items())])
+        log.warning(f"{target!r} keeps its own data, and not what {source!r} had: {pairs}.")
+
+
+def _move(reader: Reader, draft: Draft, photos: Sequence[Photo], owner: ClassRow) -> int:
+    """A class holds each image once, so a photo that `owner` has already is dropped instead."""
+    moving = [photo for photo in photos if photo.class_id != owner.id]
+    held = {(photo.hash, photo.box): photo for photo in reader.photos_of(owner)}
+    for photo in sorted(moving, key=lambda photo: photo.origin != "hand"):
+        if (twin := held.get((photo.hash, photo.box))) is None:
+            held[photo.hash, photo.box] = photo
+            draft.alter(photo, photo._replace(class_id=owner.id))
+            continue
+        draft.drop([photo])
+        if photo.origin == "hand" != twin.origin:  # Or a sync could prune what was added by hand.
+            held[photo.hash, photo.box] = protected = twin._replace(origin="hand")
+            draft.alter(twin, protected)
+    return len(moving)
 
 
 def rename(path: Path, old: str, new: str) -> None:
     with reading(path) as reader:
-        reader.require_class(old)  # Before the text tower is loaded for nothing.
-    name = embed_name(path, new)
+        name = name_of(reader.require_class(old)._replace(label=new))
+    namer = Namer(path, [new] if name == new else [])
 
     def plan(reader: Reader) -> Change:
-        owner = reader.require_class(old)
-        if new == old:
-            return Change()
-        if reader.class_named(new):
+        owner, draft = reader.require_class(old), Draft(reader)
+        if new != old and reader.class_named(new):
             raise FewvitError(
-                f"The index already has a class {new!r}. Choose another name, or remove it."
+                f"The index already has a class {new!r}. Choose another name, or join the two "
+                "with `fewvit index merge`."
             )
-        renamed = owner._replace(label=new, extra=name.vector_in(reader))
-        return Change(classes=[renamed], refit=renamed.extra != owner.extra)
+        draft.put_class(namer.named(reader, owner, owner._replace(label=new)))
+        return draft.change(f"rename {old!r} to {new!r}")
 
     make(path, plan)
+
+
+def set_data(path: Path, label: str, data: Mapping[str, str]) -> dict[str, str]:
+    """An empty value takes its key away. Return all that the class has now."""
+
+    def altered(row: ClassRow) -> ClassRow:
+        return row.with_mapping({k: value for k, value in {**row.mapping, **data}.items() if value})
+
+    with reading(path) as reader:
+        row = reader.require_class(label)
+    namer = Namer(path, names={name_of(altered(row))} - {name_of(row)})
+
+    def plan(reader: Reader) -> Change:
+        nonlocal row
+        row, draft = reader.require_class(label), Draft(reader)
+        draft.put_class(namer.named(reader, row, altered(row)))
+        return draft.change(f"set {listing(list(data), 5)} of {label!r}")
+
+    make(path, plan)
+    return altered(row).mapping
 
 
 def refit(path: Path) -> None:
     make(path, lambda reader: Change(refit=True))
 
 
-def calibrate(
-    path: Path,
-    known: Sequence[Embedded],
-    strangers: Sequence[Embedded],
-    rates: Rates,
-    strict: bool,
-) -> None:
-    """Keep the images' embeddings as probes, so that later edits can calibrate on them again."""
-
-    def plan(reader: Reader) -> Change:
-        require_build(path, reader.manifest.build, [*known, *strangers])
-        labels = {image.label for image in (*known, *strangers)}
-        owners = {label: row.id for label in labels if (row := reader.class_named(label))}
-        exposure = read_exposure(reader)
-        usable = _not_trained_on(_usable_known(reader, known, owners, strict), exposure, strict)
-        _require_enough(len(usable), rates)
-        if both := sorted({image.label for image in strangers} & owners.keys()):
-            complain(f"Leaving out --unknown classes that are enrolled: {listing(both)}.", strict)
-        others = {
-            image.hash: image
-            for image in strangers
-            if image.label not in owners
-            and image.hash not in usable
-            and not reader.photos_with(image.hash)
-        }
-        others = _not_trained_on(others, exposure, strict)
-        chosen = [side[key] for side in (usable, others) for key in sorted(side)[:MOST_IMAGES]]
-        numbered = enumerate(sorted(chosen, key=lambda image: image.hash), reader.next_id("photos"))
-        probes = [
-            photo_of(image, n, owners.get(image.label), "hand", exposure) for n, image in numbered
-        ]
-        return Change(probes=probes, rates=rates)
-
-    make(path, plan)
-
-
-def _usable_known(
-    reader: Reader, known: Sequence[Embedded], owners: dict[str, int], strict: bool
-) -> dict[str, Embedded]:
-    """Return, by hash, the images of enrolled classes that are not themselves enrolled."""
-    if absent := sorted({image.label for image in known} - owners.keys()):
-        complain(
-            f"Leaving out classes that are not enrolled: {listing(absent)}. Strangers go in "
-            "--unknown.",
-            strict,
-        )
-    if enrolled := {image.hash for image in known if reader.photos_with(image.hash)}:
-        complain(
-            f"Leaving out {plural(len(enrolled), 'enrolled image')}, which would flatter.", strict
-        )
-    return {i.hash: i for i in known if i.label in owners and i.hash not in enrolled}
-
-
-def _not_trained_on(
-    images: dict[str, Embedded], exposure: Exposure, strict: bool
-) -> dict[str, Embedded]:
-    unseen = {content: image for content, image in images.items() if not exposure.has_seen(content)}
-    if seen := len(images) - len(unseen):
-        complain(
-            f"Leaving out {plural(seen, 'image')} that the model trained on, which would flatter.",
-            strict,
-        )
-    return unseen
-
-
-def _require_enough(count: int, rates: Rates) -> None:
-    if count < FEWEST_IMAGES:
-        raise FewvitError(
-            f"Calibration needs at least {FEWEST_IMAGES} images of enrolled classes that were "
-            f"neither enrolled nor trained on, and found {count}."
-        )
-    if count + 1 < (needed := round(1 / (1 - max(rates.keep, rates.coverage)))):
-        log.warning(
-            f"{plural(count, 'image')} cannot vouch for these rates, so the shortlists may be "
-            f"long and the threshold rough. Give at least {needed - 1}."
-        )
+def warn_of_emptied(change: Change) -> None:
+    staying = {row.id for row in change.new.classes}
+    if emptied := [repr(row.label) for row in change.old.classes if row.id not in staying]:
+        log.warning(f"These classes have no photo left, and are removed: {listing(emptied)}.")

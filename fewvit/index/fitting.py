@@ -75,7 +75,7 @@ def support_of(
 ) -> tuple[Support, np.ndarray]:
     """Return the embeddings in order of content, and the id of each class by its number.
 
-    The classes' `rows` are read only for their names. Of two with one id, the later counts.
+    The classes' `rows` are read only for their names.
     """
     hashes, class_ids, groups, extras, width = [], [], [], [], build.dimensions
 
@@ -162,6 +162,12 @@ def fit(
     )
     codes = Codes.build(memory).to_bytes() if rule else b""
     return Fitted(fitted, gallery, codes, calibration, estimate)
+
+
+def still_apt(probes: Iterable[Photo], classes: Iterable[ClassRow]) -> list[Photo]:
+    """Leave out the strangers whose class has been enrolled since."""
+    labels = {row.label for row in classes}
+    return [probe for probe in probes if probe.extra.decode() not in labels]
 
 
 def calibrate_on_probes(

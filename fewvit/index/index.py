@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import builtins
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from operator import length_hint
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fewvit.answers import Prediction, predict_one
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
 from fewvit.data.dataset import Data, first_of_each, load_examples, load_strangers
-from fewvit.data.example import Example, ImageLike, clean_label
+from fewvit.data.example import Example, ImageLike, clean_data, clean_label
 from fewvit.data.folders import gather, stream
 from fewvit.errors import FewvitError, log
 from fewvit.heads import registry
-from fewvit.index import edits
-from fewvit.index.advice import (
-    describe_estimate,
-    describe_tuning,
-    why_no_estimate,
-    why_uncalibrated,
-)
-from fewvit.index.audit import audit
+from fewvit.index import browsing, edits, probes, undoing
+from fewvit.index.advice import why_uncalibrated
+from fewvit.index.extract import extract
+from fewvit.index.intake import intake
 from fewvit.index.live import Job, LiveIndex
+from fewvit.index.lookup import PhotoLike, wanted_photos
 from fewvit.index.storage.connection import is_index, reading
-from fewvit.runtime.embedding import embed_examples, embed_in_batches
+from fewvit.index.sync import sync
+from fewvit.runtime.embedding import all_readable, embed, embed_in_batches, labelled, vectors_of
 from fewvit.settings.options import share, whole_number
 from fewvit.system import ranks as processes
 from fewvit.system.devices import choose_device
@@ -75,6 +76,7 @@ class Index:
         shots: int | None = None,
         precision: str = "auto",
         thumbnails: bool = True,
+        keep_photos: bool = False,
         force: bool = False,
         strict: bool = False,
         device: str = "auto",
@@ -84,6 +86,7 @@ class Index:
 
         `recipe="accurate"` gives the best answers, and with it `names` adds what the labels say.
         `tune` learns from the photos too, within `minutes` (5), and keeps that only if it helps.
+        `keep_photos` stores a copy of each photo, so that `rebuild` needs no originals.
         `options` are backbone settings (`backbone`, `size`, ...), `extra_views` and the head's own.
         """
         shots = None if shots is None else whole_number("shots", shots, 1)
@@ -91,8 +94,9 @@ class Index:
         with claim_file(out, force, is_index) as output:
             examples = load_examples(data, strict)
             examples = first_of_each(examples, shots) if shots else examples
-            from fewvit.index.build import build, prepare, tuned
+            from fewvit.index.build import build
             from fewvit.index.choices import choose
+            from fewvit.index.preparation import prepare, tuned
             from fewvit.training.tuning.workspace import offering_to_resume
 
             choices = choose(recipe, head, names, options | budget, tune)
@@ -101,7 +105,7 @@ class Index:
             with offering_to_resume(output.path):
                 if how := choices.tune:
                     prepared = tuned(prepared, examples, how, precision, output.path, ranks)
-                build(output, examples, prepared, thumbnails, strict, ranks)
+                build(output, examples, prepared, thumbnails, keep_photos, strict, ranks)
         index = cls(output.path, device=device)
         with reading(index.path) as reader:
             if reason := why_uncalibrated(reader):
@@ -129,6 +133,28 @@ class Index:
         for batch in batches:
             yield from (answer.prediction for answer in job.one_by_one(batch, top))
 
+    def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
+        """Return one vector for each image, as the head receives them: (images, width)."""
+        build, listed = self._live.manifest().build, gather(images)
+        results = list(embed(self._live.embedder(build, len(listed)), listed, keep=False))
+        return (
+            vectors_of(all_readable(results))
+            if results
+            else np.empty((0, build.dimensions), np.float32)
+        )
+
+    def review(
+        self, images: ImageLike | Iterable[ImageLike], *, strict: bool = False
+    ) -> builtins.list[dict[str, Any]]:
+        """Group a pile's look-alikes, with the most useful to label first.
+
+        A group has its `paths`, their `positions` in the pile, and a `suggestion`: a label, or
+        None for a likely new class. Its most typical photo comes first.
+        """
+        from fewvit.index.review import review
+
+        return review(self._live, gather(images), strict)
+
     def add(
         self, label: str, images: ImageLike | Iterable[ImageLike], *, strict: bool = False
     ) -> int:
@@ -136,10 +162,78 @@ class Index:
         label = clean_label(str(label))
         if not (examples := [Example(image, label) for image in gather(images)]):
             raise FewvitError(f"There are no images to add to {label!r}.")
-        build = self._live.manifest().build
-        embedder = self._live.embedder(build, len(examples)).with_views(build.extra_views)
-        embedded = embed_examples(embedder, examples, strict)
-        return edits.add(self._live.path, label, embedded)
+        with intake(self._live, len(examples), enrolling=True) as take_in:
+            return edits.add(
+                self._live.path, label, list(labelled(examples, take_in(examples), strict))
+            )
+
+    def list(self, label: str | None = None) -> builtins.list[dict[str, Any]]:
+        """Return the `id`, `label`, `path` and `group` of every photo, or of one class's."""
+        with reading(self._live.path) as reader:
+            return browsing.list_photos(reader, None if label is None else clean_label(str(label)))
+
+    def drop(self, photos: PhotoLike | Iterable[PhotoLike]) -> int:
+        """Take out photos, each given by its id or its image. Return how many."""
+        return edits.drop(self._live.path, wanted_photos(photos))
+
+    def move(self, label: str, photos: PhotoLike | Iterable[PhotoLike]) -> int:
+        """Move photos to a new or an existing class. Return how many were in another."""
+        return edits.move(self._live.path, clean_label(str(label)), wanted_photos(photos))
+
+    def merge(self, source: str, target: str) -> None:
+        """Move a whole class into another. Where their data disagree, the target's stays."""
+        edits.merge(self._live.path, clean_label(str(source)), clean_label(str(target)))
+
+    def set(self, label: str, data: Mapping[str, str]) -> dict[str, str]:
+        """Add text to a class's data, and return all of it. An empty value takes its key away."""
+        return edits.set_data(self._live.path, clean_label(str(label)), clean_data(data))
+
+    def sync(
+        self, data: Data, *, prune: bool = False, dry_run: bool = False, strict: bool = False
+    ) -> dict[str, Any]:
+        """Add the new photos of `data`, and move those that it has under another label.
+
+        `prune` also drops those that it lacks, unless they came through `add`.
+        """
+        return sync(self._live, load_examples(data, strict), prune, dry_run, strict)
+
+    def undo(self) -> str:
+        """Take back the last edit that still stands, and say what it was."""
+        return undoing.undo(self._live.path)
+
+    def forget(self) -> int:
+        """Erase the history, and with it the dropped photos. Return how many those were."""
+        return undoing.forget(self._live.path)
+
+    def rebuild(
+        self,
+        *,
+        recipe: PathLike | None = None,
+        names: bool | None = None,
+        tune: bool = False,
+        minutes: float | None = None,
+        model: Model | PathLike | None = None,
+        head: str | type[Head] | None = None,
+        precision: str | None = None,
+        keep_photos: bool = False,
+        strict: bool = False,
+        **options: Any,
+    ) -> None:
+        """Embed the photos again, from their originals or their kept copies. It cannot be undone.
+
+        The arguments are those of `build`. Without a `recipe`, `model` or `backbone`, the index
+        keeps its own model and whatever else is not given.
+        """
+        from fewvit.index.rebuild import rebuild
+        from fewvit.index.remodelling import Request
+
+        options |= {} if minutes is None else {"minutes": minutes}
+        request = Request(recipe, model, head, names, tune, precision, options, self._live.device)
+        rebuild(self._live.path, request, keep_photos, strict)
+
+    def extract(self, out: PathLike) -> int:
+        """Write the photos into a new folder, with one folder per class. Return how many."""
+        return extract(self._live.path, Path(out))
 
     def remove(self, label: str) -> None:
         edits.remove(self._live.path, clean_label(str(label)))
@@ -167,30 +261,18 @@ class Index:
         """
         rates = Rates(share("keep", keep), share("coverage", coverage))
         parts = load_examples(data, strict), load_strangers(unknown, strict)
-        embedder = self._live.embedder(self._live.manifest().build, sum(map(len, parts)))
-        known, strangers = (embed_examples(embedder, part, strict) for part in parts)
-        edits.calibrate(self._live.path, known, strangers, rates, strict)
+        with intake(self._live, sum(map(len, parts)), enrolling=False) as take_in:
+            known, strangers = (list(labelled(part, take_in(part), strict)) for part in parts)
+            probes.calibrate(self._live.path, known, strangers, rates, strict)
         return asdict(self._live.manifest().calibration)
 
     def info(self) -> dict[str, Any]:
         with reading(self._live.path) as reader:
-            audit(reader)
-            manifest = reader.manifest
-            return {
-                "classes": dict(sorted((row.label, row.photos) for row in reader.classes())),
-                "images": reader.count("photos"),
-                "head": manifest.build.head,
-                "backbone": manifest.build.backbone,
-                "precision": manifest.build.precision,
-                "precision_reason": manifest.build.reason,
-                "approximate": manifest.rule is not None,
-                "edits_since_refit": manifest.fit.edits if manifest.fit else 0,
-                "calibration": asdict(manifest.calibration),
-                "estimate": describe_estimate(reader),
-                "why_no_estimate": why_no_estimate(reader),
-                "extra_views": manifest.build.extra_views,
-                "names_weight": manifest.names_weight,
-                "tuning": describe_tuning(reader),
-                "why_uncalibrated": why_uncalibrated(reader),
-                "format": reader.format,
-            }
+            return browsing.facts(reader)
+
+    def __repr__(self) -> str:
+        return f"Index({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        with reading(self._live.path) as reader:
+            return browsing.index_card(self.path, reader)

@@ -32,7 +32,7 @@ class LiveIndex:
     """Threads may share it. Its locks only keep two of them from loading the same thing."""
 
     def __init__(self, path: Path, device: str) -> None:
-        self.path, self._device = path, device
+        self.path, self.device = path, device
         self._snapshot: Snapshot | None = None
         self._embedders: dict[tuple[str, bool], Embedder] = {}  # By build, and whether on a GPU.
         self._models: dict[str, Model] = {}  # By build.
@@ -87,15 +87,15 @@ class LiveIndex:
             if build.id not in self._models:
                 with self.reading(build) as reader:
                     stored = reader.description("model"), reader.blob("weights")
-                self._models = {build.id: unpack(*stored).to(choose_device(self._device))}
+                self._models = {build.id: unpack(*stored).to(choose_device(self.device))}
             return self._models[build.id]
 
     def _wants_gpu(self, images: int) -> bool:
-        if self._device == "cpu" or (
-            self._device == "auto" and not (images >= GPU_JOB and gpu_likely())
+        if self.device == "cpu" or (
+            self.device == "auto" and not (images >= GPU_JOB and gpu_likely())
         ):
             return False
-        return choose_device(self._device).type != "cpu"
+        return choose_device(self.device).type != "cpu"
 
     def _load_embedder(self, build: Build, on_gpu: bool) -> Embedder:
         with self.reading(build) as reader:

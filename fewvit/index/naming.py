@@ -1,9 +1,9 @@
 """From class labels to the vectors that `--names` scores with. Only this loads the text tower."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from fewvit.errors import FewvitError
 from fewvit.index.snapshot import rebuilt
 from fewvit.index.storage.connection import reading
 from fewvit.index.storage.reader import Reader
-from fewvit.index.storage.records import from_blobs, to_blob
+from fewvit.index.storage.records import ClassRow, from_blobs, to_blob
 from fewvit.system.arrays import unit
 
 if TYPE_CHECKING:
@@ -67,34 +67,51 @@ def prompts(label: str) -> tuple[str, str]:
     return parts[-1], f"a photo of {' '.join(parts)}."
 
 
-class Name(NamedTuple):
-    """A label's vector as a class's row holds it, which is empty without `--names`."""
-
-    path: Path
-    build: str
-    vector: bytes
-
-    def vector_in(self, reader: Reader) -> bytes:
-        if reader.manifest.build.id != self.build:
-            raise rebuilt(self.path)
-        return self.vector
+def name_of(row: ClassRow) -> str:
+    """Return the words that stand for a class."""
+    return row.mapping.get("description", row.label)
 
 
-def embed_name(path: Path, label: str) -> Name:
-    """Embed a label for an edit. An enrolled one goes along, to show that the tower is the same."""
-    with reading(path) as reader:
-        build = reader.manifest.build
-        if not build.text_tower:
-            return Name(path, build.id, b"")
-        if known := reader.class_named(label):
-            return Name(path, build.id, known.extra)
-        witnesses = list(reader.classes())[:1]
-    labels = [label, *(row.label for row in witnesses)]
-    new, *again = embed_names(build.text_tower, labels, build.dimensions)
-    stored = from_blobs((row.extra for row in witnesses), build.dimensions)
-    if len(new) != build.dimensions or (witnesses and again[0] @ stored[0] < SAME_TOWER):
-        raise FewvitError(
-            f"The text tower of {build.text_tower} has changed since {path} was built. Restore it, "
-            "or build the index again."
-        )
-    return Name(path, build.id, to_blob(new))
+class Namer:
+    """The vectors of names, as a class's row holds them. They are empty without `--names`."""
+
+    def __init__(self, path: Path, labels: Iterable[str] = (), names: Iterable[str] = ()) -> None:
+        """Embed the `names` now, and those of the `labels` that no class has yet."""
+        self._path = path
+        self._vectors: dict[str, bytes] = {}
+        with reading(path) as reader:
+            self._build = reader.manifest.build
+            if not self._build.text_tower:
+                return
+            wanted = {*names, *(label for label in labels if not reader.class_named(label))}
+            self._witnesses = list(reader.classes())[:1]
+        if wanted:
+            self._embed(sorted(wanted))
+
+    def vector(self, reader: Reader, name: str) -> bytes:
+        if reader.manifest.build.id != self._build.id:
+            raise rebuilt(self._path)
+        if not self._build.text_tower:
+            return b""
+        if name not in self._vectors:  # Another edit came first.
+            self._embed([name])
+        return self._vectors[name]
+
+    def named(self, reader: Reader, old: ClassRow, new: ClassRow) -> ClassRow:
+        """Return the `new` row of a class, with the vector that goes with it."""
+        if name_of(new) == name_of(old):
+            return new
+        return new._replace(extra=self.vector(reader, name_of(new)))
+
+    def _embed(self, names: Sequence[str]) -> None:
+        """An enrolled name goes along, to show that the tower is the same."""
+        tower, width = self._build.text_tower, self._build.dimensions
+        assert tower
+        vectors = embed_names(tower, [*names, *map(name_of, self._witnesses)], width)
+        stored = from_blobs((row.extra for row in self._witnesses), width)
+        if vectors.shape[1] != width or (len(stored) and vectors[-1] @ stored[0] < SAME_TOWER):
+            raise FewvitError(
+                f"The text tower of {tower} has changed since {self._path} was built. Restore it, "
+                "or build the index again."
+            )
+        self._vectors.update(zip(names, map(to_blob, vectors), strict=False))

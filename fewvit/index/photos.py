@@ -1,15 +1,18 @@
 """From an embedded image to the rows that keep it."""
 
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from fewvit.calibration.exposure import Exposure
 from fewvit.data.images import short
 from fewvit.index.storage.records import Photo, Picture, to_blob
 from fewvit.runtime.embedding import Embedded
 
-Origin = Literal["build", "hand"]
+Origin = Literal["build", "sync", "hand"]
 
 
 def photo_of(
@@ -20,9 +23,9 @@ def photo_of(
         class_id=class_id,
         hash=image.hash,
         box="",
-        path=_storable(image.path or f"sha256:{short(image.hash)}"),
-        location=Path(image.path).absolute().as_uri() if image.path else None,
-        group=_storable(image.group) if image.group else None,
+        path=storable(image.path or f"sha256:{short(image.hash)}"),
+        location=location_of(image.path) if image.path else None,
+        group=storable(image.group) if image.group else None,
         added=int(time.time()),
         origin=origin,
         tuned=int(exposure.has_seen(image.hash)),
@@ -31,10 +34,26 @@ def photo_of(
     )
 
 
-def thumbnail_of(image: Embedded) -> Picture:
-    return Picture(image.hash, "", "thumbnail", image.thumbnail)
+def location_of(path: str) -> str:
+    return Path(os.path.abspath(path)).as_uri()  # noqa: PTH100 (`resolve` would follow links)
 
 
-def _storable(text: str) -> str:
+def file_at(location: str) -> Path:
+    """The reverse of `location_of`, which spells the path's bytes."""
+    url = urlsplit(location)
+    path = os.fsdecode(unquote_to_bytes(url.path))
+    if url.netloc:  # A network share.
+        return Path(f"//{url.netloc}{path}")
+    return Path(path[1:] if Path(path[1:]).drive else path)
+
+
+def pictures_of(image: Embedded, thumbnails: bool) -> Iterator[Picture]:
+    if thumbnails:
+        yield Picture(image.hash, "", "thumbnail", image.thumbnail)
+    if image.copy:
+        yield Picture(image.hash, "", "copy", image.copy())
+
+
+def storable(text: str) -> str:
     """A file's name need not be valid Unicode."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,13 +1,15 @@
 """One revision of an index: vectors in, answers out. It needs no torch."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from fewvit.answers import Answer, Candidate, Prediction
+from fewvit.answers import Answer, Candidate, Prediction, Thumbnails, illustrated
 from fewvit.calibration.outcomes import RIVALS, Outcome, familiarity, outcomes
 from fewvit.errors import FewvitError
 from fewvit.heads.ranking import Ranking, locate
@@ -17,7 +19,7 @@ from fewvit.index.search.base import Search
 from fewvit.index.search.compressed import CompressedSearch
 from fewvit.index.search.exact import ExactSearch
 from fewvit.index.search.nearest import closest_among, distances
-from fewvit.index.storage.connection import LazyReader, reading_if_needed
+from fewvit.index.storage.connection import LazyReader, reading, reading_if_needed
 from fewvit.index.storage.manifest import Build, Manifest
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import Photo
@@ -80,9 +82,9 @@ class Snapshot:
         with reading_if_needed(self.path, self.revision) as read:
             (ranking,) = self.search.rankings(read, image.vector[None], NEIGHBOUR_CLASSES)
             (ids,) = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)].tolist()
-            albums, labels = self.albums.of(read, ids), self.search.labels(read, ids)
+            albums, classes = self.albums.of(read, ids), self.search.classes(read, ids)
         everyone = [
-            Neighbour(photo, labels[class_id])
+            Neighbour(photo, classes[class_id].label)
             for class_id, album in zip(ids, albums, strict=True)
             for photo in album.photos
         ]
@@ -118,9 +120,9 @@ class Snapshot:
         known = self._familiarity(read, ranking, best, vectors).tolist()
         ids, threshold = ranking.ids[best], calibration.threshold
         nearest = self._nearest(read, ids[:, :NEIGHBOUR_CLASSES], vectors)
-        names = self.search.labels(read, ids.ravel().tolist())
+        classes = self.search.classes(read, ids.ravel().tolist())
         for row, class_ids in enumerate(ids.tolist()):
-            labels = [names[class_id] for class_id in class_ids]
+            labels = [classes[class_id].label for class_id in class_ids]
             prediction = Prediction(
                 path=images[row].path,
                 label=labels[0],
@@ -129,8 +131,12 @@ class Snapshot:
                 unknown=None if threshold is None else known[row] < threshold,
                 nearest=nearest[row].path,
                 shortlist=None if calibration.cutoff is None else tuple(labels[: listed[row]]),
+                data=classes[class_ids[0]].mapping or None,
             )
-            yield Answer(prediction, known[row])
+            read_nearest = partial(_thumbnail_of, self.path, nearest[row])
+            owner = classes[nearest[row].class_id or 0].label
+            thumbnails = Thumbnails(images[row].thumbnail, read_nearest, owner)
+            yield Answer(illustrated(prediction, thumbnails), known[row])
 
     def _familiarity(
         self, read: LazyReader, ranking: Ranking, best: np.ndarray, vectors: np.ndarray
@@ -153,6 +159,13 @@ class Snapshot:
             locate(self.search.memory, vectors),
         )
         return [albums[number].photos[row] for number, row in found]
+
+
+def _thumbnail_of(path: Path, photo: Photo) -> bytes | None:
+    """An answer may outlive its index."""
+    with suppress(FewvitError), reading(path) as reader:
+        return reader.thumbnail(photo)
+    return None
 
 
 def require_build(path: Path, build: Build, images: Sequence[Embedded]) -> None:

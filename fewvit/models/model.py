@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fewvit.answers import Prediction, predict_one, read_out
+from fewvit.answers import Prediction, Thumbnails, illustrated, predict_one, read_out
 from fewvit.data.example import ImageLike
 from fewvit.data.folders import gather, stream
 from fewvit.data.pixels import Preprocess
@@ -26,7 +26,7 @@ from fewvit.heads.contract import Head, Reading, Shape
 from fewvit.heads.registry import HeadSpec
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedder import Embedder, EmbedderSpec
-from fewvit.runtime.embedding import Embedded, embed, vectors_of
+from fewvit.runtime.embedding import Embedded, all_readable, embed, vectors_of
 from fewvit.settings import BACKBONE_SETTINGS, Settings
 from fewvit.settings.options import whole_number
 from fewvit.system.devices import autocast, choose_device, half_precision
@@ -62,6 +62,7 @@ class Model(nn.Module):
         self.head: Head = spec.create(labels, self.shape, settings.seed) if head is None else head
         self._branch: Branch | None = None  # In an index that was tuned.
         self.trained_on: list[str] = []  # The start of each training image's content hash.
+        self._tuned_on: list[str] = []  # Those of them that only the branch has seen.
         self.summary: dict[str, Any] = {}  # How training went.
         self._asked: dict[str, Any] | None = None  # What training was given, for `--resume`.
         self.eval()
@@ -95,11 +96,7 @@ class Model(nn.Module):
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
         """Return one vector an image: (images, width)."""
-        results = list(embed(embedder_of(self), gather(images)))
-        for result in results:
-            if result.error:
-                raise FewvitError(f"Cannot read {result.path or 'an image'}: {result.error}")
-        return vectors_of(results)
+        return vectors_of(all_readable(list(embed(embedder_of(self), gather(images)))))
 
     def predict(self, image: ImageLike, *, top: int = 5) -> Prediction:
         """Name one image, if the head has classes of its own."""
@@ -135,7 +132,22 @@ def with_branch(model: Model, branch: Branch, trained_on: Iterable[str]) -> Mode
     joined = Model(model.settings, model.spec, model.labels, model.backbone, model.head)
     joined._branch = branch.to(device_of(model))
     joined.trained_on, joined.summary = sorted({*model.trained_on, *trained_on}), model.summary
+    joined._tuned_on = sorted(set(joined.trained_on).difference(model.trained_on))
     return joined
+
+
+def without_branch(model: Model) -> Model:
+    bare = Model(model.settings, model.spec, model.labels, model.backbone, model.head)
+    bare.trained_on = sorted(set(model.trained_on).difference(model._tuned_on))
+    bare.summary = model.summary
+    return bare
+
+
+def with_hashes(tuned: Model, aliases: Mapping[str, str]) -> Model:
+    """Return a tuned model that names the photos of its tuning by other short hashes."""
+    assert tuned._branch
+    photos = [aliases.get(content, content) for content in tuned._tuned_on]
+    return with_branch(without_branch(tuned), tuned._branch, photos)
 
 
 def branch_alone(branch: Branch) -> Model:
@@ -228,7 +240,9 @@ def answer(model: Model, result: Embedded, top: int) -> Prediction:
         return Prediction(path=result.path, error=result.error)
     reading = model.head.decode(torch.tensor(result.vector[None], device=device_of(model)))
     assert reading is not None
-    return read_out(reading.logits[0].float().cpu().numpy(), reading.symbols, top, result.path)
+    logits = reading.logits[0].float().cpu().numpy()
+    prediction = read_out(logits, reading.symbols, top, result.path)
+    return illustrated(prediction, Thumbnails(result.thumbnail))
 
 
 def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], spec: HeadSpec) -> None:
@@ -256,6 +270,7 @@ def pack(model: Model, whole: bool) -> tuple[dict[str, Any], bytes]:
         "summary": model.summary,
         "labels": model.labels,
         "trained_on": model.trained_on,
+        "tuned_on": model._tuned_on,
         "asked": model._asked,
         "branch": model._branch.describe() if model._branch else None,
     }
@@ -283,7 +298,7 @@ def unpack(manifest: dict[str, Any], weights: bytes) -> Model:
     model._branch = Branch.empty(manifest["branch"]) if manifest.get("branch") else None
     load_weights(_stored_part(model, pinned), safetensors.torch.load(weights), spec)
     model.trained_on, model.summary = manifest["trained_on"], manifest["summary"]
-    model._asked = manifest.get("asked")
+    model._asked, model._tuned_on = manifest.get("asked"), manifest.get("tuned_on", [])
     return model
 
 

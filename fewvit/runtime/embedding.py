@@ -1,6 +1,6 @@
 """Stream images through an embedder."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from operator import length_hint
@@ -9,13 +9,13 @@ from typing import TypeVar
 import numpy as np
 
 from fewvit.data.example import Example, ImageLike, path_of
-from fewvit.data.images import UnreadableError, content_hash, thumbnail
+from fewvit.data.images import UnreadableError, content_hash, open_image, thumbnail
 from fewvit.data.views import views_of
 from fewvit.errors import FewvitError, complain, listing, plural
 from fewvit.runtime.cache import Cache, digest
 from fewvit.runtime.embedder import Embedder
 from fewvit.system.progress import counted
-from fewvit.system.threads import batches_in_threads
+from fewvit.system.threads import batches_in_threads, in_threads
 
 Item = TypeVar("Item")
 
@@ -31,10 +31,14 @@ class Embedded:
     group: str | None = None
     build: str = ""  # The embedder's. A vector means nothing in another build's index.
     views: np.ndarray | None = None  # (extra views, width), if the embedder makes any.
+    copy: Callable[[], bytes] | None = None  # Reads the copy that an index is to keep.
 
 
 def embed(embedder: Embedder, images: Iterable[ImageLike], keep: bool = True) -> Iterator[Embedded]:
-    """Yield each image's vector or error, in order. `keep` uses the cache and makes thumbnails."""
+    """Yield each image's vector or error, in order. `keep` uses the cache and makes thumbnails.
+
+    An image in memory always gets its thumbnail, since no later moment could make one.
+    """
     return chain.from_iterable(embed_in_batches(embedder, images, keep))
 
 
@@ -78,7 +82,7 @@ def embed_in_batches(
         except UnreadableError as error:
             result.error = str(error)
             return result, None
-        result.thumbnail = thumbnail(picture) if keep else b""
+        result.thumbnail = thumbnail(picture) if keep or not result.path else b""
         pictures = [picture, *views_of(picture, views, at_least=2 * max(preprocess.size))]
         pixels = np.stack([preprocess.pixels(each) for each in pictures])
         if embedder.batch > 1:
@@ -95,6 +99,20 @@ def embed_in_batches(
             for (result, _), own in zip(waiting, np.split(vectors, len(waiting)), strict=True):
                 finish(result, own)
         yield [result for result, _ in batch]
+
+
+def hashed(images: Sequence[ImageLike], decode: bool = False) -> Iterator[Embedded]:
+    """Yield each image's hash or error alone, in order. `decode` finds damaged files too."""
+
+    def read(image: ImageLike) -> Embedded:
+        try:
+            if decode:
+                open_image(image, at_least=32)
+            return Embedded(path_of(image), content_hash(image))
+        except UnreadableError as error:
+            return Embedded(path_of(image), error=str(error))
+
+    return in_threads(read, counted("Reading", images))
 
 
 def embed_examples(embedder: Embedder, examples: Sequence[Example], strict: bool) -> list[Embedded]:
@@ -129,6 +147,13 @@ def report_unreadable(examples: Sequence[Example], errors: dict[int, str], stric
     complain(
         f"Cannot read:{named}\nSkipping {plural(len(errors), 'unreadable image')}{classes}.", strict
     )
+
+
+def all_readable(results: Sequence[Embedded]) -> Sequence[Embedded]:
+    for result in results:
+        if result.error:
+            raise FewvitError(f"Cannot read {result.path or 'an image'}: {result.error}")
+    return results
 
 
 def vectors_of(results: Sequence[Embedded]) -> np.ndarray:

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fewvit.data.dataset import Data, read
-from fewvit.data.example import Example, path_of
-from fewvit.data.images import UnreadableError, content_hash, open_image
 from fewvit.errors import FewvitError
-from fewvit.runtime.embedding import Embedded, vectors_of
+from fewvit.runtime.embedding import Embedded, hashed, vectors_of
 from fewvit.runtime.embedding import embed as embed_images
 from fewvit.system.arrays import log_softmax, unit
 from fewvit.system.files import PathLike
-from fewvit.system.progress import counted
-from fewvit.system.threads import in_threads
 from fewvit_episodes.sampler import positions
 
 if TYPE_CHECKING:
@@ -46,13 +42,13 @@ def check(
         raise FewvitError("--model, --backbone, --head and -o apply only with --embed.")
     examples, empty = read(data)
     if embed:
-        from fewvit.index.build import prepare
         from fewvit.index.choices import Choices
+        from fewvit.index.preparation import prepare
 
         prepared = prepare(examples, model, Choices(head, options), "auto", device)
         results = list(embed_images(prepared.embedder, [example.image for example in examples]))
     else:
-        results = list(_decode(examples))
+        results = list(hashed([example.image for example in examples], decode=True))
     for number, (example, result) in enumerate(zip(examples, results, strict=True)):
         result.label, result.path = example.label, result.path or f"image {number}"
     good = [result for result in results if not result.error]
@@ -89,17 +85,6 @@ def check(
         "ok": not any(problems.values()),
         **problems,
     }
-
-
-def _decode(examples: Sequence[Example]) -> Iterator[Embedded]:
-    def decode(example: Example) -> Embedded:
-        try:
-            open_image(example.image, at_least=32)
-            return Embedded(path_of(example.image), content_hash(example.image))
-        except UnreadableError as error:
-            return Embedded(path_of(example.image), error=str(error))
-
-    return in_threads(decode, counted("Reading", examples))
 
 
 def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:

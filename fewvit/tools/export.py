@@ -147,7 +147,7 @@ class Decoder(nn.Module):
 def _of_index(index: LiveIndex) -> Parts:
     snapshot = index.snapshot(read_ahead=False)
     with reading(index.path, at=snapshot.revision) as reader:
-        graph, (gallery, names) = reader.blob("graph"), read_gallery(reader)
+        graph, (gallery, classes) = reader.blob("graph"), read_gallery(reader)
     if not graph:
         raise FewvitError("This index's model does not export to ONNX: see `fewvit index info`.")
     if len(graph) + gallery.memory.references.nbytes > MOST_BYTES:
@@ -160,7 +160,7 @@ def _of_index(index: LiveIndex) -> Parts:
         return np.exp(log_softmax(ranking.logits / temperature))
 
     scorer = Scorer(gallery, temperature)
-    labels = [names[class_id] for class_id in gallery.ids.tolist()]
+    labels = [classes[class_id].label for class_id in gallery.ids.tolist()]
     return Parts(graph, spec.preprocess, spec.precision, expected, scorer, labels, gallery)
 
 

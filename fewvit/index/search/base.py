@@ -8,6 +8,7 @@ import numpy as np
 from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import Ranking
 from fewvit.index.storage.connection import LazyReader
+from fewvit.index.storage.records import ClassRow
 
 
 class Search(Protocol):
@@ -21,5 +22,5 @@ class Search(Protocol):
         `read` opens the revision, for a search that does not hold all that it needs.
         """
 
-    def labels(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, str]:
-        """Name at least these classes."""
+    def classes(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, ClassRow]:
+        """Return at least these classes, by id."""

@@ -11,7 +11,7 @@ from fewvit.index.search.codes import Codes, could_miss
 from fewvit.index.storage.connection import LazyReader
 from fewvit.index.storage.memories import gallery_of, read_template
 from fewvit.index.storage.reader import Reader
-from fewvit.index.storage.records import from_blobs
+from fewvit.index.storage.records import ClassRow, from_blobs
 from fewvit.system.arrays import squared_lengths
 
 CANDIDATES = 50
@@ -40,8 +40,8 @@ class CompressedSearch:
             (ranking,) = self._candidates(read(), query, classes).rankings(vectors[rows])
             yield replace(ranking, rows=rows)
 
-    def labels(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, str]:
-        return {row.id: row.label for row in read().classes_numbered(class_ids)}
+    def classes(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, ClassRow]:
+        return {row.id: row for row in read().classes_numbered(class_ids)}
 
     def _candidates(self, reader: Reader, query: np.ndarray, classes: int) -> Gallery:
         """Take more and more candidates, until the best class is unlikely to be left out."""

@@ -8,15 +8,16 @@ from fewvit.heads.ranking import Ranking
 from fewvit.index.storage.connection import LazyReader
 from fewvit.index.storage.memories import read_gallery
 from fewvit.index.storage.reader import Reader
+from fewvit.index.storage.records import ClassRow
 
 
 class ExactSearch:
     def __init__(self, reader: Reader) -> None:
-        self._gallery, self._labels = read_gallery(reader)
+        self._gallery, self._classes = read_gallery(reader)
         self.memory = self._gallery.memory
 
     def rankings(self, read: LazyReader, vectors: np.ndarray, classes: int) -> Iterator[Ranking]:
         return self._gallery.rankings(vectors)
 
-    def labels(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, str]:
-        return self._labels
+    def classes(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, ClassRow]:
+        return self._classes

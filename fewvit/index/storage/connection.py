@@ -103,6 +103,13 @@ def creating(output: Output, manifest: Manifest) -> Iterator[Writer]:
         scratch.replace(path)
 
 
+def compact(path: Path) -> None:
+    """Write the file anew, without its free pages and whatever lingers between its rows."""
+    with _explaining(path), closing(_connect(path)) as connection:
+        connection.execute("PRAGMA synchronous = EXTRA")
+        connection.execute("VACUUM")
+
+
 def is_index(path: Path) -> bool:
     """Ask SQLite, since closing a plain handle would drop this process's locks on the file."""
     try:

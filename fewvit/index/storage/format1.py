@@ -69,9 +69,11 @@ class Format1Reader(Reader):
         return self._meta(name)
 
     def probes(self) -> Iterator[Photo]:
+        """They had no ids, and take those after the photos'."""
         probes = list(super().probes())
         from_blobs((probe.embedding for probe in probes), self.manifest.build.dimensions)
-        return iter(probes)
+        numbered = enumerate(probes, self._last_id("images") + 1)
+        return (probe._replace(id=number) for number, probe in numbered)
 
     def references(self) -> Iterator[Reference]:
         return self._select(Reference, "refs", "1 ORDER BY id")
@@ -140,7 +142,10 @@ class Format1Reader(Reader):
                 "probes": self._count("probes"),
                 "refs": references,
             },
-            last_ids={"classes": self._last_id("classes"), "photos": self._last_id("images")},
+            last_ids={
+                "classes": self._last_id("classes"),
+                "photos": self._last_id("images") + self._count("probes"),
+            },
             blobs=blobs,
         )
 

@@ -26,7 +26,7 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Build:
-    """What `index build` chose. No edit changes it."""
+    """What `index build` chose. Only a rebuild changes it."""
 
     id: str  # The same only for builds whose vectors are interchangeable.
     backbone: str
@@ -41,6 +41,8 @@ class Build:
     thumbnails: bool
     extra_views: int = 0  # Of each enrolled photo.
     text_tower: str | None = None  # Under `--names`: its hub name or folder.
+    keep_photos: bool = False
+    tune_backbone: str | None = None  # What the recipe gave, for a later `rebuild --tune`.
 
     @property
     def graph_spec(self) -> EmbedderSpec:

@@ -11,7 +11,7 @@ from fewvit.heads.names import Names
 from fewvit.heads.ranking import Gallery
 from fewvit.index.storage.manifest import Fit
 from fewvit.index.storage.reader import Reader
-from fewvit.index.storage.records import DamageError, Reference, from_blobs, to_blob
+from fewvit.index.storage.records import ClassRow, DamageError, Reference, from_blobs, to_blob
 from fewvit.index.storage.writer import Writer
 
 
@@ -69,14 +69,14 @@ def read_template(reader: Reader) -> Memory:
     )
 
 
-def read_gallery(reader: Reader) -> tuple[Gallery, dict[int, str]]:
-    """Return the whole memory, and the label of each class by its id."""
+def read_gallery(reader: Reader) -> tuple[Gallery, dict[int, ClassRow]]:
+    """Return the whole memory, and each class by its id."""
     gallery = gallery_of(read_template(reader), reader.references())
-    labels = {row.id: row.label for row in reader.classes()}
-    if labels.keys() != set(gallery.ids.tolist()):
+    classes = {row.id: row for row in reader.classes()}
+    if classes.keys() != set(gallery.ids.tolist()):
         raise DamageError("its references and its classes disagree")
     gallery.names = _read_names(reader, gallery.ids)
-    return gallery, labels
+    return gallery, classes
 
 
 def gallery_of(template: Memory, references: Iterable[Reference]) -> Gallery:

@@ -28,13 +28,12 @@ def _to_format_2(connection: sqlite3.Connection) -> None:
     manifest = old.manifest
     new = Writer(connection, replace(manifest, ledger=replace(deepcopy(manifest.ledger), rows={})))
     for row in old.classes():
-        new.put_class(row)
+        new.add_class(row)
     for photo in old.photos():
         new.add_photo(photo)
     for picture in old.rows(Picture, "pictures"):
         new.add_picture(picture)
-    first = new.next_id("photos")
-    new.replace_probes(probe._replace(id=first + n) for n, probe in enumerate(old.probes()))
+    new.add_photos("probes", old.probes())
     new.replace_references(manifest.fit, _without_gaps(old.references(), old.count("refs")))
     for name in ("model", "head"):
         new.put_description(name, old.description(name))

@@ -12,6 +12,7 @@ from fewvit.index.storage.manifest import Manifest
 from fewvit.index.storage.records import (
     ClassRow,
     DamageError,
+    Edit,
     Photo,
     Picture,
     Reference,
@@ -21,7 +22,7 @@ from fewvit.index.storage.schema import FORMAT
 from fewvit.system.threads import in_threads
 
 Record = TypeVar("Record")
-Numbered = TypeVar("Numbered", ClassRow, Photo, Reference)
+Numbered = TypeVar("Numbered", ClassRow, Edit, Photo, Reference)
 IN_LIST = "IN (SELECT value FROM json_each(?))"
 
 
@@ -74,9 +75,13 @@ class Reader:
 
     def require_class(self, label: str) -> ClassRow:
         if (found := self.class_named(label)) is None:
-            labels = [row.label for row in self._select(ClassRow, "classes", "1 LIMIT 10000")]
-            raise FewvitError(f"The index has no class {label!r}. {suggest(label, labels)}")
+            hint = suggest(label, self.some_labels())
+            raise FewvitError(f"The index has no class {label!r}. {hint}")
         return found
+
+    def some_labels(self) -> list[str]:
+        """Return as many as can be searched for a near match in a moment."""
+        return [row.label for row in self._select(ClassRow, "classes", "1 LIMIT 10000")]
 
     def photos(self) -> Iterator[Photo]:
         return self._whole(Photo, "photos")
@@ -91,6 +96,18 @@ class Reader:
         """Find an image, by its hash, in every class that has it."""
         return list(self._select(Photo, "photos", "hash = ?", content))
 
+    def photos_numbered(self, ids: Collection[int], table: str = "photos") -> list[Photo]:
+        return self._numbered(Photo, table, ids) if ids else []
+
+    def photos_among(self, ids: Collection[int], table: str = "photos") -> list[Photo]:
+        """As `photos_numbered`, for ids that may belong to none."""
+        if not self.count(table):
+            return []
+        return list(self._select(Photo, table, f"id {IN_LIST}", json.dumps(list(ids))))
+
+    def dropped(self) -> Iterator[Photo]:
+        return self._whole(Photo, "dropped") if self.count("dropped") else iter(())
+
     def count_photos_after(self, photo_id: int) -> int:
         return self._one("SELECT count(*) FROM photos WHERE id > ?", photo_id)
 
@@ -98,9 +115,29 @@ class Reader:
         return self._whole(Photo, "probes")
 
     def thumbnail(self, photo: Photo) -> bytes | None:
-        where = "hash = ? AND box = ? AND kind = 'thumbnail'"
-        found = list(self._select(Picture, "pictures", where, photo.hash, photo.box))
-        return found[0].data if found else None
+        return self._picture(photo, "thumbnail")
+
+    def copy(self, photo: Photo) -> bytes | None:
+        """Return what `--keep-photos` kept of it."""
+        return self._picture(photo, "copy")
+
+    def edit_ids(self) -> list[int]:
+        """Number the edits that can be taken back, oldest first."""
+        if not self.count("history"):
+            return []
+        ids = [number for (number,) in self._connection.execute("SELECT id FROM history")]
+        self._require(len(ids) == self.count("history"), "history")
+        return sorted(ids)
+
+    def edit(self, edit_id: int) -> Edit:
+        return self._numbered(Edit, "history", [edit_id])[0]
+
+    def history_bytes(self) -> float:
+        return self._one(
+            """SELECT (SELECT total(length(CAST(undo AS BLOB))) FROM history)
+            + (SELECT total(length(embedding) + length(extra)) FROM dropped)
+            + (SELECT total(length(data)) FROM pictures WHERE hash IN (SELECT hash FROM dropped))"""
+        )
 
     def references(self) -> Iterator[Reference]:
         return _in_force(self._whole(Reference, "refs"))
@@ -131,6 +168,11 @@ class Reader:
     def description(self, name: str) -> dict[str, Any]:
         """Return what the `model` or the `head` wrote of itself."""
         return json.loads(self.blob(f"{name}.json"))
+
+    def _picture(self, photo: Photo, kind: str) -> bytes | None:
+        where = "hash = ? AND box = ? AND kind = ?"
+        found = list(self._select(Picture, "pictures", where, photo.hash, photo.box, kind))
+        return found[0].data if found else None
 
     def _one(self, query: str, *values: Any) -> Any:
         row = self._connection.execute(query, values).fetchone()

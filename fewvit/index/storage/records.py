@@ -3,7 +3,7 @@
 import json
 import sqlite3
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,13 @@ class ClassRow(NamedTuple):
     data: str = "{}"
     extra: bytes = b""
 
+    @property
+    def mapping(self) -> dict[str, str]:
+        return {} if self.data == "{}" else json.loads(self.data)
+
+    def with_mapping(self, mapping: Mapping[str, str]) -> "ClassRow":
+        return self._replace(data=json.dumps(dict(mapping), sort_keys=True))
+
 
 class Photo(NamedTuple):
     id: int
@@ -37,7 +44,7 @@ class Photo(NamedTuple):
     origin: str | None
     tuned: int
     embedding: bytes
-    extra: bytes
+    extra: bytes  # The embeddings of its extra views, or a calibration stranger's label.
 
 
 class Picture(NamedTuple):
@@ -45,6 +52,13 @@ class Picture(NamedTuple):
     box: str
     kind: str
     data: bytes
+
+
+class Edit(NamedTuple):
+    id: int
+    made: int
+    summary: str
+    undo: str
 
 
 class Reference(NamedTuple):

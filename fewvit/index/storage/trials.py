@@ -14,14 +14,15 @@ HASH_BYTES = 8
 
 def write_trials(writer: Writer, trials: Sequence[Trial]) -> None:
     """The trials must be of the same photos."""
-    if trials:
-        hashes = np.frombuffer(bytes.fromhex("".join(trials[0].photos)), np.uint8)
-        arrays = {
-            "photos": hashes.reshape(-1, HASH_BYTES),
-            "held_out": np.stack([trial.held_out for trial in trials]),
-            "tuned": np.stack([trial.tuned for trial in trials]),
-        }
-        writer.put_blob("trials", safetensors.numpy.save(arrays))
+    if not trials or not trials[0].photos:
+        return writer.put_blob("trials", b"")
+    hashes = np.frombuffer(bytes.fromhex("".join(trials[0].photos)), np.uint8)
+    arrays = {
+        "photos": hashes.reshape(-1, HASH_BYTES),
+        "held_out": np.stack([trial.held_out for trial in trials]),
+        "tuned": np.stack([trial.tuned for trial in trials]),
+    }
+    writer.put_blob("trials", safetensors.numpy.save(arrays))
 
 
 def read_exposure(reader: Reader) -> Exposure:

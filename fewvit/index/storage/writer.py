@@ -4,13 +4,22 @@ import hashlib
 import json
 import sqlite3
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fewvit.index.storage.manifest import Fit, Manifest
-from fewvit.index.storage.reader import Reader
-from fewvit.index.storage.records import ClassRow, Photo, Picture, Reference, checksum
+from fewvit.index.storage.reader import IN_LIST, Reader
+from fewvit.index.storage.records import (
+    ClassRow,
+    DamageError,
+    Edit,
+    Photo,
+    Picture,
+    Reference,
+    checksum,
+)
+from fewvit.index.storage.schema import PHOTO_TABLES
 
 BLOB_PART = 2**24
 
@@ -27,39 +36,35 @@ class Writer(Reader):
         """Replace parts of the manifest."""
         self.manifest = replace(self.manifest, **parts)
 
-    def put_class(self, row: ClassRow) -> None:
-        self._delete("classes", "id = ?", row.id)
+    def add_class(self, row: ClassRow) -> None:
         self._insert("classes", row)
         self._note_id("classes", row.id)
 
-    def remove_class(self, class_id: int) -> None:
-        """Remove it with its photos, its probes, and the pictures that no other class shows."""
-        self._connection.execute(
-            """DELETE FROM pictures
-            WHERE (hash, box) IN (SELECT hash, box FROM photos WHERE class = :class)
-            AND NOT EXISTS (
-                SELECT 1 FROM photos
-                WHERE hash = pictures.hash AND box = pictures.box AND class != :class
-            )""",
-            {"class": class_id},
-        )
-        self._delete("photos", "class = ?", class_id)
-        self._delete("probes", "class = ?", class_id)
-        self._delete("classes", "id = ?", class_id)
-
-    def add_photo(self, photo: Photo) -> bool:
+    def add_photo(self, photo: Photo, table: str = "photos") -> bool:
         """Say whether it is new to its class. The caller keeps the class's count."""
         self._note_id("photos", photo.id)
-        return self._insert("photos", photo, "INSERT OR IGNORE")
+        return self._insert(table, photo, "INSERT OR IGNORE")
+
+    def add_photos(self, table: str, photos: Iterable[Photo]) -> None:
+        for photo in photos:
+            if not self.add_photo(photo, table):
+                raise DamageError("a photo is both in it and not")
 
     def add_picture(self, picture: Picture) -> None:
         self._store("pictures", picture, "INSERT OR IGNORE")
 
-    def replace_probes(self, probes: Iterable[Photo]) -> None:
-        self._delete("probes", "1")
-        for probe in probes:
-            self._note_id("photos", probe.id)
-            self._insert("probes", probe)
+    def add_edit(self, edit: Edit) -> None:
+        self._insert("history", edit)
+        self._note_id("history", edit.id)
+
+    def delete_numbered(self, table: str, ids: Collection[int]) -> None:
+        self._delete(table, f"id {IN_LIST}", json.dumps(list(ids)))
+
+    def delete_unused_pictures(self, hashes: Iterable[str]) -> None:
+        """Delete these images' pictures, unless a photo in any table still has them."""
+        unused = "".join(f" AND hash NOT IN (SELECT hash FROM {table})" for table in PHOTO_TABLES)
+        query = f"DELETE FROM pictures WHERE hash {IN_LIST}{unused}"
+        self._connection.execute(query, [json.dumps(list(hashes))])
 
     def replace_references(self, fit: Fit | None, references: Iterable[Reference]) -> None:
         """Their ids must run from 0."""

@@ -1,0 +1,128 @@
+"""`fewvit.FewShotClassifier`: an index behind scikit-learn's interface."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from fewvit.data.example import ImageLike, clean_label, path_of
+from fewvit.errors import FewvitError
+from fewvit.index.index import Index
+from fewvit.system.files import PathLike
+
+if TYPE_CHECKING:
+    from fewvit.heads.contract import Head
+    from fewvit.models.model import Model
+
+
+class FewShotClassifier(ClassifierMixin, BaseEstimator):
+    """`X` holds one image for each sample: a path, a PIL image or an array.
+
+    The arguments are those of `Index.build`, with its keyword `options` as one mapping. `fit` sets
+    `classes_`, and `index_`, whose file lasts as long as that object does.
+    """
+
+    def __init__(
+        self,
+        *,
+        recipe: PathLike | None = None,
+        model: Model | PathLike | None = None,
+        head: str | type[Head] | None = None,
+        names: bool = False,
+        tune: bool = False,
+        options: Mapping[str, Any] | None = None,
+        device: str = "auto",
+    ) -> None:
+        self.recipe, self.model, self.head = recipe, model, head
+        self.names, self.tune, self.options, self.device = names, tune, options, device
+
+    def fit(self, X: Iterable[ImageLike], y: Any) -> Self:
+        images, targets = _samples(X), column_or_1d(y, warn=True)
+        if len(images) != len(targets):
+            raise FewvitError(f"X has {len(images):,} images, and y {len(targets):,} labels.")
+        if any(target is None or target != target for target in targets):
+            raise FewvitError("y has a missing label. Leave that image out, or label it.")
+        classes = np.unique(targets)
+        if len(set(_labels(classes))) < len(classes):
+            raise FewvitError("Two labels of y differ only in spaces or accents. Spell them alike.")
+        chosen = self.get_params(deep=False)
+        options = chosen.pop("options") or {}
+        with _Home() as home:
+            data = list(zip(images, _labels(targets), strict=True))
+            self.index_ = home.give_to(
+                Index.build(data, home.file, strict=True, **chosen, **options)
+            )
+        self.classes_ = classes
+        return self
+
+    def predict_proba(self, X: Iterable[ImageLike]) -> np.ndarray:
+        """Return (samples, classes), in the order of `classes_`."""
+        check_is_fitted(self)
+        labels, rows = _labels(self.classes_), []
+        for number, answer in enumerate(self.index_.predict_many(_samples(X), top=len(labels))):
+            if answer.error:
+                raise FewvitError(f"Cannot read {answer.path or f'image {number}'}: {answer.error}")
+            probabilities = dict(answer.top)
+            rows.append([probabilities.get(label, 0.0) for label in labels])
+        return np.array(rows).reshape(-1, len(labels))
+
+    def predict(self, X: Iterable[ImageLike]) -> np.ndarray:
+        """Return the best class, even for an image that the index would call unknown."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Other processes, as under `n_jobs`, get the index as its bytes."""
+        state = dict(super().__getstate__())
+        if "index_" in state:
+            state["index_"] = self.index_.path.read_bytes()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "index_" in state:
+            with _Home() as home:
+                home.file.write_bytes(state["index_"])
+                self.index_ = home.give_to(Index(home.file, head=self.head, device=self.device))
+
+
+class _Home:
+    """A temporary folder, which lasts as long as the index that it is given to."""
+
+    def __enter__(self) -> Self:
+        self.file = Path(tempfile.mkdtemp(prefix="fewvit-")) / "index.fv"
+        return self
+
+    def give_to(self, index: Index) -> Index:
+        weakref.finalize(index, shutil.rmtree, self.file.parent, ignore_errors=True)
+        return index
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure:
+            shutil.rmtree(self.file.parent, ignore_errors=True)
+
+
+def _labels(targets: np.ndarray) -> list[str]:
+    return [clean_label(str(target)) for target in targets]
+
+
+def _samples(X: Any) -> list[ImageLike]:
+    if path_of(X) is not None:
+        raise FewvitError(f"X must list the images, and is the one path {X}.")
+    if getattr(X, "ndim", 1) == 2:
+        if X.shape[1] != 1:
+            raise FewvitError(f"X has {X.shape[1]:,} columns. Give images, or one column of paths.")
+        X = np.asarray(X)[:, 0]
+    images = list(X)
+    for path in map(path_of, images):
+        if path and Path(path).is_dir():
+            raise FewvitError(f"X holds the folder {path}. Give one image for each sample.")
+    return images

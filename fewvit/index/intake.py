@@ -1,0 +1,26 @@
+"""Embedding photos for an index to keep, with the copies that it keeps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from fewvit.data.example import Example
+from fewvit.index.copies import copying
+from fewvit.index.live import LiveIndex
+from fewvit.runtime.embedding import Embedded, embed
+
+TakeIn = Callable[[Sequence[Example]], Iterator[Embedded]]
+
+
+@contextmanager
+def intake(index: LiveIndex, images: int, enrolling: bool) -> Iterator[TakeIn]:
+    """Store the results before the block ends. Only photos to enrol get extra views."""
+    build = index.manifest().build
+
+    def take_in(examples: Sequence[Example]) -> Iterator[Embedded]:
+        if examples:  # Or the model need not be loaded.
+            embedder = index.embedder(build, images).with_views(build.extra_views * enrolling)
+            listed = [example.image for example in examples]
+            yield from copier.attach(listed, embed(embedder, listed))
+
+    with copying(index.path, build.keep_photos) as copier:
+        yield take_in

@@ -1,0 +1,164 @@
+"""Getting a model ready to fill an index: its head, its graph, and any tuning."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fewvit.calibration.exposure import Trial
+from fewvit.data.example import Example
+from fewvit.errors import FewvitError, suggest
+from fewvit.index.choices import Choices
+from fewvit.index.naming import embed_names, find_text_tower
+from fewvit.index.storage.manifest import Tuning
+from fewvit.models.fitter import Fitter
+from fewvit.models.model import (
+    Model,
+    branch_alone,
+    device_of,
+    embedder_of,
+    preprocess_of,
+    with_branch,
+)
+from fewvit.models.pairing import embedding_shape, pair
+from fewvit.models.tracing import compiler_for
+from fewvit.runtime.compilation import PRECISIONS, Compiled
+from fewvit.runtime.embedder import Embedder, EmbedderSpec, Shortcut
+from fewvit.runtime.session import graph_runner
+from fewvit.system import ranks as processes
+from fewvit.system.files import PathLike
+from fewvit.training.tuning import workspace
+from fewvit.training.tuning.options import TuneOptions
+
+ALONE = processes.Ranks()
+
+
+@dataclass
+class Prepared:
+    model: Model
+    fitter: Fitter
+    compiled: Compiled
+    embedder: Embedder
+    text_tower: str | None
+    names: dict[str, np.ndarray]  # Each label's vector, if there is a text tower.
+    tune_backbone: str | None
+    tuning: Tuning | None = None
+    trials: Sequence[Trial] = ()
+
+
+class Parts(NamedTuple):
+    model: Model
+    fitter: Fitter
+    text_tower: str | None
+    compiled: Compiled | None = None  # If the model has a graph already.
+
+
+def prepare(
+    examples: Sequence[Example],
+    model: Model | PathLike | None,
+    choices: Choices,
+    precision: str,
+    device: str,
+    ranks: processes.Ranks = ALONE,
+) -> Prepared:
+    """Load the model and the head, and choose how to embed."""
+    heads = [choices.head] if choices.head else []
+    model, (fitter,) = pair(model, heads, choices.options, device, choices.may_idle)
+    parts = Parts(model, fitter, find_text_tower(model) if choices.names else None)
+    return equip(parts, examples, choices, precision, ranks)
+
+
+def equip(
+    parts: Parts,
+    examples: Sequence[Example],
+    choices: Choices,
+    precision: str,
+    ranks: processes.Ranks = ALONE,
+    descriptions: Mapping[str, str] | None = None,
+) -> Prepared:
+    """`descriptions` gives the words that stand for each label."""
+    if precision not in PRECISIONS:
+        raise FewvitError(f"Unknown precision {precision!r}. {suggest(precision, PRECISIONS)}")
+    model, fitter, tower, compiled = parts
+    names = {}
+    if tower and ranks.leads:
+        labels = sorted({example.label for example in examples})
+        words = [descriptions[label] for label in labels] if descriptions else labels
+        vectors = embed_names(tower, words, embedding_shape(model).width)
+        names = dict(zip(labels, vectors, strict=True))
+    compiled = compiled or _compile(model, examples, precision, ranks)
+    embedder = _embedder(model, compiled).with_views(choices.extra_views)
+    return Prepared(model, fitter, compiled, embedder, tower, names, choices.tune_backbone)
+
+
+def tuned(
+    prepared: Prepared,
+    examples: Sequence[Example],
+    options: TuneOptions,
+    precision: str,
+    out: Path,
+    ranks: processes.Ranks,
+) -> Prepared:
+    """Tune in the leading process, and compile again if that helped."""
+    from fewvit.training.tuning.tune import Untuned, tune
+
+    untuned = Untuned(prepared.model, prepared.embedder, prepared.fitter, prepared.names)
+    folder = workspace.folder_beside(out)
+    result = ranks.gather(tune(untuned, examples, options, folder) if ranks.leads else None)[0]
+    assert result
+    found = Tuning(0, 0.0, None, None, 0)
+    if (before := result.before) and (after := result.after):
+        photos = len(result.trained_on)
+        found = Tuning(photos, after.share, before.accuracy, after.accuracy, after.photos)
+    if result.branch is None:
+        return replace(prepared, tuning=found)
+    model = with_branch(prepared.model, result.branch, result.trained_on)
+    compiled, shortcut = prepared.compiled, None
+    timed = compiled.precision != "int8"
+    if result.branch.shared or not compiled.graph:
+        compiled = _compile(model, examples, precision, ranks, timed)
+    elif (rest := _compile(branch_alone(result.branch), examples, precision, ranks, timed)).graph:
+        # The untuned graph stays as it is, so its vectors need not be computed again.
+        compiled = compiled.followed_by(rest)
+        shortcut = Shortcut(prepared.embedder.spec.key, graph_runner(rest.graph))
+    else:
+        compiled = rest  # No graph: the whole model runs in torch.
+    embedder = replace(_embedder(model, compiled), shortcut=shortcut)
+    embedder = embedder.with_views(prepared.embedder.spec.extra_views)
+    added = (0, result.branch.backbone.width)
+    names = {label: np.pad(vector, added) for label, vector in prepared.names.items()}
+    return replace(
+        prepared,
+        model=model,
+        compiled=compiled,
+        embedder=embedder,
+        names=names,
+        tuning=found,
+        trials=result.trials,
+    )
+
+
+def _compile(
+    model: Model,
+    examples: Sequence[Example],
+    precision: str,
+    ranks: processes.Ranks,
+    timed: bool = True,
+) -> Compiled:
+    images = [example.image for example in examples]
+    mine = compiler_for(model).choose(precision, images, timed) if ranks.leads else None
+    compiled = ranks.gather(mine)[0]
+    assert compiled
+    return compiled
+
+
+def _embedder(model: Model, compiled: Compiled) -> Embedder:
+    if compiled.graph and device_of(model).type == "cpu":
+        return Embedder(graph_runner(compiled.graph), graph_spec(model, compiled))
+    return embedder_of(model)
+
+
+def graph_spec(model: Model, compiled: Compiled) -> EmbedderSpec:
+    return EmbedderSpec(compiled.key, preprocess_of(model), compiled.precision, "onnx")

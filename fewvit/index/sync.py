@@ -1,0 +1,192 @@
+"""Making an index follow a folder or a label file."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fewvit.data.example import Example, path_of
+from fewvit.data.images import CHANGED
+from fewvit.errors import listing, log, plural
+from fewvit.index.changes import Change, make
+from fewvit.index.differences import Differences, File, Match, compare
+from fewvit.index.draft import Draft
+from fewvit.index.edits import warn_of_emptied
+from fewvit.index.intake import intake
+from fewvit.index.live import LiveIndex
+from fewvit.index.naming import Namer
+from fewvit.index.photos import file_at
+from fewvit.index.snapshot import require_build
+from fewvit.index.storage.connection import MovedError, reading
+from fewvit.index.storage.reader import Reader
+from fewvit.index.storage.records import ClassRow, Photo
+from fewvit.runtime.embedding import Embedded, hashed, report_unreadable
+
+
+def sync(
+    index: LiveIndex, examples: Sequence[Example], prune: bool, dry_run: bool, strict: bool
+) -> dict[str, Any]:
+    survey = Survey(examples)
+    new = _planned(index, survey, prune).found.new
+    if dry_run:
+        survey.note(new, hashed([file.example.image for file in new], decode=True), strict)
+        agenda = _planned(index, survey, prune)
+    else:
+        with intake(index, len(new), enrolling=True) as take_in:
+            survey.note(new, take_in([file.example for file in new]), strict)
+            agenda = _carried_out(index, survey, prune)
+    agenda.warn()
+    return agenda.to_json()
+
+
+class Survey:
+    """The data's images: each one's hash, the new ones' vectors, and which cannot be read."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        results = list(hashed([example.image for example in examples]))
+        self._files = [File.of(e, r.hash) for e, r in zip(examples, results, strict=True)]
+        self._errors = {n: result.error for n, result in enumerate(results) if result.error}
+        self.embedded: dict[str, Embedded] = {}  # By hash.
+
+    def note(self, files: Sequence[File], results: Iterable[Embedded], strict: bool) -> None:
+        """Take in what became of the new files, and name all that cannot be read."""
+        failed = {}
+        for file, result in zip(files, results, strict=True):
+            if result.error or result.hash != file.hash:
+                failed[file.hash] = result.error or CHANGED
+            else:
+                self.embedded[file.hash] = result
+        self._errors |= {n: failed[f.hash] for n, f in enumerate(self._files) if f.hash in failed}
+        report_unreadable([file.example for file in self._files], self._errors, strict)
+
+    def files(self, readable: bool) -> list[File]:
+        return [file for n, file in enumerate(self._files) if (n not in self._errors) == readable]
+
+
+class Agenda:
+    """What a sync does to one revision."""
+
+    def __init__(self, reader: Reader, survey: Survey, prune: bool) -> None:
+        self.classes = {row.id: row for row in reader.classes()}
+        self.labels = {number: row.label for number, row in self.classes.items()}
+        self.found = compare(reader.photos(), self.labels, survey.files(readable=True))
+        out_of_reach = {file.location for file in survey.files(readable=False)} - {None}
+        self.gone = [
+            photo
+            for photo in self.found.absent
+            if photo.origin in ("build", "sync")
+            and photo.location not in out_of_reach
+            and not _behind_a_broken_link(photo)
+        ]
+        self.pruned = self.gone if prune else []
+        self.updated = [m for m in self.found.staying if m.file.describing(m.photo) != m.photo]
+        self.renamed = _renamed(self.classes, self.found, self.pruned)
+        self._dropped = {photo.hash for photo in reader.dropped() if photo.class_id}
+
+    def change(self, reader: Reader, embedded: Mapping[str, Embedded], namer: Namer) -> Change:
+        draft, ids = Draft(reader), {label: number for number, label in self.labels.items()}
+        for class_id, label in self.renamed.items():
+            row, ids[label] = self.classes[class_id], class_id
+            draft.put_class(namer.named(reader, row, row._replace(label=label)))
+        for label in sorted(self.new_labels() - ids.keys()):
+            ids[label] = draft.new_class(label, namer.vector(reader, label)).id
+        for file in self.found.new:
+            path, group = path_of(file.example.image), file.example.group
+            draft.add(replace(embedded[file.hash], path=path, group=group), ids[file.label], "sync")
+        for photo, file in (*self.updated, *self.found.moving):
+            draft.alter(photo, file.describing(photo)._replace(class_id=ids[file.label]))
+        draft.drop(self.pruned)
+        counts = len(self.found.new), len(self.found.moving), len(self.pruned)
+        return draft.change("sync ({:,} added, {:,} moved, {:,} removed)".format(*counts))
+
+    def new_labels(self) -> set[str]:
+        return {file.label for file in self.found.arriving} - set(self.labels.values())
+
+    def warn(self) -> None:
+        if back := [_name(file) for file in self.found.new if file.hash in self._dropped]:
+            log.warning(
+                f"The data has {plural(len(back), 'photo')} that the index had dropped: "
+                f"{listing(back, 5)}. To keep a photo out, delete it from the data too."
+            )
+        unmoved = [m.file for m in self.found.moving if m.photo.location == m.file.location]
+        if relabelled := [_name(file) for file in unmoved if file.location]:
+            log.warning(
+                f"The data's label wins for {plural(len(relabelled), 'photo')} that the index had "
+                f"under another: {listing(relabelled, 5)}. Make corrections in the data too."
+            )
+        if unsure := [photo.path for photo in self.found.absent if photo.origin is None]:
+            log.warning(
+                f"Keeping {plural(len(unsure), 'photo')} that the data lacks, since an older "
+                f"release did not record whether they were added by hand: {listing(unsure, 5)}. "
+                "`fewvit index drop` takes them out."
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "added": len(self.found.new),
+            "moved": len(self.found.moving),
+            "removed": len(self.pruned),
+            "updated": len(self.updated),
+            "stale": len(self.gone) - len(self.pruned),
+            "plan": list(self._steps()),
+        }
+
+    def _steps(self) -> Iterator[dict[str, str | None]]:
+        for file in self.found.new:
+            yield {"path": path_of(file.example.image), "from": None, "to": file.label}
+        for photo, file in self.found.moving:
+            path, label = file.describing(photo).path, self.labels[photo.class_id or 0]
+            yield {"path": path, "from": label, "to": file.label}
+        for photo in self.pruned:
+            yield {"path": photo.path, "from": self.labels[photo.class_id or 0], "to": None}
+
+
+def _planned(index: LiveIndex, survey: Survey, prune: bool) -> Agenda:
+    with reading(index.path) as reader:
+        return Agenda(reader, survey, prune)
+
+
+def _carried_out(index: LiveIndex, survey: Survey, prune: bool) -> Agenda:
+    agenda = _planned(index, survey, prune)
+    namer = Namer(index.path, agenda.new_labels())
+
+    def plan(reader: Reader) -> Change:
+        nonlocal agenda
+        require_build(index.path, reader.manifest.build, list(survey.embedded.values()))
+        agenda = Agenda(reader, survey, prune)
+        if any(file.hash not in survey.embedded for file in agenda.found.new):
+            raise MovedError(f"Photos were dropped from {index.path} meanwhile. Sync again.")
+        return agenda.change(reader, survey.embedded, namer)
+
+    warn_of_emptied(make(index.path, plan))
+    return agenda
+
+
+def _renamed(
+    classes: Mapping[int, ClassRow], found: Differences, pruned: Sequence[Photo]
+) -> dict[int, str]:
+    """A class that moves whole to a new label is the same class, and so keeps its data."""
+    leaving: dict[int, list[Match]] = defaultdict(list)
+    for match in found.moving:
+        leaving[match.photo.class_id or 0].append(match)
+    lost = Counter(photo.class_id for photo in pruned)
+    taken = {row.label for row in classes.values()}
+    refilled = {file.label for file in found.arriving}
+    renamed = {}
+    for class_id, matches in sorted(leaving.items()):
+        row, (label, *others) = classes[class_id], {match.file.label for match in matches}
+        is_whole = len(matches) + lost[class_id] == row.photos and not others
+        if is_whole and label not in taken and row.label not in refilled:
+            renamed[class_id] = label
+            taken.add(label)
+    return renamed
+
+
+def _behind_a_broken_link(photo: Photo) -> bool:
+    """That is how a disk that is not mounted looks."""
+    folders = file_at(photo.location).parents if photo.location else []
+    return any(folder.is_symlink() and not folder.exists() for folder in folders)
+
+
+def _name(file: File) -> str:
+    return path_of(file.example.image) or "an image in memory"

@@ -1,0 +1,187 @@
+"""Kept photos, `index rebuild` and `index extract`."""
+
+import io
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fewvit
+from fewvit.data.dataset import load_examples
+from fewvit.data.images import content_hash
+from fewvit.index import copies, fitting
+from fewvit.index.photos import file_at, location_of
+from helpers import TINY, cells, picture, state_of
+from walk import QUERIES
+
+
+@pytest.fixture
+def shop(photos, tmp_path):
+    return shutil.copytree(photos, tmp_path / "shop")
+
+
+def grouped(shop):
+    files = sorted(shop.glob("*/*.png"))
+    rows = [f"{f.relative_to(shop)},{f.parent.name},{n // 2}" for n, f in enumerate(files)]
+    (shop / "labels.csv").write_text("\n".join(["file,label,group", *rows]))
+    return shop / "labels.csv"
+
+
+def test_everything_carries_over_to_another_model_with_the_originals_gone(
+    shop, later, strangers, model_folder, tmp_path, cli
+):
+    probes, labels = shutil.copytree(later, tmp_path / "later"), grouped(shop)
+
+    def lived_in(index):
+        index.add("new", [picture("new", n) for n in range(3)])
+        index.drop(3)
+        index.set("a", {"sku": "007"})
+        index.calibrate(probes, unknown=strangers, keep=0.8)
+        return index
+
+    index = lived_in(fewvit.Index.build(labels, tmp_path / "i.fv", keep_photos=True, **TINY))
+    fresh = lived_in(
+        fewvit.Index.build(labels, tmp_path / "f.fv", model=model_folder, keep_photos=True)
+    )
+    shutil.rmtree(shop), shutil.rmtree(probes)
+    result = cli("index", "rebuild", index.path, "--model", model_folder, "--json")
+    assert state_of(index, QUERIES) == state_of(fresh, QUERIES)
+    assert result.records[0]["estimate"] and "cannot be undone" in result.stderr
+    assert {path.name for path in tmp_path.iterdir()} == {"i.fv", "f.fv"}
+    assert cells(index.path, "SELECT count(*) FROM dropped") == [0]
+    index.add("new", picture("new", 9))
+    assert index.list("new")[-1]["id"] > 51
+
+
+def test_without_copies_it_names_what_is_missing_and_changes_nothing(shop, tmp_path, cli):
+    index = fewvit.Index.build(shop, tmp_path / "i.fv", **TINY)
+    (shop / "a/00.png").unlink()
+    picture("b", 50).save(shop / "b/01.png")
+    before = index.path.read_bytes()
+    for command in (["rebuild", index.path], ["extract", index.path, "--out", tmp_path / "out"]):
+        message = cli("index", *command, ok=False).stderr
+        assert f"1  {shop}/a/00.png" in message and f"10  {shop}/b/01.png" in message
+    assert index.path.read_bytes() == before and not (tmp_path / "out").exists()
+    index.sync(shop.rename(tmp_path / "moved"), prune=True)
+    before = state_of(index, QUERIES)
+    index.rebuild(keep_photos=True)
+    shutil.rmtree(tmp_path / "moved")
+    index.rebuild()
+    assert state_of(index, QUERIES) == (before[0], before[1] | {"keep_photos": True}, before[2])
+
+
+def test_lost_calibration_photos_are_named(index, later, tmp_path, caplog):
+    index.calibrate(probes := shutil.copytree(later, tmp_path / "later"))
+    (probes / "a/00.png").unlink()
+    with pytest.raises(fewvit.FewvitError, match=r"later/a/00\.png"):
+        index.rebuild(strict=True)
+    index.rebuild()
+    assert "1 calibration photo" in caplog.text and index.info()["calibration"]["images"] == 59
+
+
+def test_it_keeps_what_is_not_given(photos, tmp_path):
+    how = TINY | {"head": "matching", "extra_views": 2, "thumbnails": False}
+    index = fewvit.Index.build(photos, tmp_path / "i.fv", **how)
+    before = state_of(index, QUERIES)
+    index.rebuild()
+    assert state_of(index, QUERIES) == before
+    index.rebuild(head="whitened", shrinkage=2)
+    how |= {"head": "whitened", "shrinkage": 2}
+    fresh = fewvit.Index.build(photos, tmp_path / "f.fv", **how)
+    assert state_of(index, QUERIES) == state_of(fresh, QUERIES)
+    assert cells(index.path, "SELECT count(*) FROM pictures") == [0]
+    with pytest.raises(fewvit.FewvitError, match="Give --backbone or --recipe"):
+        index.rebuild(size=32)
+
+
+def test_names_carry_over_or_it_says_so(photos, siglip, model_folder, tmp_path, caplog):
+    index = fewvit.Index.build(photos, tmp_path / "i.fv", names=True, shots=1, **siglip)
+    index.rebuild(**siglip, fit="pad")
+    assert index.info()["names_weight"] is not None
+    index.rebuild(model=model_folder)
+    assert index.info()["names_weight"] is None and "--names does not carry" in caplog.text
+
+
+def test_an_edit_made_during_a_rebuild_is_taken_along(shop, model_folder, tmp_path, monkeypatch):
+    index = fewvit.Index.build(shop, tmp_path / "i.fv", keep_photos=True, **TINY)
+    fresh = fewvit.Index.build(shop, tmp_path / "f.fv", keep_photos=True, model=model_folder)
+    fit = fitting.fit
+
+    def edit(either):
+        either.add("late", picture("late"))
+        either.drop(1)
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(fitting, "fit", fit)
+        edit(fewvit.Index(index.path))
+        return fit(*arguments)
+
+    edit(fresh)
+    monkeypatch.setattr(fitting, "fit", interrupted)
+    index.rebuild(model=model_folder)
+    assert state_of(index, QUERIES) == state_of(fresh, QUERIES)
+
+
+def test_a_large_photo_is_kept_smaller_and_upright(tmp_path):
+    noise = np.random.default_rng(0).normal(0, 8, (1500, 2000, 3))
+    large = Image.fromarray(
+        (np.asarray(picture("a").resize((2000, 1500))) + noise).clip(0, 255).astype("uint8")
+    )
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    large.save(file := tmp_path / "large.jpg", quality=95, exif=exif)
+    copy = copies.copy_of(file, content_hash(file))
+    kept = Image.open(io.BytesIO(copy))
+    assert len(copy) < file.stat().st_size / 4 and kept.size == (768, 1024) and not kept.getexif()
+    upright = large.transpose(Image.Transpose.ROTATE_270).resize(kept.size)
+    assert np.abs(np.asarray(kept, float) - np.asarray(upright)).mean() < 3
+
+
+HOSTILE = [
+    "007",
+    "fruit/apple",
+    "fruit",
+    "../up",
+    "/etc",
+    "a:b",
+    "a%3Ab",
+    ".22LR",
+    "CON",
+    "é" * 400,
+]
+
+
+@pytest.mark.parametrize("labels", [HOSTILE[:3], [*HOSTILE, "annotations.json"]], ids=len)
+def test_an_extracted_gallery_reads_back_the_same(labels, tmp_path, cli):
+    data = {label: [picture(label, n) for n in range(2)] for label in labels}
+    index = fewvit.Index.build(data, tmp_path / "i.fv", keep_photos=True, **TINY)
+    out = tmp_path / "deep/out"
+    cli("index", "extract", index.path, "--out", out)
+    found = {(e.label, content_hash(Image.open(e.image))) for e in load_examples(out)}
+    assert found == {(label, content_hash(image)) for label in labels for image in data[label]}
+    assert (out / "annotations.json").is_file() == (len(labels) > 3)
+    assert os.listdir(tmp_path / "deep") == ["out"]  # noqa: PTH208
+    assert (
+        "not an empty folder" in cli("index", "extract", index.path, "--out", out, ok=False).stderr
+    )
+
+
+def test_extract_gives_the_files_back_with_their_groups(shop, tmp_path):
+    shutil.copy(shop / "b/00.png", tmp_path / "00.png")  # It shares a name with one in `a`.
+    index = fewvit.Index.build(grouped(shop), tmp_path / "i.fv", keep_photos=True, **TINY)
+    index.add("a", tmp_path / "00.png")
+    files = {file.relative_to(shop): file.read_bytes() for file in shop.glob("*/*")}
+    shutil.rmtree(shop)
+    assert index.extract(out := tmp_path / "out") == 49
+    assert all((out / name).read_bytes() == content for name, content in files.items())
+    assert (out / "a/00 (2).png").read_bytes() == (out / "b/00.png").read_bytes()
+    assert json.loads((out / "annotations.json").read_text())[2]["group"] == "1"
+    assert index.sync(out, prune=True)["plan"] == []
+
+
+@pytest.mark.parametrize("name", ["a b#?%41.png", "é.png", os.fsdecode(b"\xff.png")])
+def test_a_location_leads_back_to_its_file(name, tmp_path):
+    assert file_at(location_of(str(tmp_path / name))) == tmp_path / name
