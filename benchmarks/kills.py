@@ -26,19 +26,16 @@ import numpy as np
 
 import fewvit
 from common import WORK, show
+from fewvit.index.storage.connection import reading
 from fewvit.training import checkpoint, loop
 
 FOLDER = WORK / "kills"
 INDEX, MODEL = FOLDER / "index.fv", FOLDER / "model"
+JOURNAL = FOLDER / "index.fv-journal"
 FIRST_FORMAT = sorted(Path(__file__).parent.parent.glob("tests/formats/1/*.fv"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # With a GPU in sight, torch cannot train after a fork.
-TINY: dict[str, Any] = {
-    "backbone": "scratch-vit",
-    "size": 16,
-    "width": 32,
-    "depth": 1,
-    "device": "cpu",
-}
+TINY_MODEL: dict[str, Any] = {"backbone": "scratch-vit", "size": 16, "width": 32, "depth": 1}
+TINY = TINY_MODEL | {"device": "cpu"}
 Changes = Iterator[tuple[Any, Callable[[], object]]]
 
 
@@ -104,6 +101,54 @@ def kill_a_migration(delay: float, outcomes: Counter[str]) -> None:
         leftover.unlink()
 
 
+UPKEEP: dict[str, Callable[[fewvit.Index], object]] = {
+    "drop": lambda index: index.drop(range(10, 40)),
+    "move": lambda index: index.move("new", range(10, 40)),
+    "merge": lambda index: index.merge("c4", "c5"),
+    "set": lambda index: index.set("c4", {"sku": "007"}),
+    "sync": lambda index: index.sync(classes(20, 20) | {"moved": images(7)}, prune=True),
+    "undo": lambda index: index.undo(),
+    "forget": lambda index: index.forget(),
+    "rebuild": lambda index: index.rebuild(fit="crop", head="matching", **TINY_MODEL),
+}
+
+
+def all_of(path: Path) -> list[Any]:
+    """Return what a user sees, the kept photos, and then what each undo brings back."""
+    index, seen = fewvit.Index(path), []
+    while True:
+        with reading(path) as reader:
+            copies, edits = [reader.copy(photo) for photo in reader.photos()], reader.edit_ids()
+        seen.append([index.list(), index.info(), list(index.predict_many(images(0))), copies])
+        if not edits:
+            return seen
+        index.undo()
+
+
+def kill_upkeep(name: str, lived_in: Path, kills: int, rng: random.Random) -> None:
+    """Half of the kills fall anywhere in the edit, and half just after its journal appears."""
+
+    def once() -> Changes:
+        yield None, partial(UPKEEP[name], fewvit.Index(INDEX))
+
+    before = all_of(shutil.copy(lived_in, INDEX))
+    index, began = fewvit.Index(shutil.copy(lived_in, INDEX)), time.monotonic()
+    UPKEEP[name](index)
+    seconds, after, outcomes = time.monotonic() - began, all_of(INDEX), Counter[str]()
+    assert before != after
+    for number in range(kills):
+        shutil.copy(lived_in, INDEX)
+        if number % 2:
+            kill_during(once, rng.uniform(0, 0.01), after=JOURNAL)
+        else:
+            kill_during(once, rng.uniform(0, 1.5 * seconds))
+        outcomes["left a journal"] += JOURNAL.exists()
+        assert (state := all_of(INDEX)) in (before, after), f"{name} left neither state"
+        outcomes["new state" if state == after else "old state"] += 1
+        JOURNAL.unlink(missing_ok=True)
+    show(f"kill -9 during {name}, nothing lost", kills=kills, **outcomes)
+
+
 def keep() -> float:
     labels()
     return fewvit.Index(INDEX).info()["calibration"]["keep"]
@@ -127,8 +172,10 @@ def training() -> Changes:
     yield None, partial(train, out=MODEL)
 
 
-def kill_during(changes: Callable[[], Changes], delay: float) -> list[Any]:
-    """Return the states that the victim announced."""
+def kill_during(
+    changes: Callable[[], Changes], delay: float, after: Path | None = None
+) -> list[Any]:
+    """Return the states that the victim announced. The delay may wait for a file to appear."""
     reader, writer = os.pipe()
     if not (victim := os.fork()):
         try:
@@ -142,7 +189,9 @@ def kill_during(changes: Callable[[], Changes], delay: float) -> list[Any]:
             os._exit(1)
     os.close(writer)
     with os.fdopen(reader) as pipe:
-        first = pipe.readline()
+        first, deadline = pipe.readline(), time.monotonic() + 10
+        while after and not after.exists() and time.monotonic() < deadline:
+            time.sleep(0.0002)
         time.sleep(delay)
         os.kill(victim, signal.SIGKILL)
         assert os.waitpid(victim, 0)[1] == signal.SIGKILL, "the victim failed by itself"
@@ -169,11 +218,15 @@ def main(kills: int) -> None:
         shutil.copy(pristine, INDEX)
         read = keep if changes is calibrate else labels
         states = [read(), *kill_during(changes, rng.uniform(0, 0.3))]
-        outcomes["left a journal"] += INDEX.with_name("index.fv-journal").exists()
+        outcomes["left a journal"] += JOURNAL.exists()
         assert read() in states[-2:], f"{changes.__name__} lost an acknowledged change"
         outcomes["new state" if read() == states[-1] else "old state"] += 1
-        INDEX.with_name("index.fv-journal").unlink(missing_ok=True)
+        JOURNAL.unlink(missing_ok=True)
     show("kill -9, nothing lost", kills=kills, **outcomes)
+    lived_in = fewvit.Index.build(classes(0, 30), FOLDER / "lived-in.fv", keep_photos=True, **TINY)
+    lived_in.remove("c0")
+    for name in UPKEEP:
+        kill_upkeep(name, lived_in.path, kills // len(UPKEEP), rng)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`predict --csv`, `--sort-into` and standard input."""
+"""`predict --csv`, `--sort-into`, and standard input."""
 
 import csv
 import json

@@ -22,7 +22,7 @@ from fewvit.index.search.nearest import closest_among, distances
 from fewvit.index.storage.connection import LazyReader, reading, reading_if_needed
 from fewvit.index.storage.manifest import Build, Manifest
 from fewvit.index.storage.reader import Reader
-from fewvit.index.storage.records import Photo
+from fewvit.index.storage.records import Photo, from_blobs
 from fewvit.runtime.embedding import Embedded, vectors_of
 from fewvit.system.arrays import log_softmax, unit
 from fewvit_episodes.sampler import positions
@@ -91,6 +91,17 @@ class Snapshot:
         points = np.concatenate([album.located.points for album in albums])
         gaps = distances(points, locate(self.search.memory, image.vector[None]))
         return [everyone[row] for row in np.argsort(gaps, kind="stable")[:count]]
+
+    def gaps(self, vectors: np.ndarray) -> np.ndarray:
+        """Return how far each embedding lies from its `nearest` photo."""
+        nearest: list[Photo] = []
+        with reading_if_needed(self.path, self.revision) as read:
+            for ranking in self.search.rankings(read, vectors, NEIGHBOUR_CLASSES):
+                likeliest = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)]
+                nearest += self._nearest(read, likeliest, vectors[ranking.rows])
+        others = from_blobs((photo.embedding for photo in nearest), vectors.shape[1])
+        offsets = locate(self.search.memory, vectors) - locate(self.search.memory, others)
+        return np.linalg.norm(offsets, axis=1)
 
     def outcomes(self, vectors: np.ndarray, truths: Sequence[int | None]) -> list[Outcome]:
         """Judge embeddings whose true classes are known, for calibration."""

@@ -142,7 +142,7 @@ def report_unreadable(examples: Sequence[Example], errors: dict[int, str], stric
     if len(errors) == len(examples):
         raise FewvitError(f"None of the images can be read:{named}")
     kept = {example.label for i, example in enumerate(examples) if i not in errors}
-    lost = sorted({examples[i].label for i in errors} - kept)
+    lost = sorted({examples[i].label for i in errors} - kept - {""})
     classes = f", which leaves none for {listing(lost)}" if lost else ""
     complain(
         f"Cannot read:{named}\nSkipping {plural(len(errors), 'unreadable image')}{classes}.", strict

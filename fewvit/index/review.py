@@ -1,0 +1,116 @@
+"""`review`: a pile in groups of look-alikes, with the most useful to label first."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.spatial.distance import pdist
+
+from fewvit.answers import Answer
+from fewvit.data.example import Example, ImageLike
+from fewvit.errors import log
+from fewvit.heads.ranking import locate
+from fewvit.index.grouping import look_alikes, most_useful_first, typical_first
+from fewvit.index.live import Job, LiveIndex
+from fewvit.index.snapshot import Snapshot, rebuilt
+from fewvit.index.storage.connection import reading
+from fewvit.index.storage.records import from_blobs
+from fewvit.runtime.embedding import Embedded, embed, report_unreadable, vectors_of
+from fewvit_episodes.sampler import positions
+
+AT_ONCE = 256  # Photos. A large index is read for them, which holds off writers.
+SAMPLED_CLASSES = 200
+SURE = 0.5
+
+
+class Group(NamedTuple):
+    rows: list[int]  # In the pile, with the most typical first.
+    suggestion: str | None  # None for a likely new class.
+    confidence: float | None  # The suggestion's mean probability.
+
+
+def review(index: LiveIndex, images: Sequence[ImageLike], strict: bool) -> list[dict[str, Any]]:
+    job = Job(index, len(images))
+    results = list(embed(job.embedder, images))
+    errors = {number: result.error for number, result in enumerate(results) if result.error}
+    report_unreadable([Example(image, "") for image in images], errors, strict)
+    places = sorted(set(range(len(results))) - errors.keys(), key=lambda n: (results[n].hash, n))
+    pile = [results[place] for place in places]  # So the order that they came in does not count.
+    groups = job.ask(lambda snapshot: groups_of(snapshot, pile))
+    if job.snapshot.manifest.calibration.threshold is None:
+        log.warning("This index is uncalibrated, so it takes no group for a new class.")
+    return [
+        {
+            "paths": [pile[row].path for row in group.rows],
+            "suggestion": group.suggestion,
+            "confidence": group.confidence,
+            "positions": [places[row] for row in group.rows],
+        }
+        for group in groups
+    ]
+
+
+def groups_of(snapshot: Snapshot, pile: Sequence[Embedded]) -> list[Group]:
+    """Likely new classes come first, and photos that are enrolled already come last."""
+    labels = _enrolled_labels(snapshot, pile)
+    enrolled = [Group(rows, label, 1.0) for label, rows in positions(labels).items() if label]
+    if not (rows := [row for row, label in enumerate(labels) if label is None]):
+        return enrolled
+    groups = _ranked(snapshot, [pile[row] for row in rows])
+    return [group._replace(rows=[rows[row] for row in group.rows]) for group in groups] + enrolled
+
+
+def _ranked(snapshot: Snapshot, pile: Sequence[Embedded]) -> list[Group]:
+    blocks = [pile[start : start + AT_ONCE] for start in range(0, len(pile), AT_ONCE)]
+    answers = [answer for block in blocks for answer in snapshot.answers(block, top=5)]
+    gaps = np.concatenate([snapshot.gaps(vectors_of(block)) for block in blocks])
+    points = locate(snapshot.search.memory, vectors_of(pile))
+    groups = {
+        group.rows[0]: group
+        for rows in look_alikes(points, _distance_between_classes(snapshot))
+        for group in _judged(rows, points, answers, snapshot.manifest.calibration.threshold)
+    }
+    doubts = np.array([1 if a.prediction.unknown else 1 - a.prediction.confidence for a in answers])
+    new = [row for row, group in groups.items() if group.suggestion is None]
+    tiers = new, sorted(groups.keys() - set(new))
+    return [groups[row] for row in most_useful_first(points, gaps, doubts, tiers)]
+
+
+def _judged(
+    rows: np.ndarray, points: np.ndarray, answers: Sequence[Answer], threshold: float | None
+) -> Iterator[Group]:
+    """A cluster is new if its photos are unknown on average, and else has its usual label.
+
+    A photo that the index is sure has another label goes into a group with that one.
+    """
+    if threshold is not None and np.mean([answers[row].familiarity for row in rows]) < threshold:
+        yield Group(typical_first(points, rows).tolist(), None, None)
+        return
+    own = [answers[row].prediction for row in rows]
+    ((usual, _),) = Counter(answer.label for answer in own).most_common(1)
+    labels = [a.label if a.confidence >= SURE and not a.unknown else usual for a in own]
+    for label, places in positions(labels).items():
+        confidence = float(np.mean([dict(own[place].top).get(label, 0) for place in places]))
+        yield Group(typical_first(points, rows[places]).tolist(), label, confidence)
+
+
+def _enrolled_labels(snapshot: Snapshot, pile: Sequence[Embedded]) -> list[str | None]:
+    with reading(snapshot.path) as reader:
+        holders = [[p.class_id or 0 for p in reader.photos_with(image.hash)] for image in pile]
+        owners = reader.classes_numbered([ids[0] for ids in holders if ids])
+    labels = {owner.id: owner.label for owner in owners}
+    return [labels[ids[0]] if ids else None for ids in holders]
+
+
+def _distance_between_classes(snapshot: Snapshot) -> float | None:
+    build = snapshot.manifest.build
+    with reading(snapshot.path) as reader:
+        if reader.manifest.build.id != build.id:
+            raise rebuilt(snapshot.path)
+        photos = [min(reader.photos_of(row)) for row in islice(reader.classes(), SAMPLED_CLASSES)]
+    if len(photos) < 2:
+        return None
+    vectors = from_blobs((photo.embedding for photo in photos), build.dimensions)
+    return float(np.median(pdist(locate(snapshot.search.memory, vectors))))
