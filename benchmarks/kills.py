@@ -35,7 +35,7 @@ JOURNAL = FOLDER / "index.fv-journal"
 FIRST_FORMAT = sorted(Path(__file__).parent.parent.glob("tests/formats/1/*.fv"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # With a GPU in sight, torch cannot train after a fork.
 TINY_MODEL: dict[str, Any] = {"backbone": "scratch-vit", "size": 16, "width": 32, "depth": 1}
-TINY = TINY_MODEL | {"device": "cpu"}
+TINY: dict[str, Any] = TINY_MODEL | {"device": "cpu"}
 Changes = Iterator[tuple[Any, Callable[[], object]]]
 
 
@@ -131,7 +131,8 @@ def kill_upkeep(name: str, lived_in: Path, kills: int, rng: random.Random) -> No
     def once() -> Changes:
         yield None, partial(UPKEEP[name], fewvit.Index(INDEX))
 
-    before = all_of(shutil.copy(lived_in, INDEX))
+    shutil.copy(lived_in, INDEX)
+    before = all_of(INDEX)
     index, began = fewvit.Index(shutil.copy(lived_in, INDEX)), time.monotonic()
     UPKEEP[name](index)
     seconds, after, outcomes = time.monotonic() - began, all_of(INDEX), Counter[str]()
@@ -143,7 +144,8 @@ def kill_upkeep(name: str, lived_in: Path, kills: int, rng: random.Random) -> No
         else:
             kill_during(once, rng.uniform(0, 1.5 * seconds))
         outcomes["left a journal"] += JOURNAL.exists()
-        assert (state := all_of(INDEX)) in (before, after), f"{name} left neither state"
+        state = all_of(INDEX)
+        assert state in (before, after), f"{name} left neither state"
         outcomes["new state" if state == after else "old state"] += 1
         JOURNAL.unlink(missing_ok=True)
     show(f"kill -9 during {name}, nothing lost", kills=kills, **outcomes)

@@ -96,8 +96,14 @@ def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli
     assert keys("index", "info", index.path) >= these(
         "classes images head backbone precision precision_reason approximate edits_since_refit "
         "calibration format estimate why_no_estimate extra_views names_weight tuning "
-        "why_uncalibrated"
+        "why_uncalibrated keep_photos data"
     )
+    assert keys("index", "list", index.path) >= these("id label path group")
+    assert keys("index", "sync", index.path, photos) >= these(
+        "added moved removed updated stale plan"
+    )
+    assert keys("index", "extract", index.path, "--out", tmp_path / "out") >= these("images out")
+    assert keys("review", index.path, image) >= these("paths positions suggestion confidence")
     assert keys("heads", "list") >= these("name provider summary options error")
     assert keys("check", photos) >= these("images classes ok unreadable")
     assert keys("recipes") >= these("name head description")
@@ -167,3 +173,17 @@ def test_format_1_is_changed_only_by_a_real_edit_which_keeps_it_whole(name, tmp_
     assert rows(old, *alike, photos.format("thumbnail", "images")) == rows(
         index.path, *alike, photos.format("data", "photos LEFT JOIN pictures USING (hash)")
     )
+
+
+def test_a_saved_history_and_kept_photos_still_serve(tmp_path):
+    """The states run from the file as it was saved back to its build."""
+    folder = ROOT / "tests/formats/2"
+    states = json.loads((folder / "lived-in.json").read_text())
+    index = fewvit.Index(shutil.copy(folder / "lived-in.fv", tmp_path))
+    for number, state in enumerate(states):
+        if number:
+            index.undo()
+        info = index.info()
+        assert [index.list(), info["data"], info["calibration"]["kind"]] == state
+    index.rebuild()
+    assert index.list() == states[-1][0]

@@ -88,7 +88,7 @@ def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]
     if estimate.accuracy < NEARLY_PERFECT:
         if _is_default(reader):
             return (
-                "Build again with --recipe accurate --tune, which is slower and usually far better."
+                "Run `fewvit index rebuild` with --recipe accurate --tune. It usually helps a lot."
             )
         if thin := reader.count_classes_under(ENOUGH_PHOTOS):
             return (
@@ -98,7 +98,9 @@ def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]
             reader.manifest.tuning is None
             and reader.manifest.build.backbone not in SCRATCH_BACKBONES
         ):
-            return "Build again with --tune, which learns from these photos in a few minutes."
+            return (
+                "Run `fewvit index rebuild` with --tune, which learns from these photos in minutes."
+            )
         if confused:
             first, second = confused[0]["labels"]
             return f"Add varied photos of {first!r} and {second!r}, and check their labels."

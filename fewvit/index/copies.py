@@ -4,7 +4,7 @@ import io
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -67,7 +67,9 @@ def copying(index: Path, keep_photos: bool) -> Iterator[Copier]:
     if not keep_photos:
         yield Copier(None, index)
         return
-    with tempfile.TemporaryFile(dir=index.parent) as spool:
+    with ExitStack() as stack:
+        with explaining_writes(index):
+            spool = stack.enter_context(tempfile.TemporaryFile(dir=index.parent))
         yield Copier(spool, index)
 
 
