@@ -48,17 +48,17 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         images, targets = _samples(X), column_or_1d(y, warn=True)
         if len(images) != len(targets):
             raise FewvitError(f"X has {len(images):,} images, and y {len(targets):,} labels.")
-        if any(target is None or target != target for target in targets):
-            raise FewvitError("y has a missing label. Leave that image out, or label it.")
-        classes = np.unique(targets)
+        classes = _classes_of(targets)
         if len(set(_labels(classes))) < len(classes):
             raise FewvitError("Two labels of y differ only in spaces or accents. Spell them alike.")
         chosen = self.get_params(deep=False)
         options = chosen.pop("options") or {}
+        for name in options.keys() & chosen.keys():
+            raise FewvitError(f"{name} cannot be among the options. Give it as an argument.")
         with _Home() as home:
             data = list(zip(images, _labels(targets), strict=True))
             self.index_ = home.give_to(
-                Index.build(data, home.file, strict=True, **chosen, **options)
+                Index.build(data, home.file, **chosen, **{**options, "strict": True})
             )
         self.classes_ = classes
         return self
@@ -110,16 +110,27 @@ class _Home:
             shutil.rmtree(self.file.parent, ignore_errors=True)
 
 
+def _classes_of(targets: np.ndarray) -> np.ndarray:
+    try:
+        if not any(target is None or target != target for target in targets):
+            return np.unique(targets)
+    except TypeError:  # Values that cannot be compared, such as pandas.NA.
+        pass
+    raise FewvitError("y has a missing label, or labels of several types. Make them all alike.")
+
+
 def _labels(targets: np.ndarray) -> list[str]:
     return [clean_label(str(target)) for target in targets]
 
 
 def _samples(X: Any) -> list[ImageLike]:
-    if path_of(X) is not None:
-        raise FewvitError(f"X must list the images, and is the one path {X}.")
-    if getattr(X, "ndim", 1) == 2:
-        if X.shape[1] != 1:
-            raise FewvitError(f"X has {X.shape[1]:,} columns. Give images, or one column of paths.")
+    shape: tuple[int, ...] = getattr(X, "shape", ())
+    is_pixels = len(shape) == 3 and shape[2] in (1, 3, 4)
+    if is_pixels or isinstance(X, str | bytes) or not isinstance(X, Iterable):
+        raise FewvitError("X is a single image. Put it in a list.")
+    if len(shape) == 2:
+        if shape[1] != 1:
+            raise FewvitError(f"X has {shape[1]:,} columns. Give images, or one column of paths.")
         X = np.asarray(X)[:, 0]
     images = list(X)
     for path in map(path_of, images):

@@ -69,6 +69,9 @@ def test_the_estimator_leaves_no_sample_out(samples, photos):
         (["absent.png", *paths[1:]], labels, r"absent\.png"),
         ([photos, *paths[1:]], labels, "holds the folder"),
         (paths, [None, *labels[1:]], "missing label"),
+        (paths, [pd.NA, *labels[1:]], "missing label"),
+        (np.asarray(picture("a")), labels[:24], "single image"),
+        (picture("a"), ["a"], "single image"),
         (paths, ["a ", *labels[1:]], "differ only"),
     ]:
         with pytest.raises(fewvit.FewvitError, match=message):

@@ -140,6 +140,20 @@ def test_a_large_photo_is_kept_smaller_and_upright(tmp_path):
     assert np.abs(np.asarray(kept, float) - np.asarray(upright)).mean() < 3
 
 
+def test_an_extracted_smaller_copy_is_still_the_same_photo(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(copies, "WHOLE_UP_TO", 0)
+    for label in "ab":
+        picture(label).resize((200, 200)).save(tmp_path / f"{label}.bmp")
+    data = {"a": [tmp_path / "a.bmp", picture("a", 1)], "b:": tmp_path / "b.bmp"}
+    index = fewvit.Index.build(data, tmp_path / "i.fv", keep_photos=True, **TINY)
+    (tmp_path / "a.bmp").unlink()
+    index.extract(out := tmp_path / "out")
+    picture("a", 2).save(out / "a/unlisted.png")
+    assert index.sync(out, prune=True)["plan"] == [] and "a/unlisted.png" in caplog.text
+    index.rebuild()
+    assert index.drop(out / "a/a.jpg") == 1 and [photo["id"] for photo in index.list()] == [2, 3]
+
+
 HOSTILE = [
     "007",
     "fruit/apple",

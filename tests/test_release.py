@@ -100,7 +100,7 @@ def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli
     )
     assert keys("index", "list", index.path) >= these("id label path group")
     assert keys("index", "sync", index.path, photos) >= these(
-        "added moved removed updated stale plan"
+        "added moved removed updated stale renamed plan"
     )
     assert keys("index", "extract", index.path, "--out", tmp_path / "out") >= these("images out")
     assert keys("review", index.path, image) >= these("paths positions suggestion confidence")

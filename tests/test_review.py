@@ -9,7 +9,7 @@ from fewvit.index import fitting, grouping
 from fewvit.index.review import groups_of
 from fewvit.runtime.embedding import Embedded
 from helpers import TINY, picture
-from vectors import index_of
+from vectors import answers, index_of
 
 CENTRES = np.random.default_rng(0).normal(size=(16, 64))
 
@@ -45,6 +45,17 @@ def test_a_doubtful_answer_comes_before_sure_ones_and_strays_stay_apart(tmp_path
     torn = (CENTRES[4] + CENTRES[5]) / 2
     groups = reviewed(index, around(np.vstack([CENTRES[:3], torn]), 2))
     assert groups[0].rows == [3] and groups[0].suggestion in ("4", "5") and len(groups) == 4
+
+
+def test_strangers_that_pass_one_by_one_are_new_together(tmp_path):
+    enrolled, rng = np.arange(12).repeat(8), np.random.default_rng(1)
+    varied = (CENTRES[enrolled] + rng.normal(0, 1.5, (96, 64))).astype("float32")
+    index = index_of(tmp_path / "i.fv", varied, enrolled, "protonet")
+    strangers = around(CENTRES[[4, 5]].mean(0, keepdims=True).repeat(6, 0), 2)
+    burst = around(CENTRES[[0] * 6], 3)
+    assert not any(answer.unknown for answer in answers(index, strangers))
+    groups = reviewed(index, np.vstack([burst, strangers]))
+    assert [(len(group.rows), group.suggestion) for group in groups] == [(6, None), (6, "0")]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -85,25 +85,32 @@ def test_a_folder_that_is_not_there_empties_nothing(fate, index, shop):
     assert index.path.read_bytes() == before
 
 
-def test_a_photo_that_is_out_of_reach_is_not_pruned(shop, tmp_path, caplog):
+@pytest.mark.parametrize("mount_point", [False, True])
+def test_a_photo_that_is_out_of_reach_is_not_pruned(mount_point, shop, tmp_path, caplog):
     disk = (shop / "a").rename(tmp_path / "disk")
     (shop / "a").symlink_to(disk)
     index = fewvit.Index.build(shop, tmp_path / "linked.fv", **TINY)
     shutil.rmtree(disk)
+    if mount_point:
+        disk.mkdir()
     (shop / "b/00.png").write_bytes((shop / "b/00.png").read_bytes()[:60])
     for dry_run in (True, False):
         assert counts(index.sync(shop, prune=True, dry_run=dry_run)) == (0, 0, 0)
     assert "b/00.png" in caplog.text and len(index.list()) == 48
-    with pytest.raises(fewvit.FewvitError, match=r"b/00\.png"):
+    with pytest.raises(fewvit.FewvitError, match=r"b/00\.png|empty classes"):
         index.sync(shop, strict=True)
 
 
 def test_a_renamed_folder_keeps_its_data_and_calibration(index, shop, later):
     index.calibrate(later)
     index.set("a", {"sku": "007"})
+    index.add("a", picture("a", 60))
     calibration = index.info()["calibration"]
     (shop / "a").rename(shop / "apple")
-    assert counts(index.sync(shop)) == (0, 8, 0)
+    (shop / "apple/00.png").unlink()
+    result = index.sync(shop)
+    assert (counts(result), result["renamed"]) == ((0, 7, 0), {"a": "apple"})
+    assert len(index.list("apple")) == 9
     assert index.info()["data"] == {"apple": {"sku": "007"}}
     assert index.info()["calibration"] == calibration
 
@@ -117,6 +124,19 @@ def test_it_follows_a_label_file_and_its_groups(index, shop, tmp_path):
     assert (counts(result), result["updated"]) == ((0, 1, 0), 47)
     fresh = fewvit.Index.build(shop / "labels.csv", tmp_path / "fresh.fv", **TINY)
     assert state_of(index, QUERIES)[1:] == state_of(fresh, QUERIES)[1:]
+    assert index.sync(shop, dry_run=True)["updated"] == 0  # A folder has no groups to set.
+
+
+def test_it_says_what_becomes_of_a_class_before_it_happens(index, shop, caplog):
+    for file in list((shop / "a").iterdir()):
+        file.rename(shop / f"b/a{file.name}")
+    (
+        (shop / "c").rename(shop / "x"),
+        (shop / "d").rename(shop / "c"),
+        (shop / "x").rename(shop / "d"),
+    )
+    index.sync(shop, dry_run=True)
+    assert "calibration photos: 'a'." in caplog.text and caplog.text.count("give way") == 2
 
 
 def test_it_says_when_it_takes_back_a_correction(index, shop, caplog):

@@ -113,6 +113,8 @@ def sync(path: str, data: str, head: str | None, device: str, as_json: bool, **c
     table(map(_step, steps))
     if len(steps) < len(result["plan"]):
         say(f"And {len(result['plan']) - len(steps):,} more.")
+    for old, new in result["renamed"].items():
+        say(f"The class {old} becomes {new}, with its data and all its photos.")
     if result["stale"]:
         say(f"The data no longer has {plural(result['stale'], 'photo')}. --prune drops those.")
     news = "{added:,} added, {moved:,} moved, {removed:,} removed".format(**result)

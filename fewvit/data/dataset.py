@@ -4,13 +4,14 @@ import os
 import random
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fewvit.data import label_files
 from fewvit.data.example import Example, clean_label, path_of
-from fewvit.data.folders import gather, read_folders
-from fewvit.errors import FewvitError
+from fewvit.data.folders import gather, read_folders, walk
+from fewvit.errors import FewvitError, listing, log, plural
 
 # A folder or label file, {label: images}, (image, label) pairs, a torch Dataset or a Taskset.
 Data = Any
@@ -30,6 +31,8 @@ def read(data: Data, strict: bool = False) -> tuple[list[Example], list[str]]:
         raise FewvitError(f"There is no folder or label file {path}.")
     elif (path / "annotations.json").is_file():
         examples = label_files.read_label_file(path / "annotations.json")
+        with suppress(FewvitError):  # The label file needs no folder to be readable.
+            _warn_of_unlisted(path, examples)
     elif path.is_dir():
         examples, empty = read_folders(path, strict)
     elif path.suffix.lower() in label_files.SUFFIXES:
@@ -40,6 +43,17 @@ def read(data: Data, strict: bool = False) -> tuple[list[Example], list[str]]:
         name = data if isinstance(data, str | os.PathLike) else "The data"
         raise FewvitError(f"{name} holds no labelled images. Put each class's photos in a folder.")
     return examples, empty
+
+
+def _warn_of_unlisted(folder: Path, examples: list[Example]) -> None:
+    """`images/` may hold more than one label file lists, but class folders are meant to be read."""
+    listed = {example.image for example in examples}
+    filed = (i for inner, images in walk(folder) if inner != folder / "images" for i in images)
+    if unlisted := [image for image in filed if image not in listed]:
+        log.warning(
+            f"Leaving out {plural(len(unlisted), 'image')} that {folder / 'annotations.json'} does "
+            f"not list: {listing(unlisted, 5)}. List them, or delete it to read the folders."
+        )
 
 
 def load_strangers(data: Data | None, strict: bool) -> list[Example]:

@@ -50,6 +50,11 @@ class Change:
         )
         return {class_id for class_id, *_ in old ^ new}
 
+    @property
+    def emptied(self) -> list[str]:
+        staying = {row.id for row in self.new.classes}
+        return [row.label for row in self.old.classes if row.id not in staying]
+
     def write(self, writer: Writer) -> None:
         history.exchange(writer, self.old, self.new)
         thumbnails = writer.manifest.build.thumbnails and bool(self.new.photos)  # Not of probes.

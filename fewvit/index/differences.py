@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fewvit.data.example import Example, path_of
 from fewvit.index.photos import location_of, storable
-from fewvit.index.storage.records import Photo
+from fewvit.index.storage.records import ClassRow, Photo
 
 
 class File(NamedTuple):
@@ -27,11 +27,13 @@ class File(NamedTuple):
         return self.example.label
 
     def describing(self, photo: Photo) -> Photo:
-        """Return the photo with this file's place and group."""
+        """Return the photo with this file's place, and its group if it has one."""
         path, group = path_of(self.example.image), self.example.group
         if path and self.location != photo.location:
             photo = photo._replace(path=storable(path), location=self.location)
-        return photo._replace(group=group and storable(group), origin=photo.origin or "sync")
+        return photo._replace(
+            group=storable(group) if group else photo.group, origin=photo.origin or "sync"
+        )
 
 
 class Match(NamedTuple):
@@ -50,14 +52,32 @@ class Differences:
     def arriving(self) -> list[File]:
         return [*self.new, *(match.file for match in self.moving)]
 
+    def successors(self, classes: Mapping[int, ClassRow]) -> dict[int, str]:
+        """Find the classes that the data has under one other label, with most of their photos."""
+        destinations: dict[int, list[str]] = defaultdict(list)
+        for photo, file in (*self.staying, *self.moving):
+            destinations[photo.class_id or 0].append(file.label)
+        return {
+            class_id: labels[0]
+            for class_id, labels in sorted(destinations.items())
+            if len(set(labels)) == 1
+            and labels[0] != classes[class_id].label
+            and 2 * len(labels) > classes[class_id].photos
+        }
 
-def compare(photos: Iterable[Photo], labels: Mapping[int, str], files: list[File]) -> Differences:
-    """`labels` names the photos' classes."""
+
+def compare(
+    photos: Iterable[Photo],
+    labels: Mapping[int, str],
+    files: list[File],
+    aliases: Mapping[str, str],
+) -> Differences:
+    """`labels` names the photos' classes. A hash among the `aliases` counts as another."""
     enrolled: dict[str, list[Photo]] = defaultdict(list)
     for photo in photos:
-        enrolled[photo.hash].append(photo)
+        enrolled[aliases.get(photo.hash, photo.hash)].append(photo)
     found = Differences()
-    for content, by_label in _distinct(files, enrolled).items():
+    for content, by_label in _distinct(files, enrolled, aliases).items():
         spare = []
         for photo in enrolled.pop(content, []):
             if file := by_label.pop(labels[photo.class_id or 0], None):
@@ -73,11 +93,14 @@ def compare(photos: Iterable[Photo], labels: Mapping[int, str], files: list[File
     return found
 
 
-def _distinct(files: list[File], enrolled: Mapping[str, list[Photo]]) -> dict[str, dict[str, File]]:
+def _distinct(
+    files: list[File], enrolled: Mapping[str, list[Photo]], aliases: Mapping[str, str]
+) -> dict[str, dict[str, File]]:
     """Of a class's identical files, take the one that was enrolled, or else the first."""
     distinct: dict[str, dict[str, File]] = defaultdict(dict)
     for file in files:
-        places = [photo.location for photo in enrolled.get(file.hash, [])]
-        if file.label not in distinct[file.hash] or (file.location and file.location in places):
-            distinct[file.hash][file.label] = file
+        content = aliases.get(file.hash, file.hash)
+        places = [photo.location for photo in enrolled.get(content, [])]
+        if file.label not in distinct[content] or (file.location and file.location in places):
+            distinct[content][file.label] = file
     return distinct

@@ -1,9 +1,11 @@
 """The edits of an index. Each says what changes, and `changes.make` does the rest."""
 
 import difflib
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fewvit.data.folders import SUFFIXES
 from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.index.changes import Change, make
 from fewvit.index.draft import Draft
@@ -53,14 +55,17 @@ def drop(path: Path, wanted: Sequence[Wanted]) -> int:
         return draft.change(f"drop {plural(len(photos), 'photo')}")
 
     change = make(path, plan)
-    warn_of_emptied(change)
+    warn_of_emptied(change.emptied)
     return len(change.old.photos)
 
 
 def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:
     with reading(path) as reader:
         find_photos(reader, wanted)  # Before the text tower is loaded for nothing.
-        alike = difflib.get_close_matches(label, reader.some_labels(), n=1)
+        is_new = reader.class_named(label) is None
+        alike = difflib.get_close_matches(label, reader.some_labels(), n=1) if is_new else []
+    if is_new and Path(label).suffix.lower() in SUFFIXES and os.path.isfile(label):  # noqa: PTH113
+        raise FewvitError(f"{label} is an image file. Give the label first, and then the photos.")
     namer, moved = Namer(path, [label]), 0
 
     def plan(reader: Reader) -> Change:
@@ -71,9 +76,10 @@ def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:
         return draft.change(f"move {plural(moved, 'photo')} to {label!r}")
 
     change = make(path, plan)
-    warn_of_emptied(change)
-    if alike and alike != [label]:
-        log.warning(f"{label!r} is a new class. If you meant {alike[0]!r}, undo this edit.")
+    warn_of_emptied(change.emptied)
+    if is_new:
+        hint = f" If you meant {alike[0]!r}, undo this edit." if alike else ""
+        log.warning(f"{label!r} is a new class.{hint}")
     return moved
 
 
@@ -111,7 +117,7 @@ def _move(reader: Reader, draft: Draft, photos: Sequence[Photo], owner: ClassRow
             draft.alter(photo, photo._replace(class_id=owner.id))
             continue
         draft.drop([photo])
-        if photo.origin == "hand" != twin.origin:  # Or a sync could prune what was added by hand.
+        if photo.origin == "hand" and twin.origin != "hand":  # Or a sync could prune it.
             held[photo.hash, photo.box] = protected = twin._replace(origin="hand")
             draft.alter(twin, protected)
     return len(moving)
@@ -159,7 +165,10 @@ def refit(path: Path) -> None:
     make(path, lambda reader: Change(refit=True))
 
 
-def warn_of_emptied(change: Change) -> None:
-    staying = {row.id for row in change.new.classes}
-    if emptied := [repr(row.label) for row in change.old.classes if row.id not in staying]:
-        log.warning(f"These classes have no photo left, and are removed: {listing(emptied)}.")
+def warn_of_emptied(labels: Sequence[str]) -> None:
+    if labels:
+        log.warning(
+            "A class with no photo left goes, with its data and calibration photos: "
+            f"{listing([repr(label) for label in labels])}. To keep those, use `fewvit index "
+            "merge` or `rename` instead."
+        )

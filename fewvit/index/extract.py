@@ -1,12 +1,13 @@
 """Writing a gallery out as class folders."""
 
 import json
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from fewvit.data.filing import Cabinet
 from fewvit.data.images import UnreadableError, suffix_of, verified_bytes
 from fewvit.errors import FewvitError, log
 from fewvit.index.originals import find_originals, kept_copies, require_none_missing
+from fewvit.index.photos import file_at
 from fewvit.index.storage.connection import reading
 from fewvit.index.storage.records import Photo
 from fewvit.system.files import write_whole
@@ -57,5 +58,5 @@ def _name_for(photo: Photo, image: bytes) -> str:
     """Keep its own name, with a suffix that fits what was kept."""
     if photo.path.startswith("sha256:"):
         return f"{photo.id}{suffix_of(image)}"
-    given = PureWindowsPath(photo.path)  # It splits at either slash.
+    given = file_at(photo.location) if photo.location else Path(photo.path)
     return given.stem + suffix_of(image, given.suffix)

@@ -10,6 +10,7 @@ from fewvit.data.example import ImageLike, path_of
 from fewvit.data.folders import gather
 from fewvit.data.images import UnreadableError, content_hash
 from fewvit.errors import FewvitError, listing
+from fewvit.index.photos import storable
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import Photo
 
@@ -40,7 +41,8 @@ def wanted_photos(photos: PhotoLike | Iterable[PhotoLike]) -> list[Wanted]:
 
 def find_photos(reader: Reader, wanted: Sequence[Wanted]) -> list[Photo]:
     """Return each photo once, or stop if any name means none or several."""
-    matches = {each: _matching(reader, each) for each in wanted}
+    aliases = reader.aliases() if any(each.hash for each in wanted) else {}
+    matches = {each: _matching(reader, each, aliases) for each in wanted}
     if unclear := [each for each, photos in matches.items() if len(photos) != 1]:
         lines = [_why_not(reader, each, matches[each]) for each in unclear[:MOST_EXPLAINED]]
         if rest := [each.name for each in unclear[MOST_EXPLAINED:]]:
@@ -72,10 +74,12 @@ def _by_content(image: ImageLike) -> Wanted:
         return Wanted(name, error=str(error))
 
 
-def _matching(reader: Reader, wanted: Wanted) -> list[Photo]:
+def _matching(reader: Reader, wanted: Wanted, aliases: dict[str, str]) -> list[Photo]:
     if wanted.id is not None:
         return reader.photos_among([wanted.id])
-    return reader.photos_with(wanted.hash) if wanted.hash else []
+    if wanted.hash is None:
+        return []
+    return reader.photos_with(wanted.hash) or reader.photos_with(aliases.get(wanted.hash, ""))
 
 
 def _why_not(reader: Reader, wanted: Wanted, matches: Sequence[Photo]) -> str:
@@ -87,12 +91,15 @@ def _why_not(reader: Reader, wanted: Wanted, matches: Sequence[Photo]) -> str:
         if reader.photos_among([photo_id], "dropped"):
             cause = f"Photo {photo_id} has been dropped."
         nearest = min(reader.photos(), key=lambda photo: abs(photo.id - photo_id), default=None)
+    elif wanted.error and reader.class_named(storable(wanted.name)):
+        return f"{wanted.name!r} is a class and no photo. See `fewvit index remove` and `merge`."
     else:
         cause = f"No enrolled photo has the content of {wanted.name}."
         if wanted.error:
             cause = f"{wanted.name} is no id, and cannot be read as a file: {wanted.error}."
         nearest = _nearest_by_path(reader, wanted.name)
-    return f"{cause} The nearest is {_describe(reader, nearest)}." if nearest else cause
+    by = "path" if wanted.id is None else "id"
+    return f"{cause} The nearest by {by} is {_describe(reader, nearest)}." if nearest else cause
 
 
 def _nearest_by_path(reader: Reader, name: str) -> Photo | None:

@@ -8,7 +8,7 @@ from typing import Literal
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from fewvit.calibration.exposure import Exposure
-from fewvit.data.images import short
+from fewvit.data.images import content_hash, short
 from fewvit.index.storage.records import Photo, Picture, to_blob
 from fewvit.runtime.embedding import Embedded
 
@@ -51,7 +51,9 @@ def pictures_of(image: Embedded, thumbnails: bool) -> Iterator[Picture]:
     if thumbnails:
         yield Picture(image.hash, "", "thumbnail", image.thumbnail)
     if image.copy:
-        yield Picture(image.hash, "", "copy", image.copy())
+        yield Picture(image.hash, "", "copy", copy := image.copy())
+        if (alias := content_hash(copy)) != image.hash:
+            yield Picture(image.hash, "", "alias", alias.encode())
 
 
 def storable(text: str) -> str:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.spatial.distance import pdist
+from scipy.spatial.distance import pdist, squareform
 
 from fewvit.answers import Answer
 from fewvit.data.example import Example, ImageLike
@@ -22,7 +22,9 @@ from fewvit_episodes.sampler import positions
 
 AT_ONCE = 256  # Photos. A large index is read for them, which holds off writers.
 SAMPLED_CLASSES = 200
-SURE = 0.5
+FEWEST_ALIKE = 3
+MUCH_FARTHER = 1.2
+CONFIDENT = 0.9
 
 
 class Group(NamedTuple):
@@ -67,33 +69,43 @@ def _ranked(snapshot: Snapshot, pile: Sequence[Embedded]) -> list[Group]:
     answers = [answer for block in blocks for answer in snapshot.answers(block, top=5)]
     gaps = np.concatenate([snapshot.gaps(vectors_of(block)) for block in blocks])
     points = locate(snapshot.search.memory, vectors_of(pile))
-    groups = {
-        group.rows[0]: group
-        for rows in look_alikes(points, _distance_between_classes(snapshot))
-        for group in _judged(rows, points, answers, snapshot.manifest.calibration.threshold)
-    }
+    threshold, groups = snapshot.manifest.calibration.threshold, {}
+    for rows in look_alikes(points, _distance_between_classes(snapshot)):
+        rows = typical_first(points, rows)
+        own = [answers[row] for row in rows]
+        if threshold is not None and _is_new(own, points[rows], gaps[rows], threshold):
+            groups[int(rows[0])] = Group(rows.tolist(), None, None)
+        else:
+            groups |= {group.rows[0]: group for group in _by_label(rows, own)}
     doubts = np.array([1 if a.prediction.unknown else 1 - a.prediction.confidence for a in answers])
     new = [row for row, group in groups.items() if group.suggestion is None]
     tiers = new, sorted(groups.keys() - set(new))
     return [groups[row] for row in most_useful_first(points, gaps, doubts, tiers)]
 
 
-def _judged(
-    rows: np.ndarray, points: np.ndarray, answers: Sequence[Answer], threshold: float | None
-) -> Iterator[Group]:
-    """A cluster is new if its photos are unknown on average, and else has its usual label.
+def _is_new(answers: list[Answer], points: np.ndarray, gaps: np.ndarray, threshold: float) -> bool:
+    """A cluster is new if its photos are unknown on average.
 
-    A photo that the index is sure has another label goes into a group with that one.
+    Many strangers pass one by one, so it is also new if they are much more like each other than
+    like any enrolled photo. A burst of a known class is too, but its answers are confident.
     """
-    if threshold is not None and np.mean([answers[row].familiarity for row in rows]) < threshold:
-        yield Group(typical_first(points, rows).tolist(), None, None)
-        return
-    own = [answers[row].prediction for row in rows]
+    if np.mean([answer.familiarity for answer in answers]) < threshold:
+        return True
+    confidence = np.mean([answer.prediction.confidence for answer in answers])
+    if len(answers) < FEWEST_ALIKE or confidence >= CONFIDENT:
+        return False
+    among_themselves = squareform(pdist(points)).sum(1) / (len(points) - 1)
+    return bool(np.mean(gaps > MUCH_FARTHER * among_themselves) > 0.5)
+
+
+def _by_label(rows: np.ndarray, answers: list[Answer]) -> Iterator[Group]:
+    """A cluster has its usual label. A photo that more likely has another gets a group of that."""
+    own = [answer.prediction for answer in answers]
     ((usual, _),) = Counter(answer.label for answer in own).most_common(1)
-    labels = [a.label if a.confidence >= SURE and not a.unknown else usual for a in own]
+    labels = [a.label if a.confidence >= 0.5 and not a.unknown else usual for a in own]
     for label, places in positions(labels).items():
         confidence = float(np.mean([dict(own[place].top).get(label, 0) for place in places]))
-        yield Group(typical_first(points, rows[places]).tolist(), label, confidence)
+        yield Group(rows[places].tolist(), label, confidence)
 
 
 def _enrolled_labels(snapshot: Snapshot, pile: Sequence[Embedded]) -> list[str | None]:

@@ -1,6 +1,6 @@
 """Making an index follow a folder or a label file."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from fewvit.data.example import Example, path_of
 from fewvit.data.images import CHANGED
 from fewvit.errors import listing, log, plural
 from fewvit.index.changes import Change, make
-from fewvit.index.differences import Differences, File, Match, compare
+from fewvit.index.differences import Differences, File, compare
 from fewvit.index.draft import Draft
 from fewvit.index.edits import warn_of_emptied
 from fewvit.index.intake import intake
@@ -69,18 +69,20 @@ class Agenda:
     def __init__(self, reader: Reader, survey: Survey, prune: bool) -> None:
         self.classes = {row.id: row for row in reader.classes()}
         self.labels = {number: row.label for number, row in self.classes.items()}
-        self.found = compare(reader.photos(), self.labels, survey.files(readable=True))
+        self.found = compare(
+            reader.photos(), self.labels, survey.files(readable=True), reader.aliases()
+        )
         out_of_reach = {file.location for file in survey.files(readable=False)} - {None}
         self.gone = [
             photo
             for photo in self.found.absent
             if photo.origin in ("build", "sync")
             and photo.location not in out_of_reach
-            and not _behind_a_broken_link(photo)
+            and not _is_unmounted(photo)
         ]
         self.pruned = self.gone if prune else []
         self.updated = [m for m in self.found.staying if m.file.describing(m.photo) != m.photo]
-        self.renamed = _renamed(self.classes, self.found, self.pruned)
+        self.renamed = _renamed(self.classes, self.found)
         self._dropped = {photo.hash for photo in reader.dropped() if photo.class_id}
 
     def change(self, reader: Reader, embedded: Mapping[str, Embedded], namer: Namer) -> Change:
@@ -103,6 +105,19 @@ class Agenda:
         return {file.label for file in self.found.arriving} - set(self.labels.values())
 
     def warn(self) -> None:
+        left = [m.photo for m in self.found.staying] + self.found.absent
+        sizes = Counter(photo.class_id for photo in left)
+        sizes.subtract(photo.class_id for photo in self.pruned)
+        refilled = {file.label for file in self.found.arriving}
+        stay = self.renamed.keys() | {n for n, label in self.labels.items() if label in refilled}
+        warn_of_emptied(
+            [label for n, label in self.labels.items() if not sizes[n] and n not in stay]
+        )
+        for class_id in self.found.successors(self.classes).keys() & stay - self.renamed.keys():
+            log.warning(
+                f"The photos of {self.labels[class_id]!r} give way to others, but its data and "
+                "calibration photos stay. Check that they still apply."
+            )
         if back := [_name(file) for file in self.found.new if file.hash in self._dropped]:
             log.warning(
                 f"The data has {plural(len(back), 'photo')} that the index had dropped: "
@@ -128,6 +143,7 @@ class Agenda:
             "removed": len(self.pruned),
             "updated": len(self.updated),
             "stale": len(self.gone) - len(self.pruned),
+            "renamed": {self.labels[class_id]: label for class_id, label in self.renamed.items()},
             "plan": list(self._steps()),
         }
 
@@ -158,34 +174,26 @@ def _carried_out(index: LiveIndex, survey: Survey, prune: bool) -> Agenda:
             raise MovedError(f"Photos were dropped from {index.path} meanwhile. Sync again.")
         return agenda.change(reader, survey.embedded, namer)
 
-    warn_of_emptied(make(index.path, plan))
+    make(index.path, plan)
     return agenda
 
 
-def _renamed(
-    classes: Mapping[int, ClassRow], found: Differences, pruned: Sequence[Photo]
-) -> dict[int, str]:
-    """A class that moves whole to a new label is the same class, and so keeps its data."""
-    leaving: dict[int, list[Match]] = defaultdict(list)
-    for match in found.moving:
-        leaving[match.photo.class_id or 0].append(match)
-    lost = Counter(photo.class_id for photo in pruned)
+def _renamed(classes: Mapping[int, ClassRow], found: Differences) -> dict[int, str]:
+    """A class that the data has under a new label is the same class, and keeps all that it has."""
     taken = {row.label for row in classes.values()}
     refilled = {file.label for file in found.arriving}
     renamed = {}
-    for class_id, matches in sorted(leaving.items()):
-        row, (label, *others) = classes[class_id], {match.file.label for match in matches}
-        is_whole = len(matches) + lost[class_id] == row.photos and not others
-        if is_whole and label not in taken and row.label not in refilled:
+    for class_id, label in found.successors(classes).items():
+        if label not in taken and classes[class_id].label not in refilled:
             renamed[class_id] = label
             taken.add(label)
     return renamed
 
 
-def _behind_a_broken_link(photo: Photo) -> bool:
-    """That is how a disk that is not mounted looks."""
+def _is_unmounted(photo: Photo) -> bool:
+    """A link to a disk that is not mounted leads nowhere, or to an empty folder."""
     folders = file_at(photo.location).parents if photo.location else []
-    return any(folder.is_symlink() and not folder.exists() for folder in folders)
+    return any(folder.is_symlink() and not any(folder.glob("*")) for folder in folders)
 
 
 def _name(file: File) -> str:

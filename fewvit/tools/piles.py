@@ -12,6 +12,7 @@ from fewvit.answers import Prediction
 from fewvit.data.filing import Cabinet
 from fewvit.data.folders import SUFFIXES
 from fewvit.data.images import suffix_of
+from fewvit.errors import FewvitError
 from fewvit.system.files import PathLike, write_whole
 from fewvit.system.outputs import begins_with, claim_file
 
@@ -25,6 +26,8 @@ Cell = str | float
 @contextmanager
 def sheet_at(out: PathLike, force: bool) -> Iterator[list[Prediction]]:
     """Yield a list, whose answers are written once the block has ended well."""
+    if out == "-":
+        raise FewvitError("--csv takes the name of a file. For standard output, use --json.")
     header = codecs.BOM_UTF8 + ",".join(f'"{name}"' for name in COLUMNS).encode()
     with claim_file(out, force, lambda path: begins_with(path, header)) as output:
         answers: list[Prediction] = []
@@ -40,7 +43,7 @@ def _sheet(answers: Sequence[Prediction]) -> bytes:
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow([*COLUMNS, *(f"data.{key}" for key in keys)])
     for answer in answers:
-        data = answer.data or {}
+        data = {} if answer.unknown else answer.data or {}  # A stranger has no price.
         writer.writerow(map(_inert, [*_cells(answer), *(data.get(key, "") for key in keys)]))
     return text.getvalue().encode("utf-8-sig", errors="backslashreplace")
 

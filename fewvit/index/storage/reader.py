@@ -121,6 +121,13 @@ class Reader:
         """Return what `--keep-photos` kept of it."""
         return self._picture(photo, "copy")
 
+    def aliases(self) -> dict[str, str]:
+        """Map the hash of each kept copy that is not the original file to its photo's hash."""
+        if not self.manifest.build.keep_photos:
+            return {}
+        rows = self._select(Picture, "pictures", "kind = 'alias'")
+        return {row.data.decode(): row.hash for row in rows}
+
     def edit_ids(self) -> list[int]:
         """Number the edits that can be taken back, oldest first."""
         if not self.count("history"):
