@@ -192,3 +192,18 @@ def test_no_network_with_cached_weights(real_data, monkeypatch):
     online = create_backbone(Settings()).pinned
     monkeypatch.setattr("socket.socket", None)
     assert create_backbone(Settings()).pinned == online
+
+
+def test_a_worker_killed_while_it_draws_a_bar_holds_up_nobody():
+    script = """if True:
+        import os, signal
+        from fewvit.system.progress import progress_bar
+        lock = progress_bar("", 1).get_lock()
+        if not os.fork():
+            lock.acquire()
+            os._exit(0)
+        os.wait()
+        signal.alarm(20)
+        print(*progress_bar("", 2, iterable="ab"))
+    """
+    assert process(sys.executable, "-c", script).stdout == "a b\n"

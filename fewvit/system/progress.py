@@ -2,7 +2,9 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Iterable
+from functools import cache
 from operator import length_hint
 from typing import Any, TypeVar
 
@@ -13,10 +15,8 @@ Item = TypeVar("Item")
 
 def progress_bar(description: str, total: float | None, **style: Any) -> Any:
     """Return a tqdm bar. It stays hidden for short jobs, and updates rarely in a log file."""
-    from tqdm import tqdm
-
     interactive = sys.stderr is not None and sys.stderr.isatty()
-    return tqdm(
+    return _bar_class()(
         desc=description,
         total=total,
         delay=1 if interactive else 5,
@@ -25,6 +25,18 @@ def progress_bar(description: str, total: float | None, **style: Any) -> Any:
         disable=log.getEffectiveLevel() > logging.WARNING,
         **style,
     )
+
+
+@cache
+def _bar_class() -> Any:
+    """tqdm's own lock spans forks, so a worker that was killed holding it would hang the rest."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        monitor_interval = 0  # No thread that could hold the lock during a fork.
+
+    Bar.set_lock(threading.RLock())
+    return Bar
 
 
 def counted(description: str, images: Iterable[Item]) -> Iterable[Item]:
