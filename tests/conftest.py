@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -76,6 +77,12 @@ def siglip(tmp_path_factory):
     folder = tmp_path_factory.mktemp("siglip")
     save_siglip(folder)
     return {"backbone": str(folder), "size": 32}
+
+
+@pytest.fixture
+def shop(photos, tmp_path):
+    """A copy of the photos, for a test that changes them."""
+    return shutil.copytree(photos, tmp_path / "shop")
 
 
 @pytest.fixture

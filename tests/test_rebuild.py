@@ -18,11 +18,6 @@ from helpers import TINY, cells, picture, state_of
 from walk import QUERIES
 
 
-@pytest.fixture
-def shop(photos, tmp_path):
-    return shutil.copytree(photos, tmp_path / "shop")
-
-
 def grouped(shop):
     files = sorted(shop.glob("*/*.png"))
     rows = [f"{f.relative_to(shop)},{f.parent.name},{n // 2}" for n, f in enumerate(files)]

@@ -11,11 +11,6 @@ from walk import QUERIES
 
 
 @pytest.fixture
-def shop(photos, tmp_path):
-    return shutil.copytree(photos, tmp_path / "shop")
-
-
-@pytest.fixture
 def index(shop, tmp_path):
     return fewvit.Index.build(shop, tmp_path / "shop.fv", **TINY)
 

@@ -15,6 +15,7 @@ from fewvit.errors import FewvitError, listing, log, plural
 
 # A folder or label file, {label: images}, (image, label) pairs, a torch Dataset or a Taskset.
 Data = Any
+LABEL_FILE = "annotations.json"  # In a folder, it is read in place of the class folders.
 IDLE_TASKS = 300
 
 
@@ -29,8 +30,8 @@ def read(data: Data, strict: bool = False) -> tuple[list[Example], list[str]]:
         examples = _from_python(data)
     elif not (path := Path(data)).exists():
         raise FewvitError(f"There is no folder or label file {path}.")
-    elif (path / "annotations.json").is_file():
-        examples = label_files.read_label_file(path / "annotations.json")
+    elif (path / LABEL_FILE).is_file():
+        examples = label_files.read_label_file(path / LABEL_FILE)
         with suppress(FewvitError):  # The label file needs no folder to be readable.
             _warn_of_unlisted(path, examples)
     elif path.is_dir():
@@ -51,7 +52,7 @@ def _warn_of_unlisted(folder: Path, examples: list[Example]) -> None:
     filed = (i for inner, images in walk(folder) if inner != folder / "images" for i in images)
     if unlisted := [image for image in filed if image not in listed]:
         log.warning(
-            f"Leaving out {plural(len(unlisted), 'image')} that {folder / 'annotations.json'} does "
+            f"Leaving out {plural(len(unlisted), 'image')} that {folder / LABEL_FILE} does "
             f"not list: {listing(unlisted, 5)}. List them, or delete it to read the folders."
         )
 
@@ -61,7 +62,7 @@ def load_strangers(data: Data | None, strict: bool) -> list[Example]:
     if data is None:
         return []
     if isinstance(data, str | os.PathLike):
-        unlabelled = Path(data).is_dir() and not Path(data, "annotations.json").is_file()
+        unlabelled = Path(data).is_dir() and not Path(data, LABEL_FILE).is_file()
     else:
         unlabelled = isinstance(data, list) and not any(isinstance(item, tuple) for item in data)
     if not unlabelled:

@@ -90,8 +90,12 @@ def suffix_of(image: bytes, given: str = "") -> str:
 def thumbnail(picture: Image.Image) -> bytes:
     small = picture.copy()
     small.thumbnail((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, reducing_gap=1.5)
+    return encoded(small, "JPEG", quality=70)
+
+
+def encoded(picture: Image.Image, kind: str, **options: int) -> bytes:
     stream = io.BytesIO()
-    small.save(stream, "JPEG", quality=70)
+    picture.save(stream, kind, **options)
     return stream.getvalue()
 
 

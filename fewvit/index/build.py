@@ -18,10 +18,7 @@ from fewvit.index.storage.manifest import Build, Manifest
 from fewvit.index.storage.records import ClassRow, to_blob
 from fewvit.index.storage.trials import write_trials
 from fewvit.index.storage.writer import Writer
-from fewvit.models.model import (
-    fingerprint,
-    pack,
-)
+from fewvit.models.model import fingerprint, pack
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedder import Embedder
 from fewvit.runtime.embedding import Embedded, embed, labelled

@@ -21,7 +21,7 @@ from fewvit.index.storage.connection import MovedError, WriteLock, reading, writ
 from fewvit.index.storage.history import Rows
 from fewvit.index.storage.memories import read_template
 from fewvit.index.storage.reader import Numbered, Reader
-from fewvit.index.storage.records import Edit, Photo, from_blobs, to_blob
+from fewvit.index.storage.records import ClassRow, Edit, Photo, from_blobs, to_blob
 from fewvit.index.storage.trials import read_exposure
 from fewvit.index.storage.writer import Writer
 from fewvit.runtime.embedding import Embedded
@@ -91,9 +91,8 @@ def make(path: Path, plan: Plan) -> Change:
             derive = _what_follows(reader, change)
         if change == Change():
             return Ready(revision, [])
-        return Ready(
-            revision, [change.write, *([derive(path, revision, change)] if derive else [])]
-        )
+        derived = [derive(path, revision, change)] if derive else []
+        return Ready(revision, [change.write, *derived])
 
     commit(path, prepare)
     return change
@@ -167,10 +166,14 @@ def _refit(path: Path, revision: str, change: Change) -> Write:
     old, new = change.old, change.new
     with reading(path, revision) as reader:
         manifest, make_fitter = reader.manifest, fitting.stored_fitter(reader)
-        rows = list(_after(reader.classes(), old.classes, new.classes))
+
+        def classes() -> Iterator[ClassRow]:
+            """Few fits read them, and there may be a million."""
+            return _after(reader.classes(), old.classes, new.classes)
+
         photos = _after(reader.photos(), old.photos, new.photos)
-        support, ids = fitting.support_of(photos, manifest.build, rows)
-        probes = fitting.still_apt(_after(reader.probes(), old.probes, new.probes), rows)
+        support, ids = fitting.support_of(photos, manifest.build, classes())
+        probes = fitting.still_apt(_after(reader.probes(), old.probes, new.probes), classes())
         exposure = read_exposure(reader)
     rates = new.rates if new.rates != old.rates else manifest.rates
     return fitting.fit(make_fitter(), support, ids, exposure, probes, rates).write

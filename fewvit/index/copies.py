@@ -1,6 +1,5 @@
 """The copies that `--keep-photos` stores, from which a photo can be embedded again."""
 
-import io
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import IO
 from PIL import Image
 
 from fewvit.data.example import ImageLike, path_of
-from fewvit.data.images import UnreadableError, open_image, verified_bytes
+from fewvit.data.images import UnreadableError, encoded, open_image, verified_bytes
 from fewvit.runtime.embedding import Embedded
 from fewvit.system.files import explaining_writes
 from fewvit.system.threads import in_threads
@@ -25,20 +24,14 @@ QUALITY = 90
 def copy_of(image: ImageLike, content: str) -> bytes:
     """Return a small file as it is, and a large one as a smaller JPEG."""
     is_encoded = isinstance(image, bytes) or path_of(image) is not None
-    whole = verified_bytes(image, content) if is_encoded else _encoded(open_image(image), "PNG")
+    whole = verified_bytes(image, content) if is_encoded else encoded(open_image(image), "PNG")
     if len(whole) <= WHOLE_UP_TO:
         return whole
     picture = open_image(whole, at_least=SHORT_SIDE)
     if (scale := SHORT_SIDE / min(picture.size)) < 1:
         size = round(picture.width * scale), round(picture.height * scale)
         picture = picture.resize(size, Image.Resampling.LANCZOS)
-    return min(whole, _encoded(picture, "JPEG", quality=QUALITY, subsampling=0), key=len)
-
-
-def _encoded(picture: Image.Image, kind: str, **options: int) -> bytes:
-    stream = io.BytesIO()
-    picture.save(stream, kind, **options)
-    return stream.getvalue()
+    return min(whole, encoded(picture, "JPEG", quality=QUALITY, subsampling=0), key=len)
 
 
 class Copier:

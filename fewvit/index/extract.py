@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from fewvit.data.dataset import LABEL_FILE
 from fewvit.data.filing import Cabinet
 from fewvit.data.images import UnreadableError, suffix_of, verified_bytes
 from fewvit.errors import FewvitError, log
@@ -13,8 +14,6 @@ from fewvit.index.storage.records import Photo
 from fewvit.system.files import write_whole
 from fewvit.system.outputs import is_empty_folder, locked
 from fewvit.system.progress import counted
-
-LABEL_FILE = "annotations.json"
 
 
 def extract(index: Path, out: Path) -> int:

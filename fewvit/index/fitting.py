@@ -166,8 +166,11 @@ def fit(
 
 def still_apt(probes: Iterable[Photo], classes: Iterable[ClassRow]) -> list[Photo]:
     """Leave out the strangers whose class has been enrolled since."""
-    labels = {row.label for row in classes}
-    return [probe for probe in probes if probe.extra.decode() not in labels]
+    listed = list(probes)
+    if not (labels := {probe.extra.decode() for probe in listed if probe.extra}):
+        return listed
+    enrolled = labels.intersection(row.label for row in classes)
+    return [probe for probe in listed if probe.extra.decode() not in enrolled]
 
 
 def calibrate_on_probes(

@@ -20,12 +20,10 @@ from fewvit.errors import FewvitError, log
 from fewvit.heads import registry
 from fewvit.index import browsing, edits, probes, undoing
 from fewvit.index.advice import why_uncalibrated
-from fewvit.index.extract import extract
 from fewvit.index.intake import intake
 from fewvit.index.live import Job, LiveIndex
 from fewvit.index.lookup import PhotoLike, wanted_photos
 from fewvit.index.storage.connection import is_index, reading
-from fewvit.index.sync import sync
 from fewvit.runtime.embedding import all_readable, embed, embed_in_batches, labelled, vectors_of
 from fewvit.settings.options import share, whole_number
 from fewvit.system import ranks as processes
@@ -195,6 +193,8 @@ class Index:
 
         `prune` also drops those that it lacks, unless they came through `add`.
         """
+        from fewvit.index.sync import sync
+
         return sync(self._live, load_examples(data, strict), prune, dry_run, strict)
 
     def undo(self) -> str:
@@ -233,6 +233,8 @@ class Index:
 
     def extract(self, out: PathLike) -> int:
         """Write the photos into a new folder, with one folder per class. Return how many."""
+        from fewvit.index.extract import extract
+
         return extract(self._live.path, Path(out))
 
     def remove(self, label: str) -> None:

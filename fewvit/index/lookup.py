@@ -6,13 +6,13 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewvit.data.example import ImageLike, path_of
+from fewvit.data.example import ImageLike
 from fewvit.data.folders import gather
-from fewvit.data.images import UnreadableError, content_hash
 from fewvit.errors import FewvitError, listing
 from fewvit.index.photos import storable
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import Photo
+from fewvit.runtime.embedding import hash_of
 
 PhotoLike = int | ImageLike  # An id, or the image itself.
 LONGEST_ID = 18  # Digits.
@@ -67,11 +67,8 @@ def _by_id(item: int | str) -> Wanted:
 
 
 def _by_content(image: ImageLike) -> Wanted:
-    name = path_of(image) or "an image in memory"
-    try:
-        return Wanted(name, hash=content_hash(image))
-    except UnreadableError as error:
-        return Wanted(name, error=str(error))
+    found = hash_of(image)
+    return Wanted(found.path or "an image in memory", hash=found.hash or None, error=found.error)
 
 
 def _matching(reader: Reader, wanted: Wanted, aliases: dict[str, str]) -> list[Photo]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -84,7 +85,7 @@ class Namer:
             if not self._build.text_tower:
                 return
             wanted = {*names, *(label for label in labels if not reader.class_named(label))}
-            self._witnesses = list(reader.classes())[:1]
+            self._witnesses = list(islice(reader.classes(), 1))
         if wanted:
             self._embed(sorted(wanted))
 

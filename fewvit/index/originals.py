@@ -1,15 +1,14 @@
 """Getting an enrolled photo's image back: from where it was, or from its kept copy."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from fewvit.data.images import UnreadableError, content_hash
 from fewvit.errors import FewvitError, listing, plural
 from fewvit.index.photos import file_at
 from fewvit.index.storage.connection import reading
 from fewvit.index.storage.records import Photo
+from fewvit.runtime.embedding import hash_of
 from fewvit.system.progress import counted
 from fewvit.system.threads import in_threads
 
@@ -24,9 +23,8 @@ def find_originals(index: Path, photos: Sequence[Photo]) -> dict[str, Path]:
         places = [file_at(photo.location)] if photo.location else []
         # The path as it was given serves if the folder has moved, with or without the index.
         for place in dict.fromkeys([*places, Path(photo.path), index.parent / photo.path]):
-            with suppress(UnreadableError):
-                if content_hash(place) == photo.hash:
-                    return photo.hash, place
+            if hash_of(place).hash == photo.hash:
+                return photo.hash, place
         return photo.hash, None
 
     found = in_threads(find, counted("Finding the photos", photos))

@@ -64,10 +64,13 @@ def prepare(
     ranks: processes.Ranks = ALONE,
 ) -> Prepared:
     """Load the model and the head, and choose how to embed."""
+    return equip(load_parts(model, choices, device), examples, choices, precision, ranks)
+
+
+def load_parts(model: Model | PathLike | None, choices: Choices, device: str) -> Parts:
     heads = [choices.head] if choices.head else []
     model, (fitter,) = pair(model, heads, choices.options, device, choices.may_idle)
-    parts = Parts(model, fitter, find_text_tower(model) if choices.names else None)
-    return equip(parts, examples, choices, precision, ranks)
+    return Parts(model, fitter, find_text_tower(model) if choices.names else None)
 
 
 def equip(

@@ -12,7 +12,7 @@ from fewvit.heads.contract import Head
 from fewvit.index.choices import Choices, choose
 from fewvit.index.fitting import stored_fitter
 from fewvit.index.naming import find_text_tower
-from fewvit.index.preparation import Parts, Prepared, equip
+from fewvit.index.preparation import Parts, Prepared, equip, load_parts
 from fewvit.index.storage.connection import reading
 from fewvit.index.storage.manifest import Build, Manifest
 from fewvit.index.storage.trials import read_exposure
@@ -66,17 +66,15 @@ def _another(path: Path, manifest: Manifest, request: Request) -> tuple[Choices,
     choices = choose(
         request.recipe, request.head, bool(request.names), request.options, request.tune
     )
-    heads = [choices.head] if choices.head else []
-    model, (fitter,) = pair(request.model, heads, choices.options, request.device, choices.may_idle)
-    tower = find_text_tower(model) if choices.names else None
-    if manifest.build.text_tower and request.names is None and not tower:
+    parts = load_parts(request.model, choices, request.device)
+    if manifest.build.text_tower and request.names is None and not parts.text_tower:
         try:
-            tower = find_text_tower(model)
+            parts = parts._replace(text_tower=find_text_tower(parts.model))
         except FewvitError:
             log.warning("The new model cannot read class names, so --names does not carry over.")
     if manifest.tuning and manifest.tuning.photos and not choices.tune:
         log.warning(f"The tuning of {path} does not carry over. Add --tune to tune the new model.")
-    return choices, Parts(model, fitter, tower)
+    return choices, parts
 
 
 def _its_own(path: Path, manifest: Manifest, request: Request) -> tuple[Choices, Parts]:
@@ -90,17 +88,15 @@ def _its_own(path: Path, manifest: Manifest, request: Request) -> tuple[Choices,
     choices = replace(choices, tune_backbone=choices.tune_backbone or build.tune_backbone)
     plugin = registry.find(request.head) if request.head else None  # It may supply the code.
     with reading(path) as reader:
-        stored, make_fitter = (
-            (reader.description("model"), reader.blob("weights")),
-            stored_fitter(reader),
-        )
-        compiled: Compiled | None = Compiled(reader.blob("graph"), build.precision, build.reason)
-    model = unpack(*stored).to(choose_device(request.device))
-    if request.precision or (choices.tune and stored[0].get("branch")):
-        compiled = None
+        described, weights = reader.description("model"), reader.blob("weights")
+        make_fitter, compiled = stored_fitter(reader), None
+        loses_branch = choices.tune and described.get("branch")
+        if not request.precision and not loses_branch:
+            compiled = Compiled(reader.blob("graph"), build.precision, build.reason)
+    model = unpack(described, weights).to(choose_device(request.device))
     model = without_branch(model) if choices.tune else model
-    if request.head and plugin and plugin.name != build.head:
-        model, (fitter,) = pair(model, [request.head], choices.options, request.device)
+    if plugin and plugin.name != build.head:
+        fitter = load_parts(model, choices, request.device).fitter
     else:
         fitter = _with_options(model, make_fitter(), choices.options, request.device)
     tower = None if request.names is False else build.text_tower

@@ -27,14 +27,15 @@ def sync(
     index: LiveIndex, examples: Sequence[Example], prune: bool, dry_run: bool, strict: bool
 ) -> dict[str, Any]:
     survey = Survey(examples)
-    new = _planned(index, survey, prune).found.new
+    foreseen = _planned(index, survey, prune)
+    new = foreseen.found.new
     if dry_run:
         survey.note(new, hashed([file.example.image for file in new], decode=True), strict)
         agenda = _planned(index, survey, prune)
     else:
         with intake(index, len(new), enrolling=True) as take_in:
             survey.note(new, take_in([file.example for file in new]), strict)
-            agenda = _carried_out(index, survey, prune)
+            agenda = _carried_out(index, survey, prune, foreseen)
     agenda.warn()
     return agenda.to_json()
 
@@ -162,8 +163,8 @@ def _planned(index: LiveIndex, survey: Survey, prune: bool) -> Agenda:
         return Agenda(reader, survey, prune)
 
 
-def _carried_out(index: LiveIndex, survey: Survey, prune: bool) -> Agenda:
-    agenda = _planned(index, survey, prune)
+def _carried_out(index: LiveIndex, survey: Survey, prune: bool, agenda: Agenda) -> Agenda:
+    """The `agenda` so far says which names to embed. Return the one that was followed."""
     namer = Namer(index.path, agenda.new_labels())
 
     def plan(reader: Reader) -> Change:

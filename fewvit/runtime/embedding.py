@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from operator import length_hint
 from typing import TypeVar
@@ -102,17 +103,17 @@ def embed_in_batches(
 
 
 def hashed(images: Sequence[ImageLike], decode: bool = False) -> Iterator[Embedded]:
-    """Yield each image's hash or error alone, in order. `decode` finds damaged files too."""
+    return in_threads(partial(hash_of, decode=decode), counted("Reading", images))
 
-    def read(image: ImageLike) -> Embedded:
-        try:
-            if decode:
-                open_image(image, at_least=32)
-            return Embedded(path_of(image), content_hash(image))
-        except UnreadableError as error:
-            return Embedded(path_of(image), error=str(error))
 
-    return in_threads(read, counted("Reading", images))
+def hash_of(image: ImageLike, decode: bool = False) -> Embedded:
+    """Return an image's hash or error, and no vector. `decode` finds damaged files too."""
+    try:
+        if decode:
+            open_image(image, at_least=32)
+        return Embedded(path_of(image), content_hash(image))
+    except UnreadableError as error:
+        return Embedded(path_of(image), error=str(error))
 
 
 def embed_examples(embedder: Embedder, examples: Sequence[Example], strict: bool) -> list[Embedded]:
