@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fewvit.answers import Prediction as Prediction
     from fewvit.authoring.conformance import check_head as check_head
     from fewvit.backbone.tokens import Tokens as Tokens
+    from fewvit.data.images import count_pixels as count_pixels
     from fewvit.errors import FewvitError as FewvitError
     from fewvit.estimator import FewShotClassifier as FewShotClassifier
     from fewvit.heads.contract import Episode as Episode
@@ -51,6 +52,7 @@ _HOMES = {
     "check": "tools.check",
     "check_head": "authoring.conformance",
     "class_means": "heads.contract",
+    "count_pixels": "data.images",
     "episode_eval": "tools.episodes",
     "evaluate": "tools.evaluate",
     "explain": "tools.explain",

@@ -21,6 +21,12 @@ class Candidate(NamedTuple):
     probability: float
 
 
+class EnrolledPhoto(NamedTuple):
+    id: int
+    label: str
+    path: str
+
+
 class Thumbnails(NamedTuple):
     """What a notebook needs to show an answer. Nothing is read until it does."""
 
@@ -43,6 +49,7 @@ class Prediction:
     characters: tuple[Candidate, ...] | None = None  # From a head that reads strings.
     error: str | None = None  # Why the image could not be read. Nothing else is set then.
     data: dict[str, str] | None = field(default=None, hash=False)  # Of the class, if it has any.
+    neighbours: tuple[EnrolledPhoto, ...] | None = None  # The most alike, if they were asked for.
     _thumbnails: ClassVar[Thumbnails] = Thumbnails()  # No field, so that it is in no table.
 
     def words(self) -> str:
@@ -54,8 +61,8 @@ class Prediction:
             return {"path": self.path, "error": self.error}
         keep = ("path", "unknown") if self.nearest is not None else ("path",)
         record = {k: v for k, v in asdict(self).items() if v is not None or k in keep}
-        for key in record.keys() & {"top", "characters"}:
-            record[key] = [candidate._asdict() for candidate in record[key]]
+        for key in record.keys() & {"top", "characters", "neighbours"}:
+            record[key] = [item._asdict() for item in record[key]]
         if self.shortlist is not None:
             record["shortlist"] = list(self.shortlist)
         return record

@@ -8,7 +8,36 @@ log = logging.getLogger("fewvit")
 
 
 class FewvitError(Exception):
-    """A problem that the user can put right. The message gives the cause and the remedy."""
+    """A problem that the user can put right. The message gives the cause and the remedy.
+
+    `kind` is for programs. It is "invalid" unless one of the classes below says more.
+    """
+
+    kind = "invalid"
+
+
+class MissingError(FewvitError):
+    """The index has no such class or photo."""
+
+    kind = "missing"
+
+
+class TooLargeError(FewvitError):
+    """An image has too many pixels."""
+
+    kind = "too large"
+
+
+class StateError(FewvitError):
+    """The request is sound, but the index is empty, busy, damaged or otherwise unable."""
+
+    kind = "state"
+
+
+class StaleError(FewvitError):
+    """Another program changed the index meanwhile. The same call is likely to work now."""
+
+    kind = "stale"
 
 
 def complain(message: str, strict: bool) -> None:

@@ -85,7 +85,7 @@ def hold_out(
     mostly_seen = np.bincount(support.classes, unseen) < np.bincount(support.classes, ~unseen)
     if (wanted := mostly_seen[support.classes] & ~unseen).any():
         for trial in exposure.trials:
-            for run, more in zip(runs, _on_trial(fitter, support, trial, wanted), strict=False):
+            for run, more in zip(runs, on_trial(fitter, support, trial, wanted), strict=False):
                 run.update(more)
     drawn = np.append(np.flatnonzero(unseen & can_be_held_out(support)), list(runs[0]))
     keys = group_keys(len(support.classes), support.groups)
@@ -93,7 +93,7 @@ def hold_out(
     return HeldOut(runs, len(np.unique(support.classes[drawn.astype(int)])), independent)
 
 
-def _on_trial(fitter: Fitter, support: Support, trial: Trial, wanted: np.ndarray) -> list[Run]:
+def on_trial(fitter: Fitter, support: Support, trial: Trial, wanted: np.ndarray) -> list[Run]:
     """A trial held out look-alikes together. They go in turn in the plain run, and then at once."""
     support, held_out = trial.applied_to(support)
     rows = np.flatnonzero(held_out & wanted).tolist()

@@ -1,5 +1,7 @@
 """The `fewvit index ...` commands that keep a gallery up."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import click
@@ -47,7 +49,12 @@ def drop(path: str, photos: tuple[str, ...], head: str | None, as_json: bool) ->
 @flags.as_json
 def move(path: str, label: str, photos: tuple[str, ...], head: str | None, as_json: bool) -> None:
     """Move photos to a new or an existing class. A PHOTO is an id, or the image file."""
+    from fewvit.data.folders import SUFFIXES
+
     opened = fewvit.Index(path, head=head)
+    is_image = Path(label).suffix.lower() in SUFFIXES and os.path.isfile(label)  # noqa: PTH113
+    if is_image and not opened.classes(label=label)["total"]:
+        raise FewvitError(f"{label} is an image file. Give the label first, and then the photos.")
     moved = opened.move(label, photos)
     news = f"Moved {plural(moved, 'photo')} to {label}." if moved else f"{label} has them already."
     done(opened, news, as_json)

@@ -5,13 +5,13 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fewvit.errors import FewvitError
 
 MAX_LABEL_LENGTH = 1000
 MAX_DATA_LENGTH = 10_000  # Of a key or a value of a class's data.
-ImageLike = Any  # A path, a file's bytes, a PIL image, a NumPy array or a torch tensor.
+ImageLike = Any  # A path, an open file, its bytes, a PIL image, a NumPy array or a torch tensor.
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,29 @@ class Example:
     image: ImageLike
     label: str
     group: str | None = None  # Images of one group, such as one object, stay on one side.
+
+
+class FileContent(bytes):
+    """What an open file held. Its name is only a caption: no file of that name need exist here."""
+
+    name: str | None = None
+
+
+def content_of(file: IO[bytes]) -> FileContent:
+    name = getattr(file, "name", None)
+    try:
+        content = FileContent(file.read())
+    except (OSError, TypeError, ValueError) as error:
+        raise FewvitError(
+            f'Cannot read {name or "the file"}: {error}. Open it with mode "rb".'
+        ) from None
+    content.name = name if isinstance(name, str) else None
+    return content
+
+
+def caption_of(image: ImageLike) -> str | None:
+    """Return what to call an image: its path, or the name of the file that it was read from."""
+    return image.name if isinstance(image, FileContent) else path_of(image)
 
 
 def path_of(image: ImageLike) -> str | None:

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import IO, cast
 
 import numpy as np
 from PIL import Image
 
-from fewvit.data.example import Example, ImageLike, clean_label, path_of
+from fewvit.data.example import Example, ImageLike, clean_label, content_of, path_of
 from fewvit.errors import FewvitError, complain, listing, log, plural
 
 SUFFIXES = frozenset(
@@ -91,6 +92,8 @@ def stream(images: ImageLike | Iterable[ImageLike]) -> Iterable[ImageLike]:
         if found := [image for _, inside in walk(Path(path)) for image in inside]:
             return found
         raise FewvitError(f"The folder {path} holds no images.")
+    if hasattr(images, "read"):
+        return [content_of(cast(IO[bytes], images))]
     is_one = isinstance(images, bytes) or not isinstance(images, Iterable)
     if is_one or getattr(images, "ndim", 4) != 4:
         return [images]

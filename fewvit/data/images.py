@@ -3,7 +3,8 @@
 import hashlib
 import io
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fewvit.data.example import ImageLike, path_of
 from fewvit.data.folders import SUFFIXES
-from fewvit.errors import FewvitError, first_line
+from fewvit.errors import FewvitError, TooLargeError, first_line
 from fewvit.system.files import PathLike
 
 MAX_PIXELS = 300_000_000
@@ -27,6 +28,10 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 class UnreadableError(FewvitError):
     """One image cannot be read. The message is the cause, without the name."""
+
+
+class OversizedError(UnreadableError, TooLargeError):
+    pass
 
 
 def content_hash(image: ImageLike) -> str:
@@ -58,20 +63,33 @@ def verified_bytes(file: PathLike | bytes, content: str) -> bytes:
 
 def open_image(image: ImageLike, at_least: int | None = None) -> Image.Image:
     """Decode an image. A JPEG is decoded smaller, but with sides of `at_least` pixels."""
+    with _opened(image, at_least) as picture:
+        return _as_shown(picture)
+
+
+def count_pixels(image: ImageLike) -> int:
+    """Read only a file's header, so that a program can refuse a large image before decoding it."""
+    with _opened(image) as picture:
+        return picture.width * picture.height
+
+
+@contextmanager
+def _opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Image]:
     try:
         if path_of(image) is None and not isinstance(image, bytes):
-            return _as_shown(image if isinstance(image, Image.Image) else _from_array(image))
+            yield image if isinstance(image, Image.Image) else _from_array(image)
+            return
         with io.BytesIO(image) if isinstance(image, bytes) else Path(image).open("rb") as file:
             picture = Image.open(file, formats=_formats(file.read(12)))
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if at_least:
                 picture.draft(None, (at_least, at_least))
-            return _as_shown(picture)
+            yield picture
     except UnreadableError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise UnreadableError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from None
+        raise OversizedError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except UnidentifiedImageError:
         raise UnreadableError("not an image, or in a format that fewvit does not read") from None
     except Exception as error:  # Decoders raise many kinds on damaged files.
@@ -87,9 +105,9 @@ def suffix_of(image: bytes, given: str = "") -> str:
     return {"JPEG": ".jpg", "JPEG2000": ".jp2"}.get(kind, f".{kind.lower()}")
 
 
-def thumbnail(picture: Image.Image) -> bytes:
+def thumbnail(picture: Image.Image, side: int = THUMBNAIL) -> bytes:
     small = picture.copy()
-    small.thumbnail((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, reducing_gap=1.5)
+    small.thumbnail((side, side), Image.Resampling.BILINEAR, reducing_gap=1.5)
     return encoded(small, "JPEG", quality=70)
 
 

@@ -1,12 +1,14 @@
 """An index as a user looks at it: its facts, its photos, and a card for a notebook."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fewvit.data.images import THUMBNAIL, open_image, thumbnail
 from fewvit.display import Tile, card
-from fewvit.errors import plural
+from fewvit.errors import MissingError, plural
 from fewvit.index.advice import (
     describe_estimate,
     describe_tuning,
@@ -14,7 +16,10 @@ from fewvit.index.advice import (
     why_uncalibrated,
 )
 from fewvit.index.audit import audit
-from fewvit.index.storage.reader import Reader
+from fewvit.index.collecting import INBOX_LIMIT
+from fewvit.index.storage.connection import reading
+from fewvit.index.storage.reader import Page, Reader
+from fewvit.index.storage.records import ClassRow, Photo
 
 CLASSES_SHOWN = 48
 
@@ -48,11 +53,63 @@ def list_photos(reader: Reader, label: str | None) -> list[dict[str, Any]]:
     audit(reader)
     owners = list(reader.classes()) if label is None else [reader.require_class(label)]
     labels = {row.id: row.label for row in owners}
-    records: list[dict[str, Any]] = [
-        {"id": p.id, "label": labels[p.class_id or 0], "path": p.path, "group": p.group}
-        for p in (reader.photos() if label is None else reader.photos_of(owners[0]))
-    ]
+    photos = reader.photos() if label is None else reader.photos_of(owners[0])
+    records = [record_of(photo, labels) for photo in photos]
     return sorted(records, key=lambda record: (record["label"], record["id"]))
+
+
+def record_of(photo: Photo, labels: Mapping[int, str]) -> dict[str, Any]:
+    label = labels[photo.class_id or 0]
+    return {"id": photo.id, "label": label, "path": photo.path, "group": photo.group}
+
+
+def page_of_classes(
+    reader: Reader, page: Page, label: str | None, fewer_than: int | None, samples: int
+) -> dict[str, Any]:
+    def record(row: ClassRow) -> dict[str, Any]:
+        shown = {"label": row.label, "images": row.photos, "data": row.mapping}
+        if samples:
+            photos, _ = reader.page_of_photos(Page("", samples, 0), row)
+            shown["samples"] = [photo.id for photo in photos]
+        return shown
+
+    rows, total = reader.page_of_classes(page, label, fewer_than)
+    return {"classes": list(map(record, rows)), "total": total}
+
+
+def page_of_photos(reader: Reader, page: Page, label: str | None) -> dict[str, Any]:
+    owner = None if label is None else reader.require_class(label)
+    photos, total = reader.page_of_photos(page, owner)
+    owners = reader.classes_numbered({photo.class_id or 0 for photo in photos})
+    labels = {row.id: row.label for row in owners}
+    return {"photos": [record_of(photo, labels) for photo in photos], "total": total}
+
+
+def thumbnail_of(path: Path, photo_id: int, side: int) -> bytes:
+    """The stored thumbnail is small, so a larger one comes from the kept copy if there is one."""
+    with reading(path) as reader:
+        found = reader.photos_among([photo_id]) or reader.photos_among([photo_id], "inbox")
+        if not found:
+            raise MissingError(f"The index has no photo {photo_id}.")
+        small = reader.thumbnail(found[0])
+        copy = reader.copy(found[0]) if side > THUMBNAIL or not small else None
+    if small and not copy and side >= THUMBNAIL:
+        return small
+    if not (picture := copy or small):
+        raise MissingError(f"Photo {photo_id} has no picture: it was built with --no-thumbnails.")
+    return thumbnail(open_image(picture, at_least=side), side)
+
+
+def status(reader: Reader) -> dict[str, Any]:
+    edits = [reader.edit(number) for number in reader.edit_ids()[-1:]]
+    return {
+        "revision": reader.revision,
+        "classes": reader.count("classes"),
+        "images": reader.count("photos"),
+        "inbox": reader.count("inbox"),
+        "inbox_limit": INBOX_LIMIT,
+        "last_edit": {"id": edits[0].id, "summary": edits[0].summary} if edits else None,
+    }
 
 
 def index_card(path: Path, reader: Reader) -> str:

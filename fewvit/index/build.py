@@ -19,6 +19,7 @@ from fewvit.index.storage.records import ClassRow, to_blob
 from fewvit.index.storage.trials import write_trials
 from fewvit.index.storage.writer import Writer
 from fewvit.models.model import fingerprint, pack
+from fewvit.models.pairing import embedding_shape
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedder import Embedder
 from fewvit.runtime.embedding import Embedded, embed, labelled
@@ -69,6 +70,13 @@ def write_index(
         fitting.fit(prepared.fitter, support, ids, exposure).write(writer)
     if prepared.tuning:
         workspace.clear(workspace.folder_beside(output.path))
+
+
+def write_empty(output: Output, prepared: Prepared) -> None:
+    width = embedding_shape(prepared.model).width
+    build = describe(prepared, width, thumbnails=True, keep_photos=True)
+    with creating(output, Manifest(build)) as writer:
+        store_model(writer, prepared)
 
 
 def describe(prepared: Prepared, dimensions: int, thumbnails: bool, keep_photos: bool) -> Build:

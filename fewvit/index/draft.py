@@ -21,6 +21,7 @@ class Draft:
         self._heirs: dict[int, int] = {}  # Which class takes over another's calibration photos.
         self._old: list[Photo] = []
         self._new: list[Photo] = []
+        self._inbox: list[Photo] = []  # Those that leave it.
         self._images: list[Embedded] = []
         self._next_class, self._next_photo = reader.next_id("classes"), reader.next_id("photos")
 
@@ -43,6 +44,9 @@ class Draft:
     def drop(self, photos: Iterable[Photo]) -> None:
         self._old += photos
 
+    def take_from_inbox(self, photos: Iterable[Photo]) -> None:
+        self._inbox += photos
+
     def alter(self, photo: Photo, altered: Photo) -> None:
         if altered != photo:
             self._old.append(photo)
@@ -58,7 +62,7 @@ class Draft:
         rows = {row.id: row for row in before} | self._classes
         counted = [row._replace(photos=row.photos + growth[row.id]) for row in rows.values()]
         after = [row for row in counted if row.photos]
-        if set(before) == set(after) and not self._old:
+        if set(before) == set(after) and not self._old and not self._inbox:
             return Change()
         gone = rows.keys() - {row.id for row in after}
         orphans = [p for p in self._reader.probes() if p.class_id in gone] if gone else []
@@ -67,8 +71,8 @@ class Draft:
             for probe in orphans
             if (heir := self._heirs.get(probe.class_id or 0))
         ]
-        old, new = Rows(before, self._old, orphans), Rows(after, self._new, adopted)
-        return Change(summary, old, new, self._images)
+        old = Rows(before, self._old, orphans, inbox=self._inbox)
+        return Change(summary, old, Rows(after, self._new, adopted), self._images)
 
     @cached_property
     def _exposure(self) -> Exposure:

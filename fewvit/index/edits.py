@@ -1,11 +1,9 @@
 """The edits of an index. Each says what changes, and `changes.make` does the rest."""
 
 import difflib
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fewvit.data.folders import SUFFIXES
 from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.index.changes import Change, make
 from fewvit.index.draft import Draft
@@ -19,7 +17,7 @@ from fewvit.runtime.embedding import Embedded
 
 
 def add(path: Path, label: str, images: Sequence[Embedded]) -> int:
-    namer = Namer(path, [label])
+    namer, hashes = Namer(path, [label]), {image.hash for image in images}
 
     def plan(reader: Reader) -> Change:
         require_build(path, reader.manifest.build, images)
@@ -29,11 +27,12 @@ def add(path: Path, label: str, images: Sequence[Embedded]) -> int:
         for image in images:
             holders = {photo.class_id or 0 for photo in reader.photos_with(image.hash)}
             for other in reader.classes_numbered(holders - {owner.id})[:1]:
-                log.warning(f"{image.path or 'An image'} is also enrolled as {other.label!r}.")
+                log.warning(f"{image.caption or 'An image'} is also enrolled as {other.label!r}.")
             if owner.id not in holders:
                 new.setdefault(image.hash, image)
         for image in new.values():
             draft.add(image, owner.id, "hand")
+        draft.take_from_inbox(photo for photo in reader.inbox() if photo.hash in hashes)
         return draft.change(f"add {plural(len(new), 'photo')} to {label!r}")
 
     return len(make(path, plan).images)
@@ -64,8 +63,6 @@ def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:
         find_photos(reader, wanted)  # Before the text tower is loaded for nothing.
         is_new = reader.class_named(label) is None
         alike = difflib.get_close_matches(label, reader.some_labels(), n=1) if is_new else []
-    if is_new and Path(label).suffix.lower() in SUFFIXES and os.path.isfile(label):  # noqa: PTH113
-        raise FewvitError(f"{label} is an image file. Give the label first, and then the photos.")
     namer, moved = Namer(path, [label]), 0
 
     def plan(reader: Reader) -> Change:

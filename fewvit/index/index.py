@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
-from operator import length_hint
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,27 +16,28 @@ from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
 from fewvit.data.dataset import Data, first_of_each, load_examples, load_strangers
 from fewvit.data.example import Example, ImageLike, clean_data, clean_label
 from fewvit.data.folders import gather, stream
+from fewvit.data.images import THUMBNAIL
 from fewvit.errors import FewvitError, log
 from fewvit.heads import registry
-from fewvit.index import browsing, edits, probes, undoing
+from fewvit.index import browsing, edits, inbox, probes, undoing
 from fewvit.index.advice import why_uncalibrated
 from fewvit.index.intake import intake
-from fewvit.index.live import Job, LiveIndex
+from fewvit.index.live import LiveIndex
 from fewvit.index.lookup import PhotoLike, wanted_photos
+from fewvit.index.photos import storable
+from fewvit.index.predicting import predictions
 from fewvit.index.storage.connection import is_index, reading
-from fewvit.runtime.embedding import all_readable, embed, embed_in_batches, labelled, vectors_of
+from fewvit.index.storage.reader import Page
+from fewvit.runtime.embedding import all_readable, embed, labelled, vectors_of
 from fewvit.settings.options import share, whole_number
 from fewvit.system import ranks as processes
 from fewvit.system.devices import choose_device
 from fewvit.system.files import PathLike
 from fewvit.system.outputs import claim_file
-from fewvit.system.threads import gathered
 
 if TYPE_CHECKING:
     from fewvit.heads.contract import Head
     from fewvit.models.model import Model
-
-GATHER_SECONDS = 0.05  # Answers are cheaper together, and nobody minds waiting this long.
 
 
 class Index:
@@ -112,24 +113,50 @@ class Index:
                 )
         return index
 
-    def predict(self, image: ImageLike, *, top: int = 5) -> Prediction:
-        """Name one image: a path, a PIL image or an array."""
-        return predict_one(self.predict_many, image, top)
+    @classmethod
+    def create(
+        cls,
+        out: PathLike,
+        *,
+        recipe: PathLike | None = None,
+        model: Model | PathLike | None = None,
+        head: str | type[Head] | None = None,
+        precision: str = "auto",
+        device: str = "auto",
+        **options: Any,
+    ) -> Index:
+        """Start an index with no classes, which keeps its photos. The arguments are `build`'s."""
+        from fewvit.index.build import write_empty
+        from fewvit.index.choices import choose
+        from fewvit.index.preparation import prepare
+
+        with claim_file(out, False, is_index) as output:
+            choices = choose(recipe, head, False, options)
+            write_empty(output, prepare([], model, choices, precision, device))
+        return cls(output.path, device=device)
+
+    def predict(
+        self, image: ImageLike, *, top: int = 5, neighbours: int = 0, collect: bool = False
+    ) -> Prediction:
+        """Name one image: a path, an open file, a PIL image or an array."""
+        many = partial(self.predict_many, neighbours=neighbours, collect=collect)
+        return predict_one(many, image, top)
 
     def predict_many(
-        self, images: ImageLike | Iterable[ImageLike], *, top: int = 5
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        *,
+        top: int = 5,
+        neighbours: int = 0,
+        collect: bool = False,
     ) -> Iterator[Prediction]:
         """Yield an answer for each image or folder's image. An unreadable one has an `error`.
 
-        A generator is read only a few images ahead of the answers.
+        A generator is read only a few images ahead of the answers. Each answer lists so many
+        `neighbours` among the enrolled photos. `collect` keeps doubtful photos in the inbox.
         """
-        top, images = whole_number("top", top, 1), stream(images)
-        job = Job(self._live, length_hint(images))
-        batches = embed_in_batches(job.embedder, images, keep=False)
-        if isinstance(images, list):  # Unlike a camera, it never keeps the next one waiting.
-            batches = gathered(batches, GATHER_SECONDS)
-        for batch in batches:
-            yield from (answer.prediction for answer in job.one_by_one(batch, top))
+        top, neighbours = whole_number("top", top, 1), whole_number("neighbours", neighbours, 0)
+        yield from predictions(self._live, stream(images), top, neighbours, collect)
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
         """Return one vector for each image, as the head receives them: (images, width)."""
@@ -153,14 +180,34 @@ class Index:
 
         return review(self._live, gather(images), strict)
 
+    def inbox(self) -> builtins.list[dict[str, Any]]:
+        """Group the collected photos as `review` does, with their `ids` in place of positions."""
+        return inbox.groups(self._live)
+
+    def accept(self, label: str, ids: Iterable[int]) -> int:
+        """Enrol photos of the inbox in a new or an existing class. Return how many were new."""
+        return inbox.accept(self._live, clean_label(str(label)), builtins.list(ids))
+
+    def discard(self, ids: Iterable[int]) -> int:
+        """Take photos out of the inbox. Return how many."""
+        return inbox.discard(self._live.path, builtins.list(ids))
+
     def add(
-        self, label: str, images: ImageLike | Iterable[ImageLike], *, strict: bool = False
+        self,
+        label: str,
+        images: ImageLike | Iterable[ImageLike],
+        *,
+        keep_photos: bool = False,
+        strict: bool = False,
     ) -> int:
-        """Enrol images in a new or an existing class. Return how many it did not have yet."""
+        """Enrol images in a new or an existing class. Return how many it did not have yet.
+
+        `keep_photos` stores copies even if the index usually keeps none.
+        """
         label = clean_label(str(label))
         if not (examples := [Example(image, label) for image in gather(images)]):
             raise FewvitError(f"There are no images to add to {label!r}.")
-        with intake(self._live, len(examples), enrolling=True) as take_in:
+        with intake(self._live, len(examples), enrolling=True, keep_photos=keep_photos) as take_in:
             return edits.add(
                 self._live.path, label, list(labelled(examples, take_in(examples), strict))
             )
@@ -169,6 +216,44 @@ class Index:
         """Return the `id`, `label`, `path` and `group` of every photo, or of one class's."""
         with reading(self._live.path) as reader:
             return browsing.list_photos(reader, None if label is None else clean_label(str(label)))
+
+    def classes(
+        self,
+        *,
+        search: str = "",
+        label: str | None = None,
+        fewer_than: int | None = None,
+        samples: int = 0,
+        limit: int = 100,
+        offset: int = 0,
+    ) -> dict[str, Any]:
+        """Return a page of `classes` in order of label, and the `total` that match.
+
+        `search` looks in labels and data, and `fewer_than` counts photos. Each class lists the ids
+        of its first `samples` photos.
+        """
+        page, samples = _page(search, limit, offset), whole_number("samples", samples, 0)
+        label = None if label is None else clean_label(str(label))
+        with reading(self._live.path) as reader:
+            return browsing.page_of_classes(reader, page, label, fewer_than, samples)
+
+    def photos(
+        self, *, search: str = "", label: str | None = None, limit: int = 100, offset: int = 0
+    ) -> dict[str, Any]:
+        """Return a page of `photos` in order of id, and the `total`. `search` looks in paths."""
+        label = None if label is None else clean_label(str(label))
+        with reading(self._live.path) as reader:
+            return browsing.page_of_photos(reader, _page(search, limit, offset), label)
+
+    def thumbnail(self, photo: int, *, size: int = THUMBNAIL) -> bytes:
+        """Return a JPEG of an enrolled or a collected photo, with sides of up to `size` pixels."""
+        return browsing.thumbnail_of(self._live.path, int(photo), whole_number("size", size, 1))
+
+    def suspects(self) -> builtins.list[dict[str, Any]]:
+        """List the photos that the others take for another class, the likeliest mistake first."""
+        from fewvit.index.suspects import suspects
+
+        return suspects(self._live.path)
 
     def drop(self, photos: PhotoLike | Iterable[PhotoLike]) -> int:
         """Take out photos, each given by its id or its image. Return how many."""
@@ -197,9 +282,12 @@ class Index:
 
         return sync(self._live, load_examples(data, strict), prune, dry_run, strict)
 
-    def undo(self) -> str:
-        """Take back the last edit that still stands, and say what it was."""
-        return undoing.undo(self._live.path)
+    def undo(self, *, edit: int | None = None) -> str:
+        """Take back the last edit that still stands, and say what it was.
+
+        Given the id of an `edit` from `status`, it refuses to take back any other.
+        """
+        return undoing.undo(self._live.path, edit)
 
     def forget(self) -> int:
         """Erase the history, and with it the dropped photos. Return how many those were."""
@@ -230,6 +318,7 @@ class Index:
         options |= {} if minutes is None else {"minutes": minutes}
         request = Request(recipe, model, head, names, tune, precision, options, self._live.device)
         rebuild(self._live.path, request, keep_photos, strict)
+        inbox.renew(self._live)
 
     def extract(self, out: PathLike) -> int:
         """Write the photos into a new folder, with one folder per class. Return how many."""
@@ -272,9 +361,19 @@ class Index:
         with reading(self._live.path) as reader:
             return browsing.facts(reader)
 
+    def status(self) -> dict[str, Any]:
+        """Return the counts, the revision and the last edit. Unlike `info`, it is always quick."""
+        with reading(self._live.path) as reader:
+            return browsing.status(reader)
+
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r})"
 
     def _repr_html_(self) -> str:
         with reading(self._live.path) as reader:
             return browsing.index_card(self.path, reader)
+
+
+def _page(search: str, limit: int, offset: int) -> Page:
+    limit, offset = whole_number("limit", limit, 0), whole_number("offset", offset, 0)
+    return Page(storable(str(search).strip()), limit, offset)

@@ -12,7 +12,9 @@ TakeIn = Callable[[Sequence[Example]], Iterator[Embedded]]
 
 
 @contextmanager
-def intake(index: LiveIndex, images: int, enrolling: bool) -> Iterator[TakeIn]:
+def intake(
+    index: LiveIndex, images: int, enrolling: bool, keep_photos: bool = False
+) -> Iterator[TakeIn]:
     """Store the results before the block ends. Only photos to enrol get extra views."""
     build = index.manifest().build
 
@@ -22,5 +24,5 @@ def intake(index: LiveIndex, images: int, enrolling: bool) -> Iterator[TakeIn]:
             listed = [example.image for example in examples]
             yield from copier.attach(listed, embed(embedder, listed))
 
-    with copying(index.path, build.keep_photos) as copier:
+    with copying(index.path, build.keep_photos or keep_photos) as copier:
         yield take_in

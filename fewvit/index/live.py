@@ -39,6 +39,10 @@ class LiveIndex:
         self._commits_seen = 0  # When the snapshot was last known to be the newest.
         self._loading_snapshot, self._loading_model = threading.Lock(), threading.RLock()
 
+    @property
+    def has_answered(self) -> bool:
+        return self._snapshot is not None
+
     def manifest(self) -> Manifest:
         with reading(self.path) as reader:
             return reader.manifest
@@ -123,18 +127,19 @@ class Job:
     """
 
     def __init__(self, index: LiveIndex, images: int) -> None:
-        self._index, self._read_ahead = index, images != 1  # One image needs few classes' photos.
+        # One image needs few classes' photos, but a second job is seldom the last.
+        self._index, self._read_ahead = index, images != 1 or index.has_answered
         self.snapshot = index.snapshot(read_ahead=self._read_ahead)
         self.embedder = index.embedder(self.snapshot.manifest.build, images)
 
-    def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
-        return self.ask(lambda snapshot: snapshot.answers(images, top))
+    def answers(self, images: Sequence[Embedded], top: int, neighbours: int = 0) -> list[Answer]:
+        return self.ask(lambda snapshot: snapshot.answers(images, top, neighbours))
 
-    def one_by_one(self, images: Sequence[Embedded], top: int) -> Iterator[Answer]:
+    def one_by_one(self, images: Sequence[Embedded], top: int, neighbours: int) -> Iterator[Answer]:
         """Answer as a batch. If the caller edits the index between two, answer the rest again."""
         while images:
             stamp = self._index.stamp()
-            for answer in self.answers(images, top):
+            for answer in self.answers(images, top, neighbours):
                 images = images[1:]
                 yield answer
                 if self._index.stamp() != stamp:

@@ -2,13 +2,14 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from io import IOBase
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fewvit.data.example import ImageLike
 from fewvit.data.folders import gather
-from fewvit.errors import FewvitError, listing
+from fewvit.errors import FewvitError, MissingError, listing
 from fewvit.index.photos import storable
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import Photo
@@ -29,7 +30,7 @@ class Wanted(NamedTuple):
 
 def wanted_photos(photos: PhotoLike | Iterable[PhotoLike]) -> list[Wanted]:
     """Hash the images now, so that the file is not held open meanwhile."""
-    is_one = isinstance(photos, str | bytes) or getattr(photos, "ndim", 1) != 1
+    is_one = isinstance(photos, str | bytes | IOBase) or getattr(photos, "ndim", 1) != 1
     items: Iterable[Any] = photos if isinstance(photos, Iterable) and not is_one else [photos]
     wanted: list[Wanted] = []
     for item in items:
@@ -47,7 +48,8 @@ def find_photos(reader: Reader, wanted: Sequence[Wanted]) -> list[Photo]:
         lines = [_why_not(reader, each, matches[each]) for each in unclear[:MOST_EXPLAINED]]
         if rest := [each.name for each in unclear[MOST_EXPLAINED:]]:
             lines.append(f"Nor do these name one photo: {listing(rest)}.")
-        raise FewvitError("\n".join([*lines, "Nothing was changed."]))
+        kind = FewvitError if any(matches[each] for each in unclear) else MissingError
+        raise kind("\n".join([*lines, "Nothing was changed."]))
     return list({photo.id: photo for (photo,) in matches.values()}.values())
 
 

@@ -12,7 +12,7 @@ from fewvit.data.images import content_hash, short
 from fewvit.index.storage.records import Photo, Picture, to_blob
 from fewvit.runtime.embedding import Embedded
 
-Origin = Literal["build", "sync", "hand"]
+Origin = Literal["build", "sync", "hand", "collected"]
 
 
 def photo_of(
@@ -23,7 +23,7 @@ def photo_of(
         class_id=class_id,
         hash=image.hash,
         box="",
-        path=storable(image.path or f"sha256:{short(image.hash)}"),
+        path=storable(image.path or image.caption or f"sha256:{short(image.hash)}"),
         location=location_of(image.path) if image.path else None,
         group=storable(image.group) if image.group else None,
         added=int(time.time()),

@@ -86,7 +86,7 @@ def equip(
         raise FewvitError(f"Unknown precision {precision!r}. {suggest(precision, PRECISIONS)}")
     model, fitter, tower, compiled = parts
     names = {}
-    if tower and ranks.leads:
+    if tower and examples and ranks.leads:
         labels = sorted({example.label for example in examples})
         words = [descriptions[label] for label in labels] if descriptions else labels
         vectors = embed_names(tower, words, embedding_shape(model).width)

@@ -19,7 +19,7 @@ from fewvit.index.storage.trials import read_exposure
 from fewvit.models.fitter import Fitter
 from fewvit.models.model import Model, unpack, without_branch
 from fewvit.models.pairing import pair
-from fewvit.runtime.compilation import Compiled
+from fewvit.runtime.compilation import UNTRIED, Compiled
 from fewvit.settings import BACKBONE_SETTINGS
 from fewvit.system.devices import choose_device
 from fewvit.system.files import PathLike
@@ -91,7 +91,7 @@ def _its_own(path: Path, manifest: Manifest, request: Request) -> tuple[Choices,
         described, weights = reader.description("model"), reader.blob("weights")
         make_fitter, compiled = stored_fitter(reader), None
         loses_branch = choices.tune and described.get("branch")
-        if not request.precision and not loses_branch:
+        if not request.precision and not loses_branch and build.reason != UNTRIED:
             compiled = Compiled(reader.blob("graph"), build.precision, build.reason)
     model = unpack(described, weights).to(choose_device(request.device))
     model = without_branch(model) if choices.tune else model

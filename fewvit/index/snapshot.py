@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from fewvit.answers import Answer, Candidate, Prediction, Thumbnails, illustrated
+from fewvit.answers import Answer, Candidate, EnrolledPhoto, Prediction, Thumbnails, illustrated
 from fewvit.calibration.outcomes import RIVALS, Outcome, familiarity, outcomes
-from fewvit.errors import FewvitError
+from fewvit.errors import FewvitError, StaleError, StateError
 from fewvit.heads.ranking import Ranking, locate
 from fewvit.index.albums import Albums
 from fewvit.index.audit import audit
@@ -52,7 +52,7 @@ class Snapshot:
     @classmethod
     def load(cls, path: Path, reader: Reader, previous: "Snapshot | None" = None) -> "Snapshot":
         if reader.manifest.fit is None:
-            raise FewvitError(f"{path} has no classes. Add one with `fewvit index add`.")
+            raise StateError(f"{path} has no classes. Add one with `fewvit index add`.")
         audit(reader)
         search: Search
         if reader.manifest.rule:
@@ -62,7 +62,7 @@ class Snapshot:
         albums = Albums(search.memory, reader.manifest.build.dimensions)
         return cls(path, reader.revision, reader.manifest, search, albums)
 
-    def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
+    def answers(self, images: Sequence[Embedded], top: int, neighbours: int = 0) -> list[Answer]:
         """Answer for each image, exactly as if it were alone."""
         require_build(self.path, self.manifest.build, images)
         readable = [image for image in images if not image.error]
@@ -73,6 +73,8 @@ class Snapshot:
                 for ranking in self.search.rankings(read, vectors, max(top, 1 + RIVALS)):
                     rows = ranking.rows
                     found += self._answers(read, ranking, readable[rows], vectors[rows], top)
+        if neighbours:
+            found = list(map(partial(self._with_neighbours, neighbours), found, readable))
         each = iter(found)
         return [Answer.unreadable(i.path, i.error) if i.error else next(each) for i in images]
 
@@ -149,6 +151,14 @@ class Snapshot:
             thumbnails = Thumbnails(images[row].thumbnail, read_nearest, owner)
             yield Answer(illustrated(prediction, thumbnails), known[row])
 
+    def _with_neighbours(self, count: int, answer: Answer, image: Embedded) -> Answer:
+        near = tuple(
+            EnrolledPhoto(p.id, label, p.path) for p, label in self.neighbours(image, count)
+        )
+        plain = answer.prediction
+        fuller = illustrated(replace(plain, neighbours=near), plain._thumbnails)
+        return answer._replace(prediction=fuller)
+
     def _familiarity(
         self, read: LazyReader, ranking: Ranking, best: np.ndarray, vectors: np.ndarray
     ) -> np.ndarray:
@@ -186,4 +196,4 @@ def require_build(path: Path, build: Build, images: Sequence[Embedded]) -> None:
 
 
 def rebuilt(path: Path) -> FewvitError:
-    return FewvitError(f"{path} was rebuilt with another model meanwhile. Try again.")
+    return StaleError(f"{path} was rebuilt with another model meanwhile. Try again.")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fewvit.data.images import short
-from fewvit.errors import FewvitError
+from fewvit.errors import StateError
 from fewvit.index.audit import audit_for_edit
 from fewvit.index.changes import Change, Ready, commit, make
 from fewvit.index.storage import history
@@ -13,14 +13,18 @@ from fewvit.index.storage.trials import read_exposure, write_trials
 from fewvit.index.storage.writer import Writer
 
 
-def undo(path: Path) -> str:
+def undo(path: Path, expected: int | None) -> str:
     """Return the summary of the edit that it took back."""
 
     def plan(reader: Reader) -> Change:
         if (last := history.last_edit(reader)) is None:
-            raise FewvitError(
+            raise StateError(
                 f"There is nothing to undo in {path}. An index remembers its last "
                 f"{history.MOST_EDITS} edits since it was built or rebuilt."
+            )
+        if expected not in (None, last.edit.id):
+            raise StateError(
+                f"Nothing was undone, because the last edit is now another: {last.edit.summary}."
             )
         calibrated = last.after.rates is not None
         return Change(

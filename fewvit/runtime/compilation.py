@@ -28,6 +28,7 @@ SAMPLE = 16
 SMALL_GRAPH = 4 * 2**20  # Bytes. Below this, decoding costs more than the network.
 MOST_NOISE = 0.04  # int8's squared error, as a share of the variance between the user's images.
 LEAST_SPEED_UP = 1.2
+UNTRIED = "there were too few images to check int8 on"
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,11 @@ class Compiler:
         if 4 * self._model.parameters < SMALL_GRAPH:
             return None, "the model is too small to gain from int8"
         preprocess, sample = self._model.preprocess, []
-        for number in np.unique(np.linspace(0, len(images) - 1, SAMPLE).astype(int)):
+        for number in np.linspace(0, len(images) - 1, min(SAMPLE, len(images))).astype(int):
             with suppress(UnreadableError):
                 sample.append(preprocess.pixels(preprocess.open(images[number]))[None])
         if len(sample) < 2:
-            return None, "there were too few images to check int8 on"
+            return None, UNTRIED
         pixels = hashlib.sha256(b"".join(image.tobytes() for image in sample)).hexdigest()
         key = digest(self._identity, pixels, platform.node(), platform.machine())
         if (verdict := self._cache.get(key)) is None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fewvit.data.example import Example, ImageLike, path_of
+from fewvit.data.example import Example, ImageLike, caption_of, path_of
 from fewvit.data.images import UnreadableError, content_hash, open_image, thumbnail
 from fewvit.data.views import views_of
 from fewvit.errors import FewvitError, complain, listing, plural
@@ -33,6 +33,7 @@ class Embedded:
     build: str = ""  # The embedder's. A vector means nothing in another build's index.
     views: np.ndarray | None = None  # (extra views, width), if the embedder makes any.
     copy: Callable[[], bytes] | None = None  # Reads the copy that an index is to keep.
+    caption: str | None = None  # Its path, or else the name of the open file that it came from.
 
 
 def embed(embedder: Embedder, images: Iterable[ImageLike], keep: bool = True) -> Iterator[Embedded]:
@@ -72,7 +73,7 @@ def embed_in_batches(
 
     def start(image: ImageLike) -> tuple[Embedded, np.ndarray | None]:
         """Return the result, and its pixels if they must wait for a batch."""
-        result = Embedded(path_of(image), build=embedder.build)
+        result = Embedded(path_of(image), build=embedder.build, caption=caption_of(image))
         try:
             result.hash = content_hash(image)
             if cache and (entry := cache.get(digest(embedder_key, result.hash))):
@@ -138,7 +139,7 @@ def labelled(
 def report_unreadable(examples: Sequence[Example], errors: dict[int, str], strict: bool) -> None:
     if not errors:
         return
-    lines = [f"{path_of(examples[i].image) or f'image {i}'}: {why}" for i, why in errors.items()]
+    lines = [f"{caption_of(examples[i].image) or f'image {i}'}: {why}" for i, why in errors.items()]
     named = "\n  " + listing(lines, 1000, "\n  ")
     if len(errors) == len(examples):
         raise FewvitError(f"None of the images can be read:{named}")

@@ -1,5 +1,6 @@
-"""Progress bars on stderr."""
+"""Progress bars on stderr, or log records for a program that shows progress in its own way."""
 
+import io
 import logging
 import sys
 import threading
@@ -11,10 +12,13 @@ from typing import Any, TypeVar
 from fewvit.errors import log
 
 Item = TypeVar("Item")
+reports = logging.getLogger("fewvit.progress")  # With a handler, it takes the bars' place.
 
 
 def progress_bar(description: str, total: float | None, **style: Any) -> Any:
     """Return a tqdm bar. It stays hidden for short jobs, and updates rarely in a log file."""
+    if reports.handlers:
+        return _bar_class()(desc=description, total=total, file=io.StringIO(), **style)
     interactive = sys.stderr is not None and sys.stderr.isatty()
     return _bar_class()(
         desc=description,
@@ -34,6 +38,12 @@ def _bar_class() -> Any:
 
     class Bar(tqdm):
         monitor_interval = 0  # No thread that could hold the lock during a fork.
+
+        def display(self, *arguments: Any, **options: Any) -> Any:
+            if not reports.handlers:
+                return super().display(*arguments, **options)
+            share = min(1.0, self.n / (self.total or 1))
+            return reports.debug(self.desc, extra={"share": share})
 
     Bar.set_lock(threading.RLock())
     return Bar

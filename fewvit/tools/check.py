@@ -13,7 +13,7 @@ from fewvit.data.dataset import Data, read
 from fewvit.errors import FewvitError
 from fewvit.runtime.embedding import Embedded, hashed, vectors_of
 from fewvit.runtime.embedding import embed as embed_images
-from fewvit.system.arrays import log_softmax, unit
+from fewvit.system.arrays import unit
 from fewvit.system.files import PathLike
 from fewvit_episodes.sampler import positions
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 SMALL_CLASS = 3  # A default episode takes three images of a class.
 IMBALANCE = 5
 NEAR_DUPLICATE = 0.98  # Cosine.
-DOUBT = 0.8  # How sure the other images must be of another label.
 
 
 def check(
@@ -98,24 +97,16 @@ def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:
 
 
 def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str, Any]]:
-    from fewvit.calibration.calibration import fit_temperature
-    from fewvit.calibration.folds import deal_folds
-    from fewvit.calibration.holdout import cross_validate
+    from fewvit.calibration.suspects import find_suspects
     from fewvit.heads.support import Support
 
     names, classes = np.unique([image.label for image in images], return_inverse=True)
     hashes, groups = [image.hash for image in images], [image.group for image in images]
     support = Support(vectors_of(images), classes, hashes, groups=groups)
-    folds = deal_folds(support, len(images), len(images))
-    found = cross_validate(fitter, support, folds)
-    outcomes = {row: held.outcome for row, held in found.items()}
-    temperature = fit_temperature(list(outcomes.values()))
-    for row, outcome in sorted(outcomes.items()):
-        probabilities = np.exp(log_softmax(outcome.logits / temperature))
-        if outcome.rank and probabilities[0] >= DOUBT:
-            yield {
-                "path": images[row].path,
-                "label": images[row].label,
-                "likely": str(names[outcome.best]),
-                "probability": float(probabilities[0]),
-            }
+    for row, likely, probability in find_suspects(fitter, support):
+        yield {
+            "path": images[row].path,
+            "label": images[row].label,
+            "likely": str(names[likely]),
+            "probability": probability,
+        }

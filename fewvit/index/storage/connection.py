@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
 
-from fewvit.errors import FewvitError, require_format
+from fewvit.errors import StaleError, StateError, require_format
 from fewvit.index.storage import schema
 from fewvit.index.storage.format1 import Format1Reader
 from fewvit.index.storage.manifest import Manifest
@@ -24,11 +24,11 @@ READERS: dict[int, type[Reader]] = {1: Format1Reader, 2: Reader}
 LazyReader = Callable[[], Reader]
 
 
-class MovedError(FewvitError):
+class MovedError(StaleError):
     """The file has left the revision that the caller began with."""
 
 
-class BusyError(FewvitError):
+class BusyError(StateError):
     """A writer kept the file locked for longer than the caller would wait."""
 
 
@@ -68,10 +68,19 @@ class WriteLock:
         self._connection.execute("COMMIT")
         WriteLock.commits += 1
 
+    @contextmanager
+    def writing_inbox(self) -> Iterator[Writer]:
+        """Fill the inbox. No answer depends on it, so the revision stays, and no edit restarts."""
+        migrate(self._connection, _reader(self._connection, self._path, None).format)
+        writer = Writer(self._connection)
+        yield writer
+        writer.store_manifest()
+        self._connection.execute("COMMIT")
+
 
 @contextmanager
-def write_lock(path: Path) -> Iterator[WriteLock]:
-    with _explaining(path), closing(_connect(path)) as connection:
+def write_lock(path: Path, patience: float = BUSY_SECONDS) -> Iterator[WriteLock]:
+    with _explaining(path), closing(_connect(path, patience)) as connection:
         _begin_writing(connection)
         yield WriteLock(connection, path)
 
@@ -137,7 +146,7 @@ def _copy_over(new: sqlite3.Connection, path: Path) -> bool:
 
 def _connect(path: Path, patience: float = BUSY_SECONDS) -> sqlite3.Connection:
     if not path.is_file():
-        raise FewvitError(f"There is no index file {path}. Make one with `fewvit index build`.")
+        raise StateError(f"There is no index file {path}. Make one with `fewvit index build`.")
     uri = f"{path.absolute().as_uri()}?mode=rw"  # This falls back to reading a read-only file.
     return sqlite3.connect(uri, uri=True, timeout=patience, isolation_level=None)
 
@@ -153,7 +162,7 @@ def _begin_writing(connection: sqlite3.Connection) -> None:
 
 def _reader(connection: sqlite3.Connection, path: Path, at: str | None) -> Reader:
     if _pragma(connection, "application_id") != schema.APPLICATION_ID:
-        raise FewvitError(f"{path} is not a fewvit index. Make one with `fewvit index build`.")
+        raise StateError(f"{path} is not a fewvit index. Make one with `fewvit index build`.")
     require_format(found := _pragma(connection, "user_version"), schema.FORMAT, path)
     # SQLite misses whole pages, but fills out part of one with zeros.
     if path.stat().st_size % _pragma(connection, "page_size"):
@@ -189,5 +198,5 @@ def _explaining(path: Path) -> Iterator[None]:
         }
         code = _code(error)
         remedy = remedies.get(code, "is damaged. Restore a copy, or build it again with --force")
-        kind = BusyError if code == sqlite3.SQLITE_BUSY else FewvitError
+        kind = BusyError if code == sqlite3.SQLITE_BUSY else StateError
         raise kind(f"{path} {remedy}. ({error})") from error

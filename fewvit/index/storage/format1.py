@@ -24,7 +24,7 @@ TABLES = ("meta", "classes", "images", "probes", "refs")
 # Each current table, as a query on the old ones. `{0}` prefixes their names.
 VIEWS = {
     "classes": """SELECT id, label,
-        (SELECT count(*) FROM {0}images WHERE class = {0}classes.id), '{{}}', x''
+        (SELECT count(*) FROM {0}images WHERE class = {0}classes.id) AS photos, '{{}}' AS data, x''
         FROM {0}classes""",
     "photos": """SELECT id, class, hash, '', path, NULL, NULL, NULL, NULL, 0, embedding, x''
         FROM {0}images""",
@@ -90,11 +90,14 @@ class Format1Reader(Reader):
         self, record: Callable[..., Record], table: str, where: str, *values: Any
     ) -> Iterator[Record]:
         kinds = _kinds(record)
-        query = f"SELECT * FROM ({VIEWS[table].format(self._prefix)}) WHERE {where}"
+        query = f"SELECT * FROM {self._source(table)} WHERE {where}"
         for row in self._connection.execute(query, values):
             if not all(map(isinstance, row, kinds)):
                 raise DamageError(f"a row of its {table} has a value of the wrong type")
             yield record(*row)
+
+    def _source(self, table: str) -> str:
+        return f"({VIEWS[table].format(self._prefix)})"
 
     def _meta(self, key: str) -> Any:
         text = self._one(f"SELECT value FROM {self._prefix}meta WHERE key = ?", key)

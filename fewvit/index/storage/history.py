@@ -18,6 +18,7 @@ from fewvit.index.storage.writer import Writer
 
 MOST_EDITS = 20
 MOST_BYTES = 256 * 2**20  # The last edit is remembered whatever its size.
+UNTOUCHED: dict[str, list[int]] = {"dropped": [], "altered": [], "after": []}
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Rows:
     photos: Sequence[Photo] = ()
     probes: Sequence[Photo] = ()
     rates: Rates | None = None
+    inbox: Sequence[Photo] = ()
+
+    @property
+    def tables(self) -> dict[str, Sequence[Photo]]:
+        return {"photos": self.photos, "probes": self.probes, "inbox": self.inbox}
 
 
 class Remembered(NamedTuple):
@@ -40,9 +46,9 @@ def exchange(writer: Writer, old: Rows, new: Rows) -> None:
     writer.delete_numbered("classes", [row.id for row in old.classes])
     for row in new.classes:
         writer.add_class(row)
-    for table in ("photos", "probes"):
-        writer.delete_numbered(table, [photo.id for photo in getattr(old, table)])
-        writer.add_photos(table, getattr(new, table))
+    for table, photos in old.tables.items():
+        writer.delete_numbered(table, [photo.id for photo in photos])
+        writer.add_photos(table, new.tables[table])
     if new.rates != old.rates:
         writer.update(rates=new.rates)
 
@@ -55,6 +61,7 @@ def remember(writer: Writer, summary: str, before: Rows, after: Rows) -> None:
         },
         "photos": _shelve(writer, before.photos, after.photos),
         "probes": _shelve(writer, before.probes, after.probes),
+        "inbox": _shelve(writer, before.inbox, after.inbox),
         "rates": [side.rates and asdict(side.rates) for side in (before, after)],
     }
     writer.add_edit(Edit(writer.next_id("history"), int(time.time()), summary, json.dumps(undo)))
@@ -75,17 +82,18 @@ def last_edit(reader: Reader) -> Remembered | None:
     ]
     old_photos, photos = _unshelve(reader, "photos", undo["photos"])
     old_probes, probes = _unshelve(reader, "probes", undo["probes"])
+    old_inbox, inbox = _unshelve(reader, "inbox", undo.get("inbox", UNTOUCHED))
     old_rates, rates = (stored and Rates(**stored) for stored in undo["rates"])
     return Remembered(
         edit,
-        Rows(classes, old_photos, old_probes, old_rates),
-        Rows(reader.classes_numbered(undo["classes"]["after"]), photos, probes, rates),
+        Rows(classes, old_photos, old_probes, old_rates, old_inbox),
+        Rows(reader.classes_numbered(undo["classes"]["after"]), photos, probes, rates, inbox),
     )
 
 
 def forget(writer: Writer, edit: Edit) -> None:
     undo = json.loads(edit.undo)
-    ids = undo["photos"]["dropped"] + undo["probes"]["dropped"]
+    ids = [each for table in Rows().tables for each in undo.get(table, UNTOUCHED)["dropped"]]
     hashes = [photo.hash for photo in writer.photos_numbered(ids, "dropped")]
     writer.delete_numbered("dropped", ids)
     writer.delete_numbered("history", [edit.id])

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import math
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from fewvit.errors import FewvitError, suggest
+from fewvit.errors import MissingError, suggest
 from fewvit.index.storage.manifest import Manifest
 from fewvit.index.storage.records import (
     ClassRow,
@@ -24,6 +26,14 @@ from fewvit.system.threads import in_threads
 Record = TypeVar("Record")
 Numbered = TypeVar("Numbered", ClassRow, Edit, Photo, Reference)
 IN_LIST = "IN (SELECT value FROM json_each(?))"
+
+
+class Page(NamedTuple):
+    """A stretch of a list, after a search that ignores case."""
+
+    search: str
+    limit: int
+    offset: int
 
 
 class Reader:
@@ -66,7 +76,7 @@ class Reader:
         return self._numbered(ClassRow, "classes", ids)
 
     def count_classes_under(self, photos: int) -> int:
-        return self._one("SELECT count(*) FROM classes WHERE photos < ?", photos)
+        return self._one(f"SELECT count(*) FROM {self._source('classes')} WHERE photos < ?", photos)
 
     def class_named(self, label: str) -> ClassRow | None:
         rows = list(self._select(ClassRow, "classes", "label = ?", label))
@@ -76,12 +86,28 @@ class Reader:
     def require_class(self, label: str) -> ClassRow:
         if (found := self.class_named(label)) is None:
             hint = suggest(label, self.some_labels())
-            raise FewvitError(f"The index has no class {label!r}. {hint}")
+            raise MissingError(f"The index has no class {label!r}. {hint}")
         return found
 
     def some_labels(self) -> list[str]:
         """Return as many as can be searched for a near match in a moment."""
         return [row.label for row in self._select(ClassRow, "classes", "1 LIMIT 10000")]
+
+    def page_of_classes(
+        self, page: Page, label: str | None, fewer_than: int | None
+    ) -> tuple[list[ClassRow], int]:
+        """Return some classes in order of label, and how many match. It searches their data too."""
+        filters = {
+            "label = ?": label,
+            "photos < ?": fewer_than,
+            "mentions(?, label, data)": page.search or None,
+        }
+        return self._page(ClassRow, "classes", filters, "label", page)
+
+    def page_of_photos(self, page: Page, owner: ClassRow | None) -> tuple[list[Photo], int]:
+        """Return some photos in order of id, and how many match. It searches their paths."""
+        filters = {"class = ?": owner and owner.id, "mentions(?, path, '{}')": page.search or None}
+        return self._page(Photo, "photos", filters, "id", page)
 
     def photos(self) -> Iterator[Photo]:
         return self._whole(Photo, "photos")
@@ -114,17 +140,26 @@ class Reader:
     def probes(self) -> Iterator[Photo]:
         return self._whole(Photo, "probes")
 
+    def inbox(self) -> Iterator[Photo]:
+        return self._whole(Photo, "inbox") if self.count("inbox") else iter(())
+
+    def has_met(self, content: str) -> bool:
+        """Whether an image is enrolled, in the inbox, or left that in a remembered edit."""
+        if self.photos_with(content):
+            return True
+        query = "SELECT 1 FROM {} WHERE id < 0 AND hash = ?"
+        tables = [table for table in ("inbox", "dropped") if self.count(table)]
+        return any(self._one(query.format(table), content) for table in tables)
+
     def thumbnail(self, photo: Photo) -> bytes | None:
         return self._picture(photo, "thumbnail")
 
     def copy(self, photo: Photo) -> bytes | None:
-        """Return what `--keep-photos` kept of it."""
+        """Return the copy that is large enough to embed again, if one was kept."""
         return self._picture(photo, "copy")
 
     def aliases(self) -> dict[str, str]:
         """Map the hash of each kept copy that is not the original file to its photo's hash."""
-        if not self.manifest.build.keep_photos:
-            return {}
         rows = self._select(Picture, "pictures", "kind = 'alias'")
         return {row.data.decode(): row.hash for row in rows}
 
@@ -201,8 +236,33 @@ class Reader:
                 raise DamageError(f"a row of its {table} does not match its checksum")
             yield record(*row)
 
+    def _source(self, table: str) -> str:
+        """Return the SQL that stands for a table."""
+        return table
+
+    def _page(
+        self,
+        record: type[Numbered],
+        table: str,
+        filters: Mapping[str, Any],
+        order: str,
+        page: Page,
+    ) -> tuple[list[Numbered], int]:
+        """`filters` maps conditions to their values. One with None does not apply."""
+        self._connection.create_function("mentions", 3, _mentions, deterministic=True)
+        used: dict[str, Any] = {sql: value for sql, value in filters.items() if value is not None}
+        matching = f"FROM {self._source(table)} WHERE {' AND '.join(['1', *used])}"
+        total = self.count(table)
+        if used:
+            total = self._one(f"SELECT count(*) {matching}", *used.values())
+        some = f"id IN (SELECT id {matching} ORDER BY {order} LIMIT ? OFFSET ?) ORDER BY {order}"
+        limit, offset = min(page.limit, total), min(page.offset, total)
+        rows = list(self._select(record, table, some, *used.values(), limit, offset))
+        self._require(len(rows) == min(limit, total - offset), table)
+        return rows, total
+
     def _whole(self, record: type[Numbered], table: str) -> Iterator[Numbered]:
-        count, last = 0, -1
+        count, last = 0, -math.inf
         for row in self._select(record, table, "1 ORDER BY id"):
             self._require(row.id > last, table)
             count, last = count + 1, row.id
@@ -218,6 +278,15 @@ class Reader:
     def _require(self, holds: bool, table: str) -> None:
         if not holds:
             raise DamageError(f"rows of its {table} are missing or misplaced")
+
+
+def _mentions(search: str, name: str, data: str) -> bool:
+    texts = [name] if data == "{}" else [name, *json.loads(data).values()]
+    return _folded(search) in _folded("\0".join(texts))
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
 
 
 def _hashed(data: bytes) -> tuple[str, bytes]:

@@ -8,7 +8,7 @@ BLOBS = """CREATE TABLE blobs (
     name TEXT, part INTEGER, sha256 TEXT, data BLOB, PRIMARY KEY (name, part)
 )"""
 
-# A photo moves between these tables whole, and keeps its id.
+# A photo goes to `dropped` and back whole, and keeps its id.
 PHOTO_TABLES = ("photos", "probes", "inbox", "dropped")
 PHOTO_COLUMNS = """
     id INTEGER PRIMARY KEY, class INTEGER, hash TEXT NOT NULL, box TEXT NOT NULL,

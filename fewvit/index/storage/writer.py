@@ -50,6 +50,11 @@ class Writer(Reader):
             if not self.add_photo(photo, table):
                 raise DamageError("a photo is both in it and not")
 
+    def add_to_inbox(self, photo: Photo) -> None:
+        """Number it down from -1, so as to take no id that an unfinished edit has counted on."""
+        self._note_id("inbox", number := self.next_id("inbox"))
+        self._insert("inbox", photo._replace(id=-number))
+
     def add_picture(self, picture: Picture) -> None:
         self._store("pictures", picture, "INSERT OR IGNORE")
 
@@ -95,8 +100,11 @@ class Writer(Reader):
 
     def seal(self) -> None:
         """Store the manifest, as a new revision."""
-        self._store("meta", ("manifest", self.manifest.dumps()), "REPLACE")
+        self.store_manifest()
         self._store("meta", ("revision", uuid.uuid4().hex), "REPLACE")
+
+    def store_manifest(self) -> None:
+        self._store("meta", ("manifest", self.manifest.dumps()), "REPLACE")
 
     def _store(self, table: str, row: Sequence[Any], verb: str) -> int:
         query = f"{verb} INTO {table} VALUES ({'?, ' * len(row)}?)"

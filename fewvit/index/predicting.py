@@ -1,0 +1,42 @@
+"""From a stream of images to an index's predictions."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from operator import length_hint
+
+from fewvit.answers import Prediction
+from fewvit.data.example import ImageLike
+from fewvit.index import collecting
+from fewvit.index.live import Job, LiveIndex
+from fewvit.runtime.embedding import embed_in_batches
+from fewvit.system.threads import gathered
+
+GATHER_SECONDS = 0.05  # Answers are cheaper together, and nobody minds waiting this long.
+
+
+def predictions(
+    index: LiveIndex, images: Iterable[ImageLike], top: int, neighbours: int, collect: bool
+) -> Iterator[Prediction]:
+    job, unanswered = Job(index, length_hint(images)), deque[ImageLike]()
+    source = _noting(images, unanswered) if collect else images
+    batches = embed_in_batches(job.embedder, source, keep=False)
+    if isinstance(images, list):  # Unlike a camera, it never keeps the next one waiting.
+        batches = gathered(batches, GATHER_SECONDS)
+    for batch in batches:
+        for result, answer in zip(batch, job.one_by_one(batch, top, neighbours), strict=True):
+            if collect:
+                collecting.offer(index.path, unanswered.popleft(), result, answer.prediction)
+            yield answer.prediction
+
+
+def _noting(images: Iterable[ImageLike], noted: deque[ImageLike]) -> Iterable[ImageLike]:
+    """Pass the images on, and note each. A list stays one, since a stream is read more warily."""
+    if isinstance(images, list):
+        noted.extend(images)
+        return images
+
+    def note(image: ImageLike) -> ImageLike:
+        noted.append(image)
+        return image
+
+    return map(note, images)
