@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import fewvit
-from fewvit.cli import answering, gallery, heads, index, training
+from fewvit.cli import answering, gallery, heads, index, serving, training
 from fewvit.cli.output import lines_of
 from fewvit.errors import FewvitError, log
 from fewvit.system import ranks
@@ -51,5 +51,5 @@ def main() -> None:
 
 for command in gallery.COMMANDS:
     index.index.add_command(command)
-for command in (*training.COMMANDS, *answering.COMMANDS, index.index, heads.heads):
+for command in (*training.COMMANDS, *answering.COMMANDS, serving.serve, index.index, heads.heads):
     main.add_command(command)

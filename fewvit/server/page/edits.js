@@ -1,0 +1,27 @@
+// Making an edit, and telling the user how it went.
+import { call, refreshStatus } from "./api.js";
+import { state, update } from "./store.js";
+
+// `news` words the server's reply. Return whether the edit was made.
+export async function edit(method, path, request, news, afterUndo) {
+  if (state.editing) return false;
+  const before = state.status.revision;
+  update({ editing: true, notice: { text: "Saving…", busy: true } });
+  try {
+    const reply = await call(method, path, request);
+    await refreshStatus();
+    const undoable = path !== "undo" && state.status.revision !== before;
+    const undo = undoable && { edit: state.status.last_edit, afterUndo };
+    update({ editing: false, notice: { text: news(reply), warnings: reply.warnings, undo } });
+    return true;
+  } catch (error) {
+    await refreshStatus();
+    update({ editing: false, notice: { text: error.message, failed: true } });
+    return false;
+  }
+}
+
+export async function undo({ edit: { id }, afterUndo }) {
+  const news = ({ undone }) => `Took back: ${undone}.`;
+  if (await edit("POST", "undo", { json: { edit: id } }, news)) afterUndo?.();
+}

@@ -1,0 +1,165 @@
+// The Recognise view: photos in, answers out, and one click to correct each.
+import { call } from "./api.js";
+import { Camera, hasLiveCamera } from "./camera.js";
+import { askClass } from "./dialogs.js";
+import { edit } from "./edits.js";
+import { PickButton, isPhoto, useDropAndPaste } from "./files.js";
+import { Data, EditButton, Thumbnail } from "./parts.js";
+import { canEdit, classLink, link, state, update } from "./store.js";
+import { html, percent, useState } from "./ui.js";
+
+const AT_ONCE = 2;
+const NO_CLASSES = "There are no classes to compare it with yet.";
+
+function change(card, changes) {
+  Object.assign(card, changes);
+  update({});
+}
+
+async function answer(card) {
+  change(card, { error: null });
+  if (!state.status.classes) return change(card, { error: NO_CLASSES });
+  try {
+    const request = { query: { top: 3, neighbours: 4 }, files: [card.file] };
+    change(card, { answer: (await call("POST", "predict", request)).results[0] });
+  } catch (error) {
+    change(card, { error: error.message });
+  }
+}
+
+function recognise(found) {
+  const wanted = found.filter(({ file, folders }) => !folders.length || isPhoto(file));
+  const waiting = wanted.map(({ file }) => ({ file, url: URL.createObjectURL(file) }));
+  const text = "There were no photos in that. Save the picture as a file, and choose it.";
+  update({
+    cards: [...waiting, ...state.cards],
+    notice: waiting.length ? null : { text, failed: true },
+  });
+  for (let lane = 0; lane < AT_ONCE; lane++) answerAll(waiting);
+}
+
+async function answerAll(waiting) {
+  while (waiting.length) {
+    const card = waiting.shift();
+    if (state.cards.includes(card)) await answer(card);
+  }
+}
+
+function clear() {
+  state.cards.forEach((card) => URL.revokeObjectURL(card.url));
+  update({ cards: [] });
+}
+
+async function teach(card, label) {
+  label ??= await askClass("Which class is this?");
+  if (!label) return;
+  const news = ({ added }) =>
+    added ? `Added the photo to ${label}.` : `${label} has this photo already.`;
+  const request = { query: { label }, files: [card.file] };
+  const untaught = () => change(card, { taught: null });
+  if (await edit("POST", "photos", request, news, untaught)) change(card, { taught: label });
+}
+
+export function Recognise() {
+  const [filming, setFilming] = useState(false);
+  useDropAndPaste(recognise);
+  const camera = hasLiveCamera
+    ? html`<button onClick=${() => setFilming(true)}>Use the camera</button>`
+    : html`<${PickButton} capture="environment" onFiles=${recognise}>Use the camera<//>`;
+  return html`
+    <h1 class="unseen">Recognise</h1>
+    ${
+      !state.status.classes &&
+      html`<div class="banner">
+        <p>
+          This index has no classes yet.
+          ${canEdit() ? "Start with about five photos of each thing." : "Add some through a server that allows edits."}
+        </p>
+        ${canEdit() && html`<a class="button primary" href=${link({ view: "gallery" })}>Add classes</a>`}
+      </div>`
+    }
+    <section class=${state.cards.length ? "inlet" : "inlet tall"}>
+      ${
+        filming
+          ? html`<${Camera}
+              onPhoto=${(file) => recognise([{ file, folders: [] }])}
+              onClose=${() => setFilming(false)}
+            />`
+          : html`<p>Drop or paste photos here to have them named.</p>
+              <div class="row">
+                <${PickButton} class="primary" onFiles=${recognise}>Choose photos<//>
+                ${camera}
+                ${state.cards.length > 0 && html`<button class="quiet" onClick=${clear}>Clear</button>`}
+              </div>`
+      }
+    </section>
+    <div class="cards">
+      ${state.cards.map((card) => html`<${Card} key=${card.url} card=${card} />`)}
+    </div>
+  `;
+}
+
+function Card({ card }) {
+  const { file, url, error } = card;
+  return html`<article class="card answer" aria-label=${file.name}>
+    <figure>
+      <span class="thumbnail">
+        ${card.unshowable ? "No preview" : html`<img src=${url} alt="" loading="lazy" onError=${() => change(card, { unshowable: true })} />`}
+      </span>
+      <figcaption title=${file.name}>${file.name}</figcaption>
+    </figure>
+    <div aria-live="polite">
+      ${card.answer && html`<${Verdict} ...${card.answer} />`}
+      ${!card.answer && !error && html`<p class="waiting">Looking…</p>`}
+      ${
+        error &&
+        html`<p class="warning">${error}</p>
+          <button onClick=${() => answer(card)}>Try again</button>`
+      }
+    </div>
+    ${card.answer && html`<${Neighbours} photos=${card.answer.neighbours} />`}
+    ${canEdit() && (card.answer || error === NO_CLASSES) && html`<${Correction} card=${card} />`}
+  </article>`;
+}
+
+function Verdict({ label, confidence, unknown, data, shortlist = [] }) {
+  const name = html`<a href=${classLink(label)}>${label}</a>`;
+  if (unknown) {
+    return html`<h2 class="unknown">Unknown</h2>
+      <p class="muted">
+        It is unlike any class. The closest is ${name}, at ${percent(confidence)}.
+      </p>`;
+  }
+  return html`<h2>${name}</h2>
+    <label class="muted"><progress value=${confidence} />${percent(confidence)} sure</label>
+    ${unknown === null && html`<p class="muted">That figure is a guess until the classes have more photos.</p>`}
+    ${shortlist.length > 1 && html`<p class="muted">Likely one of: ${shortlist.join(", ")}</p>`}
+    <${Data} data=${data} />`;
+}
+
+function Neighbours({ photos }) {
+  return html`<div class="neighbours">
+    <h3>Nearest photos</h3>
+    <div class="strip">
+      ${photos.map(
+        ({ id, label }) =>
+          html`<a href=${classLink(label)} title=${label}>
+            <${Thumbnail} id=${id} /><span class="caption">${label}</span>
+          </a>`,
+      )}
+    </div>
+  </div>`;
+}
+
+function Correction({ card }) {
+  if (card.taught) {
+    return html`<p class="correction done">
+      Added to <a href=${classLink(card.taught)}>${card.taught}</a>.
+    </p>`;
+  }
+  return html`<div class="correction row" role="group" aria-label="Add this photo to">
+    <span class="muted">Add it to</span>
+    ${card.answer?.top.map(({ label }) => html`<${EditButton} onClick=${() => teach(card, label)}>${label}<//>`)}
+    <${EditButton} onClick=${() => teach(card)}>Another or a new class…<//>
+  </div>`;
+}

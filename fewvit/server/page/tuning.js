@@ -1,0 +1,90 @@
+// Starting a tuning, and following it.
+import { call, refreshStatus } from "./api.js";
+import { confirm } from "./dialogs.js";
+import { Warnings } from "./parts.js";
+import { canEdit, update } from "./store.js";
+import { html, percent, plural, useEffect, useState } from "./ui.js";
+
+const POLL_MS = 1000;
+
+export function Tuning({ tuning, backbone }) {
+  const [job, setJob] = useState({});
+  const isRunning = job.state === "running";
+  useEffect(() => {
+    const poll = () => call("GET", "tuning").then(setJob, refreshStatus);
+    const timer = setInterval(poll, POLL_MS);
+    poll();
+    return () => clearInterval(timer);
+  }, []);
+  useEffect(() => void refreshStatus(), [isRunning]);
+
+  const failed = (error) => update({ notice: { text: error.message, failed: true } });
+  const stop = () => call("DELETE", "tuning").then(setJob, failed);
+  async function start() {
+    const json = { minutes: 5, accurate: false };
+    const options = html`<${Options}
+      chosen=${json}
+      offerAccurate=${!backbone.includes("siglip")}
+    />`;
+    if (await confirm("Tune on these photos?", "Start tuning", options)) {
+      call("POST", "tuning", { json }).then(setJob, failed);
+    }
+  }
+
+  if (isRunning) {
+    const clock = new Date(1000 * job.seconds).toISOString().slice(11, 19).replace(/^00:/, "");
+    return html`<label>
+        ${job.stage} <small>${clock} so far</small>
+        ${job.share === null ? html`<progress key="unknown" />` : html`<progress value=${job.share} />`}
+      </label>
+      <p class="muted">You can go on working, or close this page. No edit is lost.</p>
+      ${canEdit() && html`<button onClick=${stop}>Stop tuning</button>`}`;
+  }
+  return html`
+    <p role="status">${job.state === "done" && "Tuning has finished. "}${verdictOn(tuning)}</p>
+    ${job.state === "stopped" && html`<p class="muted">It was stopped, and changed nothing. Start it again to go on.</p>`}
+    ${job.error && html`<p class="warning" role="alert">Tuning failed, and changed nothing. ${job.error}</p>`}
+    <${Warnings} warnings=${job.warnings} />
+    ${canEdit() && html`<button class="primary" onClick=${start}>Tune…</button>`}
+  `;
+}
+
+function verdictOn(found) {
+  if (!found)
+    return "Tuning learns what tells your classes apart. It takes minutes, and is kept only if it helps.";
+  if (found.before === null)
+    return "There were too few photos to show that it helps. Add more, and tune again.";
+  if (!found.photos)
+    return "The last tuning did not help, so it was left out. More time or more photos may change that.";
+  const since = found.added_since ? ` ${plural(found.added_since, "photo")} came after it.` : "";
+  return `The last tuning took the estimate from ${percent(found.before)} to ${percent(found.after)}.${since}`;
+}
+
+// The fields write into `chosen`.
+function Options({ chosen, offerAccurate }) {
+  return html`<p>
+      Answers and edits go on meanwhile. Once it has finished, earlier edits cannot be undone.
+    </p>
+    <label class="field">
+      Minutes to learn for
+      <input
+        type="number"
+        required
+        min="0.01"
+        max="1440"
+        step="any"
+        defaultValue=${chosen.minutes}
+        onInput=${({ target }) => (chosen.minutes = target.valueAsNumber)}
+      />
+    </label>
+    ${
+      offerAccurate &&
+      html`<label class="option">
+        <input type="checkbox" onChange=${({ target }) => (chosen.accurate = target.checked)} />
+        <span
+          >Change to the more accurate model too. It downloads 1.6 GB once, and answers more
+          slowly.</span
+        >
+      </label>`
+    }`;
+}

@@ -1,0 +1,187 @@
+"""The JSON that the routes take and give. /openapi.json is made from these."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+LARGEST_ID = 2**53  # JavaScript counts exactly up to here.
+Id = Annotated[int, Field(ge=-LARGEST_ID, le=LARGEST_ID)]
+Ids = Annotated[list[Id], Field(min_length=1)]
+
+
+class Taken(BaseModel):
+    """A misspelt key is an error, and `true` is no id."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Label(Taken):
+    label: str
+
+
+class Selection(Taken):
+    ids: Ids
+
+
+class LabelledSelection(Selection, Label):
+    pass
+
+
+class ClassChange(Taken):
+    """Give one of the two."""
+
+    label: str | None = Field(None, description="Its new name.")
+    data: dict[str, str] | None = Field(None, description="An empty value takes its key away.")
+
+
+class Merger(Taken):
+    source: str
+    target: str
+
+
+class Undoing(Taken):
+    edit: Id | None = Field(None, description="Refuse, unless this is the id of the last edit.")
+
+
+class TuningRequest(Taken):
+    minutes: float = Field(5, gt=0, le=24 * 60)
+    accurate: bool = Field(False, description="Change to the accurate recipe too.")
+
+
+class Error(BaseModel):
+    error: str = Field(description="The cause and the remedy.")
+
+
+class Candidate(BaseModel):
+    label: str
+    probability: float
+
+
+class Neighbour(BaseModel):
+    id: int
+    label: str
+    path: str
+
+
+class Answer(BaseModel):
+    """As `fewvit predict --json` prints it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    path: str = Field(description="The file's name, or - if it has none.")
+    label: str = Field(description="The best class, even when `unknown` is true.")
+    confidence: float
+    top: list[Candidate]
+    unknown: bool | None = Field(description="Null if the index is uncalibrated.")
+    nearest: str
+    shortlist: list[str] = []
+    data: dict[str, str] = {}
+    neighbours: list[Neighbour] = []
+
+
+class Unreadable(Error):
+    path: str
+
+
+class Answers(BaseModel):
+    results: list[Answer | Unreadable]
+
+
+class Class(BaseModel):
+    label: str
+    images: int
+    data: dict[str, str]
+    samples: list[int] = Field([], description="The ids of its first photos, if asked for.")
+
+
+class Classes(BaseModel):
+    classes: list[Class]
+    total: int
+
+
+class Photo(Neighbour):
+    group: str | None
+
+
+class Photos(BaseModel):
+    photos: list[Photo]
+    total: int
+
+
+class Done(BaseModel):
+    """The edit is on the disk."""
+
+    warnings: list[str] = Field([], description="Present only if there are any.")
+
+
+class Added(Done):
+    added: int = Field(description="How many the class did not have yet.")
+
+
+class Moved(Done):
+    moved: int
+
+
+class Dropped(Done):
+    dropped: int
+
+
+class Undone(Done):
+    undone: str
+
+
+class Edit(BaseModel):
+    id: int
+    summary: str
+
+
+class Status(BaseModel):
+    name: str
+    revision: str = Field(description="Every edit changes it.")
+    classes: int
+    images: int
+    inbox: int
+    inbox_limit: int
+    last_edit: Edit | None
+    read_only: bool
+    collect: bool
+    limits: dict[str, int | float]
+
+
+class Group(BaseModel):
+    ids: list[int]
+    paths: list[str]
+    suggestion: str | None = Field(description="Null for a likely new class.")
+    confidence: float | None
+
+
+class Inbox(BaseModel):
+    groups: list[Group]
+
+
+class Health(BaseModel):
+    """These are as `fewvit index info --json` prints them."""
+
+    backbone: str
+    estimate: dict[str, Any] | None
+    why_no_estimate: str | None
+    why_uncalibrated: str | None
+    tuning: dict[str, Any] | None
+
+
+class Suspect(Neighbour):
+    likely: str
+    probability: float
+
+
+class Suspects(BaseModel):
+    suspects: list[Suspect]
+
+
+class TuningState(BaseModel):
+    state: Literal["idle", "running", "done", "failed", "stopped"]
+    stage: str | None = None
+    share: float | None = Field(None, description="How much of the stage is done, if known.")
+    seconds: float = 0
+    error: str | None = None
+    warnings: list[str] = []

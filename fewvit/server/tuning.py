@@ -1,0 +1,66 @@
+"""One tuning at a time, in the background. `Index.rebuild` takes along the edits made meanwhile."""
+
+import threading
+import time
+from operator import methodcaller
+
+from fastapi import HTTPException
+
+from fewvit import FewvitError
+from fewvit.server.errors import without_folder
+from fewvit.server.schemas import TuningRequest, TuningState
+from fewvit.server.settings import Settings
+from fewvit.server.worker import Progress, Worker
+
+
+class Tuner:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._worker = settings, Worker(settings, background=True)
+        self._state, self._began = TuningState(state="idle"), 0.0
+        self._thread: threading.Thread | None = None
+        self._stopping = False
+        self._turn = threading.Lock()  # For starting and stopping.
+
+    @property
+    def state(self) -> TuningState:
+        return self._timed() if self._state.state == "running" else self._state
+
+    def start(self, request: TuningRequest) -> None:
+        with self._turn:
+            if self._state.state == "running":
+                raise HTTPException(409, "A tuning is running already. Wait for it, or stop it.")
+            self._worker.start()
+            self._state = TuningState(state="running", stage="Loading the model")
+            self._began, self._stopping = time.monotonic(), False
+            self._thread = threading.Thread(target=self._run, args=[request])
+            self._thread.start()
+
+    def stop(self) -> None:
+        with self._turn:
+            if self._thread and self._thread.is_alive():
+                self._stopping = True
+                self._worker.interrupt()
+                self._thread.join()
+
+    def _run(self, request: TuningRequest) -> None:
+        recipe = "accurate" if request.accurate else None
+        rebuild = methodcaller("rebuild", tune=True, minutes=request.minutes, recipe=recipe)
+        try:
+            warnings = self._worker.call(rebuild, self._note).warnings
+            ended = TuningState(state="done", warnings=list(map(self._plain, warnings)))
+        except FewvitError as error:
+            ended = TuningState(state="failed", error=self._plain(str(error)))
+        except HTTPException as error:
+            failed = TuningState(state="failed", error=error.detail)
+            ended = TuningState(state="stopped") if self._stopping else failed
+        self._worker.close()  # It holds gigabytes.
+        self._state = ended.model_copy(update={"seconds": self._timed().seconds})
+
+    def _note(self, progress: Progress) -> None:
+        self._state = TuningState(state="running", stage=progress.stage, share=progress.share)
+
+    def _timed(self) -> TuningState:
+        return self._state.model_copy(update={"seconds": time.monotonic() - self._began})
+
+    def _plain(self, message: str) -> str:
+        return without_folder(message, self._settings.index)

@@ -1,0 +1,140 @@
+"""A second process that calls methods of the index.
+
+Edits import torch and run Python for long stretches. In the server's own process they would hold up
+every prediction, and a crash would take those down too.
+"""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple, TypeVar
+
+from fastapi import HTTPException
+
+import fewvit
+from fewvit.server.settings import Settings
+
+Result = TypeVar("Result")
+BACKGROUND_NICENESS = 10
+STOP_SECONDS = 10
+
+
+class Progress(NamedTuple):
+    stage: str
+    share: float | None  # Of that stage.
+
+
+class Outcome(NamedTuple):
+    value: Any
+    warnings: list[str]
+
+
+class Worker:
+    """It starts at the first call, and ends when the server does. One thread may call at a time.
+
+    One in the `background` yields the cores to predictions, and may be interrupted.
+    """
+
+    def __init__(self, settings: Settings, background: bool = False) -> None:
+        self._settings, self._background = settings, background
+        self._process: BaseProcess | None = None
+
+    def start(self) -> None:
+        if self._process and self._process.is_alive():
+            return
+        context = multiprocessing.get_context("spawn")  # A fork would copy other threads' locks.
+        self._pipe, theirs = context.Pipe()
+        arguments = theirs, self._settings, self._background
+        self._process = context.Process(target=_work, args=arguments)
+        self._process.start()
+        theirs.close()
+
+    def call(
+        self, call: Callable[[fewvit.Index], Any], watch: Callable[[Progress], None] | None = None
+    ) -> Outcome:
+        """`call` crosses to the other process, so it cannot be a lambda."""
+        self.start()
+        try:
+            self._pipe.send(call)
+            while isinstance(reply := self._pipe.recv(), Progress):
+                if watch:
+                    watch(reply)
+        except (EOFError, OSError):
+            self.close()
+            raise HTTPException(
+                500, "The work stopped before it was done, perhaps for lack of memory. Try again."
+            ) from None
+        if isinstance(reply, fewvit.FewvitError):
+            raise reply
+        return reply
+
+    def interrupt(self) -> None:
+        if process := self._process:
+            process.terminate()
+            process.join(STOP_SECONDS)
+            process.kill()
+
+    def close(self) -> None:
+        if self._process:
+            self._pipe.close()
+            self._process.join()
+
+
+def again_if_stale(work: Callable[[], Result]) -> Result:
+    """A rebuild may land between embedding a photo and using its vector."""
+    try:
+        return work()
+    except fewvit.FewvitError as error:
+        if error.kind != "stale":
+            raise
+        return work()
+
+
+class _Relay(logging.Handler):
+    """It keeps warnings for the outcome, and passes the rest on as progress."""
+
+    def __init__(self, pipe: Connection) -> None:
+        super().__init__()
+        self._pipe = pipe
+        self.warnings: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            self.warnings.append(record.getMessage())
+        else:
+            self._pipe.send(Progress(record.getMessage(), getattr(record, "share", None)))
+
+
+def _work(pipe: Connection, settings: Settings, background: bool) -> None:
+    # A signal to the whole group must not cut short an edit that the server means to finish.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler if background else signal.SIG_IGN)
+    if background and sys.platform != "win32":
+        os.nice(BACKGROUND_NICENESS)
+    relay = _Relay(pipe)
+    for name in ("fewvit", "fewvit.progress"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [relay], False
+        logger.setLevel(logging.DEBUG)
+    index = None
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):  # The server is done with it.
+        while call := pipe.recv():
+            relay.warnings = []
+            try:
+                index = index or open_index(settings)
+                pipe.send(Outcome(call(index), relay.warnings))
+            except fewvit.FewvitError as error:
+                pipe.send(error)
+            except ImportError as error:
+                cause = f"This needs {error.name}, which the server lacks. Install fewvit in full."
+                pipe.send(fewvit.FewvitError(cause))
+
+
+def open_index(settings: Settings) -> fewvit.Index:
+    return fewvit.Index(settings.index, head=settings.head, device=settings.device)
