@@ -28,7 +28,9 @@ def photo(label: str, centre: np.ndarray, rng: np.random.Generator, noise: float
     return Embedded(None, rng.bytes(32).hex(), vector, label=label)
 
 
-def write(path: Path, photos: Iterable[Embedded], real: Sequence[Path] = ()) -> None:
+def write(
+    path: Path, photos: Iterable[Embedded], real: Sequence[Path] = (), thumbnails: bool = False
+) -> None:
     """Given `real` photos, the model is the default one, at the precision that they allow."""
     path.unlink(missing_ok=True)
     samples, options = [Example(image, "") for image in real], {} if real else SMALL_MODEL
@@ -40,7 +42,7 @@ def write(path: Path, photos: Iterable[Embedded], real: Sequence[Path] = ()) -> 
         arguments = [import_module("fewvit.index.choices").Choices(None, options), precision, "cpu"]
     home = "fewvit.index.build" if FIRST_RELEASE else "fewvit.index.preparation"
     prepared = import_module(home).prepare(samples, None, *arguments)
-    write_index(output, photos, prepared, thumbnails=False)
+    write_index(output, photos, prepared, thumbnails=thumbnails)
 
 
 def answerer(path: Path) -> Answerer:

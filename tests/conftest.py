@@ -109,3 +109,29 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def saved_index(photos, tmp_path_factory):
+    """Copy it before editing it."""
+    out = tmp_path_factory.mktemp("saved") / "shop.fv"
+    return fewvit.Index.build(photos, out, device="cpu", **TINY).path
+
+
+@pytest.fixture(scope="session")
+def running(saved_index, tmp_path_factory):
+    from serving import serving
+
+    path = Path(shutil.copy(saved_index, tmp_path_factory.mktemp("served")))
+    with serving(path, "--collect") as server:
+        server.index = fewvit.Index(path, device="cpu")
+        yield server
+
+
+@pytest.fixture
+def server(running, saved_index):
+    """One server with --collect serves most tests. Its `index` is as new for each."""
+    from serving import restore
+
+    restore(running.index.path, saved_index)
+    return running

@@ -48,6 +48,7 @@ def test_the_demo_runs_from_a_wheel(demo):
     folder, printed = demo
     assert float(re.search(r"never trained on: ([\d.]+)%", printed)[1]) > 50  # Twice chance.
     assert (folder / "site/fewvit/tools/report.html.j2").exists()
+    assert (folder / "site/fewvit/server/page/vendor/preact.js").exists()
     assert not {"plugins", "episodes", "tests"} & {
         path.name for path in (folder / "site").iterdir()
     }

@@ -27,7 +27,7 @@ def suspects(path: Path) -> list[dict[str, Any]]:
 
     by_content = {(photo.hash + photo.box, photo.class_id): photo for photo in photos}
     records = []
-    for row, likely, probability in find_suspects(make_fitter(), support, trials):
+    for row, likely, probability, _ in find_suspects(make_fitter(), support, trials):
         owner = classes[ids[support.classes[row]]]
         photo = by_content[support.hashes[row], owner.id]
         records.append(
@@ -39,4 +39,4 @@ def suspects(path: Path) -> list[dict[str, Any]]:
                 "probability": probability,
             }
         )
-    return sorted(records, key=lambda record: -record["probability"])
+    return records

@@ -14,6 +14,17 @@ from fewvit.server.service import Service
 
 
 def create_app(service: Service) -> ASGIApp:
+    app = api()
+    app.state.service = service
+    mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say otherwise.
+    app.mount("/static", StaticFiles(directory=site.PAGE))
+    explain_errors(app, service.settings.index)
+    if service.settings.token:
+        _declare_token(app)
+    return Front(app, service.settings, service.admission, service.metrics)
+
+
+def api() -> FastAPI:
     # FastAPI's own pages of documentation would load their scripts from another site.
     app = FastAPI(
         title="fewvit",
@@ -23,15 +34,9 @@ def create_app(service: Service) -> ASGIApp:
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.service = service
     for routes in (answers, classes, photos, upkeep, site):
         app.include_router(routes.router)
-    mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say otherwise.
-    app.mount("/static", StaticFiles(directory=site.PAGE))
-    explain_errors(app, service.settings.index)
-    if service.settings.token:
-        _declare_token(app)
-    return Front(app, service.settings, service.admission, service.metrics)
+    return app
 
 
 def _declare_token(app: FastAPI) -> None:

@@ -103,7 +103,7 @@ def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str
     names, classes = np.unique([image.label for image in images], return_inverse=True)
     hashes, groups = [image.hash for image in images], [image.group for image in images]
     support = Support(vectors_of(images), classes, hashes, groups=groups)
-    for row, likely, probability in find_suspects(fitter, support):
+    for row, likely, probability, _ in sorted(find_suspects(fitter, support)):
         yield {
             "path": images[row].path,
             "label": images[row].label,

@@ -29,7 +29,7 @@ export function Camera({ onPhoto, onClose }) {
   return html`<div class="camera">
     <video
       ref=${video}
-      hidden=${!isLive}
+      hidden=${Boolean(failure)}
       autoplay
       muted
       playsinline

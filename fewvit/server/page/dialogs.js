@@ -72,8 +72,8 @@ function ClassChoice({ answer, existingOnly, except }) {
   const [text, setText] = useState("");
   const label = text.trim().normalize();
   const matches = useLoaded("classes", { search: label, limit: MATCHES });
-  const isKnown = matches.data?.classes.some((each) => each.label === label);
-  const isNew = label && !existingOnly && matches.data?.total <= MATCHES && !isKnown;
+  const exact = useLoaded("classes", { label: label || null, limit: 0 });
+  const isNew = label && !existingOnly && !exact.stale && exact.data?.total === 0;
   const choice = (each) =>
     html`<button type="button" key=${each.label} onClick=${() => answer(each.label)}>
       <span>${each.label}</span> <small>${plural(each.images, "photo")}</small>
@@ -81,7 +81,7 @@ function ClassChoice({ answer, existingOnly, except }) {
   return html`<${Form}
     answer=${answer}
     value=${label}
-    verb=${isNew ? "Make a new class" : "Choose"}
+    verb=${isNew ? `Make the new class “${label}”` : "Choose"}
     ready=${label}
   >
     <${Field}

@@ -6,7 +6,7 @@ import { PickButton, useDropAndPaste } from "./files.js";
 import { Data, EditButton, Empty, Loaded, Pager, Search, Thumbnail, pageNumber } from "./parts.js";
 import { Photos } from "./photos.js";
 import { canEdit, classLink, link, place, state } from "./store.js";
-import { html, plural } from "./ui.js";
+import { html, plural, wrapping } from "./ui.js";
 import { enrol } from "./upload.js";
 
 const PAGE_SIZE = 48;
@@ -71,7 +71,7 @@ function Classes() {
   const tile = ({ label, images, samples }) =>
     html`<li key=${label}>
       <a class="tile" href=${classLink(label)} title=${label}>
-        <${Thumbnail} id=${samples[0]} /><strong>${label}</strong>
+        <${Thumbnail} id=${samples[0]} /><strong>${wrapping(label)}</strong>
         <small>${plural(images, "photo")}</small>
       </a>
     </li>`;

@@ -150,7 +150,7 @@ function Suspects() {
       <${Thumbnail} id=${photo.id} />
       <div class="grow">
         <p>
-          It is in <a href=${classLink(photo.label)}>${photo.label}</a>, but looks like
+          It is in <a href=${classLink(photo.label)}>${photo.label}</a>, but looks more like
           <a href=${classLink(photo.likely)}>${photo.likely}</a>.
         </p>
         <${PhotoName} ...${photo} />

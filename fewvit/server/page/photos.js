@@ -4,7 +4,7 @@ import { askClass, showPhoto } from "./dialogs.js";
 import { edit } from "./edits.js";
 import { EditButton, Empty, Loaded, Pager, Thumbnail, pageNumber } from "./parts.js";
 import { canEdit, classLink, place } from "./store.js";
-import { fileName, html, plural, useRef, useState } from "./ui.js";
+import { fileName, html, plural, useRef, useState, wrapping } from "./ui.js";
 
 const PAGE_SIZE = 60;
 
@@ -85,7 +85,7 @@ function Selection({ photos, withLabels }) {
               checked=${ids.includes(id)}
               onClick=${(event) => tick(number, event)}
             />
-            ${withLabels && html`<a href=${classLink(label)}><strong>${label}</strong></a>`}
+            ${withLabels && html`<a href=${classLink(label)}><strong>${wrapping(label)}</strong></a>`}
             <${PhotoName} id=${id} path=${path} />
           </li>`,
       )}

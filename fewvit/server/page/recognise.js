@@ -143,8 +143,8 @@ function Neighbours({ photos }) {
     <div class="strip">
       ${photos.map(
         ({ id, label }) =>
-          html`<a href=${classLink(label)} title=${label}>
-            <${Thumbnail} id=${id} /><span class="caption">${label}</span>
+          html`<a href=${classLink(label)} title=${label} aria-label=${label}>
+            <${Thumbnail} id=${id} /><span class="caption">${label.split("/").at(-1)}</span>
           </a>`,
       )}
     </div>

@@ -18,6 +18,9 @@ export function html(parts, ...values) {
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const fileName = (path) => path.split(/[\\/]/).at(-1);
 
+// Let a long label wrap after its slashes.
+export const wrapping = (label) => label.split(/(?<=\/)/).map((part) => html`${part}<wbr />`);
+
 export function plural(count, noun) {
   const ending = count === 1 ? "" : noun.endsWith("s") ? "es" : "s";
   return `${count.toLocaleString("en")} ${noun}${ending}`;

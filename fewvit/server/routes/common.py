@@ -11,7 +11,8 @@ Json = dict[str, Any]
 Limit = Annotated[int, Query(ge=0, le=10_000)]
 Offset = Annotated[int, Query(ge=0, le=LARGEST_ID)]
 PhotoId = Annotated[int, Path(ge=-LARGEST_ID, le=LARGEST_ID)]
-ERRORS: dict[int | str, Json] = {"4XX": {"model": Error, "description": "A refusal."}}
+_REFUSAL = {"application/json": {"schema": Error.model_json_schema()}}
+ERRORS: dict[int | str, Json] = {"4XX": {"description": "A refusal.", "content": _REFUSAL}}
 
 
 def giving(model: type) -> Json:

@@ -1,0 +1,171 @@
+"""`fewvit serve`: python benchmarks/server.py [throughput] [overhead] [editing] [memory] [page]
+
+The clients run on the same cores as the server.
+"""
+
+import http.client
+import re
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import cache
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+import fewvit
+import synthetic
+from common import FEWVIT, GROCERY, WORK, indexed, main, run, show
+from fewvit.data.images import open_image, thumbnail
+
+PHOTOS = sorted(GROCERY.glob("test/*/*/*.jpg"))
+CLIENTS, ROUNDS = 8, 3
+ALL_IN_VIEW_SHOWN = """() => {
+    const frames = [...document.querySelectorAll(".thumbnail")];
+    const inView = frames.filter((frame) => frame.getBoundingClientRect().top < innerHeight);
+    return inView.length && inView.every((frame) => frame.querySelector("img")?.naturalWidth)
+        && performance.now();
+}"""
+
+
+@cache
+def grocery() -> Path:
+    return indexed(GROCERY / "train", "--shots", 5)
+
+
+@contextmanager
+def serving(index: Path, *flags: str) -> Iterator[int]:
+    """Serve a copy, with an empty cache, and yield the port."""
+    shutil.rmtree(cache_folder := WORK / "empty-cache", ignore_errors=True)
+    copy = shutil.copy(index, WORK / "served.fv")
+    command = ["env", f"FEWVIT_CACHE={cache_folder}", *FEWVIT, "serve", copy, "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr
+            yield int(re.findall(r":(\d+)/", process.stderr.readline())[0])
+        finally:
+            process.terminate()
+
+
+def post(connection: http.client.HTTPConnection, route: str, image: bytes) -> float:
+    """Return the seconds that it took. Any failure stops the benchmark."""
+    began = time.perf_counter()
+    connection.request("POST", route, image)
+    response = connection.getresponse()
+    body = response.read()
+    assert response.status == 200, body
+    return time.perf_counter() - began
+
+
+def client(port: int, photos: Sequence[Path]) -> list[float]:
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        return [post(connection, "/v1/predict", photo.read_bytes()) for photo in photos]
+
+
+def crowd(port: int, photos: Sequence[Path]) -> float:
+    """Return the images per second."""
+    began = time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        list(pool.map(client, [port] * CLIENTS, [photos[n::CLIENTS] for n in range(CLIENTS)]))
+    return len(photos) / (time.perf_counter() - began)
+
+
+def throughput() -> None:
+    """The command is not charged for starting: the time of one photo is taken off."""
+    photos, command, plain, collecting = PHOTOS[::2], [], [], []
+    for _ in range(ROUNDS):
+        one, every = (run(*FEWVIT, "predict", grocery(), *some) for some in (photos[:1], photos))
+        command.append((len(photos) - 1) / (every.seconds - one.seconds))
+        with serving(grocery()) as port:
+            plain.append(crowd(port, photos))
+        with serving(grocery(), "--collect") as port:
+            collecting.append(crowd(port, photos))
+    rates = {"command": median(command), "server": median(plain), "collecting": median(collecting)}
+    show("throughput", **rates, ratio=rates["server"] / rates["command"])
+
+
+def overhead() -> None:
+    """Each photo is decoded and embedded in this process, and then sent to the server."""
+    live, embedding, beyond = fewvit.Index(grocery())._live, [], []
+    embedder = live.embedder(live.manifest().build, 1)
+    preprocess = embedder.spec.preprocess
+    with serving(grocery()) as port, closing(http.client.HTTPConnection("127.0.0.1", port)) as own:
+        for image in map(Path.read_bytes, PHOTOS[::4]):
+            began = time.perf_counter()
+            embedder.run(preprocess.pixels(preprocess.open(image))[None])
+            embedding.append(time.perf_counter() - began)
+            beyond.append(post(own, "/v1/predict", image) - embedding[-1])
+    milliseconds = {"embedding_ms": 1000 * median(embedding), "beyond_ms": 1000 * median(beyond)}
+    show("overhead", **milliseconds, ratio=median(beyond) / median(embedding))
+
+
+def editing() -> None:
+    """One client. The first edit, which starts the worker, is among those measured."""
+    done = threading.Event()
+
+    def add_one_a_second(port: int) -> list[float]:
+        seconds, began = list[float](), time.monotonic()
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            for photo in PHOTOS[1::10]:
+                route = f"/v1/photos?label={photo.parts[-3]}/{photo.parts[-2]}"
+                seconds.append(post(connection, route, photo.read_bytes()))
+                if done.wait(began + len(seconds) - time.monotonic()):
+                    break
+        return seconds
+
+    with serving(grocery()) as port, ThreadPoolExecutor(1) as pool:
+        idle = np.percentile(client(port, PHOTOS[::2]), 95)
+        adding = pool.submit(add_one_a_second, port)
+        busy = np.percentile(client(port, PHOTOS[::2]), 95)
+        done.set()
+        adds = adding.result()
+    show("adding", count=len(adds), first_seconds=adds[0], median_seconds=median(adds))
+    show("editing", idle_ms=1000 * idle, busy_ms=1000 * busy, ratio=busy / idle)
+
+
+def memory() -> None:
+    sizes, photos = [], cycle(PHOTOS)
+    with serving(grocery()) as port:
+        for requests in (1000, 9000):
+            crowd(port, list(islice(photos, requests)))
+            with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                connection.request("GET", "/metrics")
+                text = connection.getresponse().read().decode()
+            sizes.append(float(re.findall(r"\nprocess_resident_memory_bytes (.*)", text)[0]) / 1e6)
+    show("memory", megabytes=sizes, ratio=sizes[1] / sizes[0])
+
+
+def page() -> None:
+    """From opening the address until each thumbnail in view shows. Five photos per class."""
+    from playwright.sync_api import sync_playwright
+
+    pictures = [thumbnail(open_image(photo)) for photo in PHOTOS[::10]]
+    path, rng, milliseconds = WORK / "classes.fv", np.random.default_rng(0), []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for classes in (100, 10_000):
+            photos = (
+                replace(synthetic.photo(f"class {n}", centre, rng), thumbnail=pictures[n % 81])
+                for n, centre in enumerate(rng.standard_normal((classes, synthetic.WIDTH), "f"))
+                for _ in range(5)
+            )
+            synthetic.write(path, photos, thumbnails=True)
+            with serving(path) as port:
+                times = []
+                for _ in range(9):
+                    with closing(browser.new_page()) as tab:
+                        tab.goto(f"http://127.0.0.1:{port}/#view=gallery")
+                        times.append(tab.wait_for_function(ALL_IN_VIEW_SHOWN).json_value())
+            milliseconds.append(median(times))
+    show("first screen", milliseconds=milliseconds, ratio=milliseconds[1] / milliseconds[0])
+
+
+if __name__ == "__main__":
+    main(throughput, overhead, editing, memory, page)

@@ -1,0 +1,159 @@
+"""Who a server turns away, and what: the token, other sites, --read-only and the limits."""
+
+import shutil
+import socket
+import struct
+import urllib.error
+import urllib.request
+import zlib
+from contextlib import ExitStack
+
+import pytest
+
+from serving import SCHEMA, png, serving, until, uploads
+
+TOKEN = "a-long-token-for-tests"
+ROUTES = [
+    (method.upper(), path.replace("{id}", "1"))
+    for path, methods in SCHEMA["paths"].items()
+    for method in methods
+    if path not in ("/", "/healthz")
+] + [("GET", "/openapi.json")]
+LIMITS = {"body_bytes": 2**18, "held_bytes": 2**19, "images": 3, "queue": 3, "body_seconds": 2}
+
+
+@pytest.fixture(scope="module")
+def guarded(saved_index):
+    with serving(saved_index, "--read-only", token=TOKEN) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def limited(saved_index, tmp_path_factory):
+    with serving(
+        shutil.copy(saved_index, tmp_path_factory.mktemp("limited")), limits=LIMITS
+    ) as own:
+        yield own
+
+
+def test_every_route_but_the_shell_needs_the_token(guarded):
+    for given in ["", "Bearer", f"Bearer {TOKEN[:-1]}", f"Basic {TOKEN}", "Bearer é".encode()]:
+        headers = {"Authorization": given}
+        for method, path in ROUTES:
+            guarded.refusal(401, method, path, params={"token": TOKEN}, headers=headers)
+    for path in ("/", "/healthz", "/static/app.js"):
+        response = guarded.get(path, headers={"Authorization": ""})
+        assert response.is_success and "shop" not in response.text
+    assert guarded.ok("GET", "/openapi.json")["security"] == [{"token": []}]
+    assert guarded.get("/v1/photos/1/thumbnail").is_success and TOKEN not in guarded.log
+
+
+def test_behind_a_proxy_it_takes_its_public_name(guarded):
+    public = {"Host": "shop.example", "Origin": "https://shop.example"}
+    assert guarded.ok("POST", "/v1/predict", content=png("a"), headers=public)
+    guarded.refusal(403, "GET", "/v1/classes", headers=public | {"Origin": "https://other.example"})
+
+
+def test_read_only_refuses_every_edit(guarded, saved_index):
+    before = saved_index.read_bytes()
+    for method, path in ROUTES:
+        if method != "GET" and path != "/v1/predict":
+            assert "read-only" in guarded.refusal(403, method, path, params={"label": "a"})
+    assert (
+        guarded.ok("POST", "/v1/predict", content=png("w")) and saved_index.read_bytes() == before
+    )
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://other.example"},
+        {"Origin": "null"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Host": "other.example", "Origin": "http://other.example"},
+        {"Host": "localhost.other.example"},
+        {"Host": "[broken"},
+    ],
+    ids=str,
+)
+def test_another_site_can_neither_read_nor_edit(server, headers):
+    for method, path in ROUTES:
+        server.refusal(403, method, path, headers=headers)
+
+
+def test_its_own_page_may_use_any_loopback_name(server):
+    for host in ("localhost:8000", "127.0.0.1:9", "[::1]:8000"):
+        assert server.ok("GET", "/v1/status", headers={"Host": host, "Origin": f"http://{host}"})
+    assert server.get("/", headers={"Sec-Fetch-Site": "cross-site"}).is_success  # A link to it.
+
+
+@pytest.mark.parametrize(
+    ("flags", "token", "words"),
+    [
+        (["--host", "0.0.0.0"], "", "FEWVIT_TOKEN"),
+        (["--host", "::"], " ", "FEWVIT_TOKEN"),
+        (["--read-only"], "", "no index file"),
+        (["--read-only", "--collect"], "", "cannot go with"),
+        ([], "two words", "ASCII"),
+    ],
+)
+def test_it_refuses_to_start_unsafely(flags, token, words, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWVIT_TOKEN", token)
+    assert words in cli("serve", tmp_path / "new.fv", "--port", 0, *flags, ok=False).output
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_taken_port_is_named(server, cli):
+    assert "--port" in cli("serve", server.index.path, "--port", server.port, ok=False).output
+
+
+def begun(server, length, path="/v1/predict"):
+    """Send the head of a request, and no body."""
+    client = socket.create_connection(("127.0.0.1", server.port))
+    client.sendall(
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
+    )
+    return client
+
+
+def claiming(side):
+    """A PNG whose header says that it is so wide and high."""
+    header = b"IHDR" + struct.pack(">II", side, side) + png("a")[24:29]
+    return png("a")[:12] + header + struct.pack(">I", zlib.crc32(header)) + png("a")[33:]
+
+
+def test_too_much_gets_413(limited):
+    with begun(limited, 10**12) as client:
+        assert b" 413 " in client.recv(100)
+    assert "0.25 MB" in limited.refusal(
+        413, "POST", "/v1/predict", content=iter([bytes(2**16)] * 9)
+    )
+    assert "1 MB" in limited.refusal(413, "POST", "/v1/photos/drop", json={"ids": [1] * 10**6})
+    assert "3 images" in limited.refusal(413, "POST", "/v1/predict", files=uploads("a", 4))
+    for side in (9000, 20_000, 100_000):
+        large = [("images", ("large.png", claiming(side)))]
+        for route in ("/v1/predict", "/v1/photos?label=a"):
+            assert "large.png" in limited.refusal(413, "POST", route, files=large)
+        first, second = limited.ok("POST", "/v1/predict", files=large + uploads("a"))["results"]
+        assert "megapixels" in first["error"] and second["label"] == "a"
+
+
+def test_a_client_that_sends_everything_first_still_sees_the_refusal(limited):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with pytest.raises(urllib.error.HTTPError, match="413") as refusal:
+        direct.open(f"{limited.url}/v1/predict", bytes(2**25))
+    refusal.value.close()
+
+
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [2**18, 2**18]], ids=["requests", "bytes"])
+def test_a_full_queue_gets_429_until_stalled_clients_time_out(limited, lengths):
+    with ExitStack() as stack:
+        stalled = [stack.enter_context(begun(limited, length)) for length in lengths]
+        until(lambda: f'"predictions"}} {len(lengths)}.0' in limited.get("/metrics").text)
+        refused = limited.post("/v1/predict", content=png("a"))
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        limited.refusal(400, "POST", "/v1/photos?label=a")  # Edits have a queue of their own.
+        assert all(b" 408 " in client.recv(100) for client in stalled)
+    until(lambda: limited.post("/v1/predict", content=png("a")).is_success)

@@ -1,0 +1,241 @@
+"""The page's main flows, in Chromium against a running server."""
+
+import os
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from helpers import write_classes
+from serving import png, serving, uploads
+
+CHROMIUM = shutil.which("chromium")
+MARKUP = '<img src=x onerror="alert(1)">/&amp;#?'
+FAKE_CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+SEND_FILE = """([kind, bytes]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], `${kind}.png`, { type: "image/png" }));
+    const Event = kind === "drop" ? DragEvent : ClipboardEvent;
+    document.body.dispatchEvent(
+        new Event(kind, { dataTransfer: data, clipboardData: data, bubbles: true })
+    );
+}"""
+
+pytestmark = pytest.mark.skipif(
+    not CHROMIUM and not os.environ.get("CI"), reason="install chromium to test the page"
+)
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", *FAKE_CAMERA]
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
+
+
+@pytest.fixture
+def page(browser):
+    """Any script error, alert or request to another host fails the test."""
+    faults, page = [], browser.new_page()
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on("console", lambda note: "Security Policy" in note.text and faults.append(note.text))
+    page.on("request", lambda asked: "//127.0.0.1:" in asked.url or faults.append(asked.url))
+    yield page
+    page.close()
+    assert not faults
+
+
+def click(within, name):
+    within.get_by_role("button", name=name, exact=True).click()
+
+
+def choose(page, button, files):
+    with page.expect_file_chooser() as chooser:
+        click(page, button)
+    chooser.value.set_files(files)
+
+
+def file(name, content):
+    return {"name": name, "mimeType": "image/png", "buffer": content}
+
+
+def answer(page, text):
+    page.get_by_role("dialog").get_by_role("textbox").fill(text)
+    page.keyboard.press("Enter")
+
+
+def told(page, news):
+    expect(page.locator(".notices")).to_contain_text(news)
+
+
+def test_recognise_and_correct(page, server):
+    server.index.set("a", {"<b>price</b>": MARKUP})
+    page.goto(server.url)
+    photos = [file("<i>.png", png("a")), file("w.png", png("w")), file("bad.png", b"text")]
+    choose(page, "Choose photos", photos)
+    known, stranger, bad = (page.get_by_role("article", name=each["name"]) for each in photos)
+    expect(known.get_by_role("heading", level=2)).to_have_text("a")
+    expect(known).to_contain_text(re.compile(rf"\d+% sure.*<b>price</b>\s*{re.escape(MARKUP)}"))
+    expect(known.locator(".neighbours img")).to_have_count(4)
+    expect(stranger.get_by_role("heading", level=2)).to_have_text("Unknown")
+    expect(bad).to_contain_text("Cannot read bad.png")
+    click(known, "a")
+    told(page, "Added the photo to a.")
+    click(page, "Undo")
+    expect(known.get_by_role("button", name="a", exact=True)).to_be_visible()
+    click(stranger, "Another or a new class…")
+    answer(page, MARKUP)
+    stranger.get_by_role("link", name=MARKUP).click()
+    expect(page.get_by_role("heading", level=1)).to_have_text(f"{MARKUP} 1 photo")
+    assert server.counts() == dict.fromkeys("abcdef", 8) | {MARKUP: 1}
+
+
+def test_drop_paste_and_the_camera(page, server):
+    page.goto(server.url)
+    click(page, "Use the camera")
+    click(page, "Take a photo")
+    expect(page.get_by_role("article", name="camera-")).to_contain_text("Nearest photos")
+    for kind, label in (("drop", "b"), ("paste", "c")):
+        page.evaluate(SEND_FILE, [kind, list(png(label))])
+        card = page.get_by_role("article", name=f"{kind}.png")
+        expect(card.get_by_role("heading", level=2)).to_have_text(label)
+
+
+def test_an_empty_index_is_filled_from_a_folder(page, server, tmp_path):
+    for label in "abcdef":
+        server.index.remove(label)
+    folder = write_classes(tmp_path / "shop", ["w", "fruit/x"], 17)
+    (folder / "w/notes.txt").write_text("text")
+    (folder / "w/broken.png").write_text("text")
+    page.goto(server.url)
+    page.get_by_role("link", name="Add classes").click()
+    choose(page, "Add a folder", folder)
+    expect(page.get_by_role("dialog")).to_contain_text("notes.txt")
+    click(page, "Add")
+    told(page, "Added 34 photos. w: Cannot read broken.png")
+    expect(page.get_by_role("list", name="Classes").locator("img")).to_have_count(2)
+    assert server.counts() == {"fruit/x": 17, "w": 17}
+
+
+def test_search_page_select_move_and_drop(page, server, later):
+    server.index.add("f", later / "f")
+    server.index.add("e", later / "e")
+    page.goto(f"{server.url}/#view=gallery")
+    page.get_by_role("link", name="68 photos").click()
+    page.get_by_role("link", name="Next").click()
+    expect(page.get_by_role("checkbox")).to_have_count(8)
+    page.get_by_role("searchbox").fill("09.PNG")
+    expect(page.get_by_role("checkbox")).to_have_count(2)
+    click(page, "Select all")
+    click(page, "Drop")
+    told(page, "Dropped 2 photos.")
+    page.get_by_role("link", name="6 classes").click()
+    page.get_by_role("searchbox").fill("b")
+    expect(page.get_by_role("listitem")).to_have_count(1)
+    page.get_by_role("link", name="b 8 photos").click()
+    page.get_by_role("checkbox").nth(1).click()
+    page.get_by_role("checkbox").nth(3).click(modifiers=["Shift"])
+    click(page, "Move…")
+    click(page, "c 8 photos")
+    expect(page.get_by_role("checkbox")).to_have_count(5)
+    assert server.counts() == {"a": 8, "b": 5, "c": 11, "d": 8, "e": 17, "f": 17}
+
+
+def test_rename_data_merge_and_undo_by_keyboard(page, server):
+    def press(name):
+        for _ in range(60):
+            if page.evaluate("document.activeElement.innerText").strip().startswith(name):
+                return page.keyboard.press("Enter")
+            page.keyboard.press("Tab")
+        pytest.fail(f"Tab does not reach {name}")
+
+    def type_in(text):
+        expect(page.get_by_role("dialog")).to_be_visible()
+        for number, part in enumerate(text.split("\t")):
+            page.keyboard.press("Tab" if number else "ControlOrMeta+a")
+            page.keyboard.type(part)
+        page.keyboard.press("Enter")
+
+    heading = page.get_by_role("heading", level=1)
+    page.goto(f"{server.url}/#view=gallery&label=a")
+    expect(heading).to_have_text("a 8 photos")
+    press("Rename")
+    type_in("apple")
+    expect(heading).to_have_text("apple 8 photos")
+    press("Edit data")
+    type_in("sku\t007")
+    expect(page.get_by_role("definition")).to_have_text("007")
+    press("Merge")
+    type_in("b")
+    expect(heading).to_have_text("b 16 photos")
+    press("Undo")
+    expect(heading).to_have_text("b 8 photos")
+    assert server.index.info()["data"] == {"apple": {"sku": "007"}}
+
+
+def test_the_inbox_by_groups(page, server):
+    page.goto(f"{server.url}/#view=inbox")
+    expect(page.get_by_role("main")).to_contain_text("The inbox is empty")
+    server.ok("POST", "/v1/predict", files=uploads("w", 5))
+    page.reload()
+    group = page.get_by_role("article").first
+    expect(group).to_contain_text("Likely a new class")
+    size = group.get_by_role("checkbox").count()
+    group.get_by_role("checkbox").first.uncheck()
+    click(group, f"Label {size - 1}…")
+    answer(page, "w")
+    expect(page.get_by_role("checkbox")).to_have_count(6 - size)
+    page.get_by_role("button", name="Discard").first.click()
+    told(page, "Discarded 1 photo.")
+    assert server.counts()["w"] == size - 1 and server.index.status()["inbox"] == 5 - size
+
+
+def test_health_mends_what_it_finds(page, server):
+    server.index.move("b", 1)
+    server.index.drop(range(41, 45))
+    page.goto(f"{server.url}/#view=health")
+    expected = f"{server.index.info()['estimate']['accuracy']:.0%}"
+    expect(page.get_by_role("region", name="Accuracy to expect")).to_contain_text(expected)
+    expect(page.get_by_role("region", name="Confused pairs")).to_contain_text("mix-up")
+    click(page, "Move to a")
+    told(page, "Moved 1 photo to a.")
+    thin = page.get_by_role("region", name="Thin classes")
+    with page.expect_file_chooser() as chooser:
+        click(thin, "Add photos to f")
+    chooser.value.set_files([file("f.png", png("f"))])
+    expect(thin).to_contain_text("Every class has at least 5")
+    click(page, "Tune…")
+    page.get_by_role("spinbutton").fill("0.02")
+    click(page, "Start tuning")
+    expect(page.get_by_role("region", name="Tuning").get_by_role("progressbar")).to_be_visible()
+    expect(page.get_by_role("region", name="Tuning")).to_contain_text("Tuning has finished")
+    assert server.counts() == dict.fromkeys("abcde", 8) | {"f": 5}
+
+
+def test_every_view_fits_a_phone(page, server):
+    server.index.rename("a", "a" * 300)
+    server.ok("POST", "/v1/predict", files=uploads("w", 5))
+    page.set_viewport_size({"width": 340, "height": 640})
+    page.emulate_media(color_scheme="dark")
+    page.goto(server.url)
+    choose(page, "Choose photos", [file("a" * 200, png("a"))])
+    for view in ("recognise", "gallery", f"gallery&label={'a' * 300}", "inbox", "health"):
+        page.goto(f"{server.url}/#view={view}")
+        expect(page.locator("main img, .figure").first).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+
+def test_a_token_read_only_and_a_server_that_is_gone(page, saved_index):
+    with serving(saved_index, "--read-only", token="right") as server:
+        page.goto(f"{server.url}/#view=gallery&label=a")
+        for token in ("wrong", "right"):
+            page.get_by_label("Token").fill(token)
+            click(page, "Open")
+            expect(page.get_by_role("alert")).to_have_count(int(token == "wrong"))
+        expect(page.get_by_role("list", name="Photos").locator("img")).to_have_count(8)
+        expect(page.get_by_role("button", name=re.compile("Add|Rename|Select"))).to_have_count(0)
+    page.get_by_role("link", name="All classes").click()
+    expect(page.get_by_role("alert").first).to_contain_text("Check that it is running")
