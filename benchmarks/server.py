@@ -26,7 +26,7 @@ from common import FEWVIT, GROCERY, WORK, indexed, main, run, show
 from fewvit.data.images import open_image, thumbnail
 
 PHOTOS = sorted(GROCERY.glob("test/*/*/*.jpg"))
-CLIENTS, ROUNDS = 8, 3
+CLIENTS, ROUNDS = 8, 5
 ALL_IN_VIEW_SHOWN = """() => {
     const frames = [...document.querySelectorAll(".thumbnail")];
     const inView = frames.filter((frame) => frame.getBoundingClientRect().top < innerHeight);
@@ -78,17 +78,18 @@ def crowd(port: int, photos: Sequence[Path]) -> float:
 
 
 def throughput() -> None:
-    """The command is not charged for starting: the time of one photo is taken off."""
-    photos, command, plain, collecting = PHOTOS[::2], [], [], []
+    """`started` is the command's rate once the time that it takes for one photo is taken off."""
+    rates: dict[str, list[float]] = {"command": [], "started": [], "server": [], "collecting": []}
     for _ in range(ROUNDS):
-        one, every = (run(*FEWVIT, "predict", grocery(), *some) for some in (photos[:1], photos))
-        command.append((len(photos) - 1) / (every.seconds - one.seconds))
-        with serving(grocery()) as port:
-            plain.append(crowd(port, photos))
-        with serving(grocery(), "--collect") as port:
-            collecting.append(crowd(port, photos))
-    rates = {"command": median(command), "server": median(plain), "collecting": median(collecting)}
-    show("throughput", **rates, ratio=rates["server"] / rates["command"])
+        one, every = (run(*FEWVIT, "predict", grocery(), *some) for some in (PHOTOS[:1], PHOTOS))
+        rates["command"].append(len(PHOTOS) / every.seconds)
+        rates["started"].append((len(PHOTOS) - 1) / (every.seconds - one.seconds))
+        for name, flags in (("server", []), ("collecting", ["--collect"])):
+            with serving(grocery(), *flags) as port:
+                rates[name].append(crowd(port, PHOTOS))
+    medians = {name: median(each) for name, each in rates.items()}
+    ratios = {f"of_{name}": medians["server"] / medians[name] for name in ("command", "started")}
+    show("throughput", **medians, **ratios, rounds=rates)
 
 
 def overhead() -> None:

@@ -129,6 +129,7 @@ class Job:
     def __init__(self, index: LiveIndex, images: int) -> None:
         # One image needs few classes' photos, but a second job is seldom the last.
         self._index, self._read_ahead = index, images != 1 or index.has_answered
+        self._began: tuple[int, int] | None = index.stamp()
         self.snapshot = index.snapshot(read_ahead=self._read_ahead)
         self.embedder = index.embedder(self.snapshot.manifest.build, images)
 
@@ -146,6 +147,10 @@ class Job:
                     break
 
     def ask(self, question: Callable[[Snapshot], Result]) -> Result:
+        began, self._began = self._began, None
+        if began == self._index.stamp():  # So a job of one batch opens the file only once.
+            with suppress(MovedError):
+                return question(self.snapshot)
         while True:
             newest = self._index.snapshot(patience=0, read_ahead=self._read_ahead)
             same_build = newest.manifest.build.id == self.embedder.build

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class EmbedderSpec:
     decoder: int = DECODER_VERSION
     extra_views: int = 0  # Embedded beside each image, for enrolling it.
 
-    @property
+    @cached_property
     def key(self) -> str:
         return digest(asdict(self))
 

@@ -1,5 +1,6 @@
 """Stream images through an embedder."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fewvit.data.example import Example, ImageLike, caption_of, path_of
+from fewvit.data.example import Example, FileContent, ImageLike, caption_of, path_of
 from fewvit.data.images import UnreadableError, content_hash, open_image, thumbnail
 from fewvit.data.views import views_of
 from fewvit.errors import FewvitError, complain, listing, plural
@@ -19,6 +20,7 @@ from fewvit.system.progress import counted
 from fewvit.system.threads import batches_in_threads, in_threads
 
 Item = TypeVar("Item")
+FILES = (str, os.PathLike, FileContent)
 
 
 @dataclass(slots=True)
@@ -39,7 +41,7 @@ class Embedded:
 def embed(embedder: Embedder, images: Iterable[ImageLike], keep: bool = True) -> Iterator[Embedded]:
     """Yield each image's vector or error, in order. `keep` uses the cache and makes thumbnails.
 
-    An image in memory always gets its thumbnail, since no later moment could make one.
+    An image that is no file always gets its thumbnail, since no later moment could make one.
     """
     return chain.from_iterable(embed_in_batches(embedder, images, keep))
 
@@ -84,7 +86,7 @@ def embed_in_batches(
         except UnreadableError as error:
             result.error = str(error)
             return result, None
-        result.thumbnail = thumbnail(picture) if keep or not result.path else b""
+        result.thumbnail = thumbnail(picture) if keep or not isinstance(image, FILES) else b""
         pictures = [picture, *views_of(picture, views, at_least=2 * max(preprocess.size))]
         pixels = np.stack([preprocess.pixels(each) for each in pictures])
         if embedder.batch > 1:

@@ -28,7 +28,7 @@ class Service:
         self.settings, self.index, self.tuner = settings, open_index(settings), Tuner(settings)
         self.admission = Admission(settings.limits)
         self.metrics = Metrics(self.admission)
-        self._predicting = ThreadPoolExecutor(_cores())
+        self._predicting = ThreadPoolExecutor(_cores() + 1)  # One may wait for a lock.
         self._editing, self._editor = ThreadPoolExecutor(1), Worker(settings)
         if self.index.status()["classes"]:  # So that the first client waits for no loading.
             self.index.predict(ONE_PIXEL)

@@ -31,6 +31,9 @@ def batches_in_threads(
     A `live` source, such as a camera, may keep us waiting. Once it has, and at its first item, the
     results go out before the next item is asked for. They also go out before its error does.
     """
+    if isinstance(items, list) and len(items) == 1:  # Starting a thread would only delay it.
+        yield [work(items[0])]
+        return
     workers = cores()
     pending: deque[Future[Result]] = deque()
 
