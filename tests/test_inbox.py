@@ -118,8 +118,8 @@ def test_collecting_during_an_edit_does_not_restart_it(index, monkeypatch):
 def test_the_inbox_outlives_a_change_of_model(renewed, index, strangers, monkeypatch):
     collect(index, strangers)
     paths = list(waiting(index))
-    if not renewed:  # As if the rebuild were killed just after its commit.
-        monkeypatch.setattr("fewvit.index.inbox.renew", lambda index: None)
+    if not renewed:  # As if they had come in just before the rebuild's commit.
+        monkeypatch.setattr("fewvit.index.collecting.renewal", lambda *_: lambda writer: None)
     index.rebuild(**TINY | {"width": 64})
     assert [g["paths"] for g in index.inbox()] == [g["paths"] for g in index.review(paths)]
     assert cells(index.path, "SELECT DISTINCT length(embedding) / 4 FROM inbox") == [

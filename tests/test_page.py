@@ -72,19 +72,19 @@ def told(page, news):
 
 
 def test_recognise_and_correct(page, server):
-    server.index.set("a", {"<b>price</b>": MARKUP})
+    server.index.set("a", {"<b>price</b>": "<u>1</u>"})
     page.goto(server.url)
     photos = [file("<i>.png", png("a")), file("w.png", png("w")), file("bad.png", b"text")]
     choose(page, "Choose photos", photos)
     known, stranger, bad = (page.get_by_role("article", name=each["name"]) for each in photos)
     expect(known.get_by_role("heading", level=2)).to_have_text("a")
-    expect(known).to_contain_text(re.compile(rf"\d+% sure.*<b>price</b>\s*{re.escape(MARKUP)}"))
+    expect(known).to_contain_text(re.compile(r"\d+% sure.*<b>price</b>\s*<u>1</u>"))
     expect(known.locator(".neighbours img")).to_have_count(4)
     expect(stranger.get_by_role("heading", level=2)).to_have_text("Unknown")
     expect(bad).to_contain_text("Cannot read bad.png")
     click(known, "a")
     told(page, "Added the photo to a.")
-    click(page, "Undo")
+    click(page, "Undo: add 1 photo to 'a'")
     expect(known.get_by_role("button", name="a", exact=True)).to_be_visible()
     click(stranger, "Another or a new class…")
     answer(page, MARKUP)
@@ -176,6 +176,25 @@ def test_rename_data_merge_and_undo_by_keyboard(page, server):
     assert server.index.info()["data"] == {"apple": {"sku": "007"}}
 
 
+def test_a_double_click_or_part_of_a_name_makes_no_stray_edit(page, server):
+    server.index.rename("b", "banana")
+    server.index.drop(1)
+    page.goto(f"{server.url}/#view=gallery&label=a")
+    undo = page.get_by_role("button", name="Undo:")
+    undo.click()
+    told(page, "Took back: drop 1 photo.")
+    undo.evaluate("(button) => button.dispatchEvent(new MouseEvent('click', { detail: 2 }))")
+    page.get_by_role("checkbox").first.check()
+    click(page, "Move…")
+    answer(page, "ban")
+    expect(page.get_by_role("button", name="banana 8 photos")).to_be_focused()
+    page.keyboard.press("Enter")
+    told(page, "Moved 1 photo to banana.")
+    click(page, "Rename…")
+    answer(page, "banana")
+    expect(page.get_by_role("dialog")).to_contain_text("Merge a into banana?")
+
+
 def test_the_inbox_by_groups(page, server):
     page.goto(f"{server.url}/#view=inbox")
     expect(page.get_by_role("main")).to_contain_text("The inbox is empty")
@@ -185,6 +204,8 @@ def test_the_inbox_by_groups(page, server):
     expect(group).to_contain_text("Likely a new class")
     size = group.get_by_role("checkbox").count()
     group.get_by_role("checkbox").first.uncheck()
+    server.index.set("a", {"edited": "by another"})
+    expect(page.get_by_role("banner")).to_contain_text("Undo: set edited")
     click(group, f"Label {size - 1}…")
     answer(page, "w")
     expect(page.get_by_role("checkbox")).to_have_count(6 - size)

@@ -108,6 +108,7 @@ def test_each_edit_does_what_the_index_does_and_can_be_undone(server, saved_inde
         (400, "POST", "/v1/photos?label=%20", {"content": png("a")}, "empty"),
         (400, "POST", "/v1/photos?label=caf%E9", {"content": png("a")}, "UTF-8"),
         (400, "POST", "/v1/photos?label=a&label=b", {"content": png("a")}, "more than once"),
+        (400, "POST", "/v1/undo?edit=1", {}, "`edit`"),
         (400, "GET", "/v1/classes?limit=-1", {}, "`limit`"),
         (400, "DELETE", f"/v1/photos/{10**30}", {}, "`id`"),
         (400, "PATCH", "/v1/photos/1", {"content": "{"}, "JSON"),
@@ -226,6 +227,15 @@ def test_sigterm_finishes_what_is_in_flight_and_a_kill_loses_nothing(saved_index
         server.ok("PATCH", "/v1/classes?label=w", json={"label": "kept"})
         os.killpg(server.process.pid, signal.SIGKILL)
     assert fewvit.Index(path).info()["classes"]["kept"] == 1
+
+
+def test_ctrl_c_while_the_workers_start_ends_cleanly(saved_index, tmp_path):
+    with serving(shutil.copy(saved_index, tmp_path)) as server, ThreadPoolExecutor(1) as pool:
+        renamed = pool.submit(server.ok, "PATCH", "/v1/classes?label=a", json={"label": "ay"})
+        until(lambda: renamed.done() or '"edits"} 1.0' in server.get("/metrics").text)
+        server.ok("POST", "/v1/tuning")
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert renamed.result() == {} and server.process.wait(60) == 0
 
 
 def test_without_torch_or_collect_it_answers_and_stores_nothing(saved_index, tmp_path):

@@ -27,7 +27,10 @@ def add(path: Path, label: str, images: Sequence[Embedded]) -> int:
         for image in images:
             holders = {photo.class_id or 0 for photo in reader.photos_with(image.hash)}
             for other in reader.classes_numbered(holders - {owner.id})[:1]:
-                log.warning(f"{image.caption or 'An image'} is also enrolled as {other.label!r}.")
+                log.warning(
+                    f"{image.caption or 'An image'} is also enrolled as {other.label!r}. If that "
+                    "is wrong, drop it there."
+                )
             if owner.id not in holders:
                 new.setdefault(image.hash, image)
         for image in new.values():

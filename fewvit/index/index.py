@@ -318,7 +318,6 @@ class Index:
         options |= {} if minutes is None else {"minutes": minutes}
         request = Request(recipe, model, head, names, tune, precision, options, self._live.device)
         rebuild(self._live.path, request, keep_photos, strict)
-        inbox.renew(self._live)
 
     def extract(self, out: PathLike) -> int:
         """Write the photos into a new folder, with one folder per class. Return how many."""

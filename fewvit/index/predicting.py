@@ -6,7 +6,7 @@ from operator import length_hint
 
 from fewvit.answers import Prediction
 from fewvit.data.example import ImageLike
-from fewvit.index import collecting
+from fewvit.index.collecting import Collector
 from fewvit.index.live import Job, LiveIndex
 from fewvit.runtime.embedding import embed_in_batches
 from fewvit.system.threads import gathered
@@ -18,6 +18,7 @@ def predictions(
     index: LiveIndex, images: Iterable[ImageLike], top: int, neighbours: int, collect: bool
 ) -> Iterator[Prediction]:
     job, unanswered = Job(index, length_hint(images)), deque[ImageLike]()
+    collector = Collector(index.path)
     source = _noting(images, unanswered) if collect else images
     batches = embed_in_batches(job.embedder, source, keep=False)
     if isinstance(images, list):  # Unlike a camera, it never keeps the next one waiting.
@@ -25,7 +26,7 @@ def predictions(
     for batch in batches:
         for result, answer in zip(batch, job.one_by_one(batch, top, neighbours), strict=True):
             if collect:
-                collecting.offer(index.path, unanswered.popleft(), result, answer.prediction)
+                collector.offer(unanswered.popleft(), result, answer.prediction)
             yield answer.prediction
 
 

@@ -10,7 +10,7 @@ from fewvit.calibration.exposure import Exposure
 from fewvit.data.example import Example
 from fewvit.data.images import CHANGED, content_hash, short
 from fewvit.errors import FewvitError, complain, listing, log, plural
-from fewvit.index import fitting
+from fewvit.index import collecting, fitting
 from fewvit.index.audit import audit_for_edit
 from fewvit.index.build import describe, store_model
 from fewvit.index.changes import Ready, commit
@@ -135,6 +135,7 @@ class Renewal:
         support, ids = fitting.support_of(photos, build, new.classes)
         apt = fitting.still_apt(probes, new.classes)
         fitted = fitting.fit(prepared.fitter, support, ids, self._exposure, apt, manifest.rates)
+        renew_inbox = collecting.renewal(self._path, prepared.embedder.with_views(0), build)
 
         def write(writer: Writer) -> None:
             history.forget_all(writer)
@@ -146,7 +147,7 @@ class Renewal:
             store_model(writer, prepared)
             writer.update(build=build, tuning=prepared.tuning, last_built=self._last_built)
 
-        return Ready(revision, [write, fitted.write])
+        return Ready(revision, [write, fitted.write, renew_inbox])
 
     def _renewed(
         self, photos: Sequence[Photo], done: dict[str, Embedded], views: int

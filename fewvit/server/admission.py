@@ -82,11 +82,13 @@ def _limited(receive: Receive, most: int, seconds: float) -> Receive:
 
 def _too_large(most: int) -> HTTPException:
     limit = f"{most / MEGABYTE:g} MB"
-    return HTTPException(413, f"The request is over the limit of {limit}. Send less at a time.")
+    return HTTPException(
+        413, f"The request is over the limit of {limit}. Send fewer or smaller files."
+    )
 
 
 def _require_plain_query(request: Request) -> None:
-    """The framework would guess at either of these, and so could enrol under the wrong label."""
+    """The framework would guess at these or ignore them, and so could make the wrong edit."""
     try:
         query = request.scope["query_string"].decode("ascii")
         pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
@@ -95,3 +97,5 @@ def _require_plain_query(request: Request) -> None:
     for name, count in Counter(name for name, _ in pairs).most_common(1):
         if count > 1:
             raise HTTPException(400, f"The query has `{name}` more than once. Give one.")
+    if is_edit(request) and (ignored := [name for name, _ in pairs if name != "label"]):
+        raise HTTPException(400, f"No edit takes `{ignored[0]}` in its query. See /openapi.json.")

@@ -9,8 +9,9 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +24,7 @@ from fewvit.server.settings import Settings
 Result = TypeVar("Result")
 BACKGROUND_NICENESS = 10
 STOP_SECONDS = 10
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Progress(NamedTuple):
@@ -52,7 +54,8 @@ class Worker:
         self._pipe, theirs = context.Pipe()
         arguments = theirs, self._settings, self._background
         self._process = context.Process(target=_work, args=arguments)
-        self._process.start()
+        with _holding_signals():
+            self._process.start()
         theirs.close()
 
     def call(
@@ -112,11 +115,6 @@ class _Relay(logging.Handler):
 
 
 def _work(pipe: Connection, settings: Settings, background: bool) -> None:
-    # A signal to the whole group must not cut short an edit that the server means to finish.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler if background else signal.SIG_IGN)
-    if background and sys.platform != "win32":
-        os.nice(BACKGROUND_NICENESS)
     relay = _Relay(pipe)
     for name in ("fewvit", "fewvit.progress"):
         logger = logging.getLogger(name)
@@ -124,6 +122,7 @@ def _work(pipe: Connection, settings: Settings, background: bool) -> None:
         logger.setLevel(logging.DEBUG)
     index = None
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):  # The server is done with it.
+        _settle(background)
         while call := pipe.recv():
             relay.warnings = []
             try:
@@ -134,6 +133,26 @@ def _work(pipe: Connection, settings: Settings, background: bool) -> None:
             except ImportError as error:
                 cause = f"This needs {error.name}, which the server lacks. Install fewvit in full."
                 pipe.send(fewvit.FewvitError(cause))
+
+
+@contextmanager
+def _holding_signals() -> Iterator[None]:
+    """A process that starts meanwhile gets none until it calls `_settle`."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            resource_tracker.ensure_running()  # Its own start would let the signals through again.
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
+
+
+def _settle(background: bool) -> None:
+    """A signal to the whole group must not cut short an edit that the server means to finish."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler if background else signal.SIG_IGN)
+    if sys.platform != "win32":
+        os.nice(BACKGROUND_NICENESS if background else 0)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def open_index(settings: Settings) -> fewvit.Index:

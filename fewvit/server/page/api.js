@@ -30,16 +30,17 @@ export async function send(method, path, { query = {}, json, files, signal } = {
     );
     if (response.ok) return response;
     if (response.status === 401) update({ locked: true });
-    if (response.status !== 429 || tries === BUSY_TRIES) throw new Error(await causeOf(response));
+    if (response.status !== 429 || tries === BUSY_TRIES) throw await failureOf(response);
     await new Promise((resolve) => setTimeout(resolve, 1000));
   }
 }
 
 export const call = async (...request) => (await send(...request)).json();
 
-async function causeOf(response) {
+async function failureOf(response) {
   const fromProxy = `The request failed with status ${response.status}. Try again.`;
-  return (await response.json().catch(() => ({}))).error ?? fromProxy;
+  const { error = fromProxy } = await response.json().catch(() => ({}));
+  return Object.assign(new Error(error), { isFinal: [400, 413].includes(response.status) });
 }
 
 export async function refreshStatus() {

@@ -51,7 +51,7 @@ function Frame() {
         html`<${EditButton}
           class="quiet undo"
           title=${last_edit.summary}
-          onClick=${() => undo({ edit: last_edit })}
+          onClick=${() => undo(last_edit)}
         >
           Undo: ${last_edit.summary}
         <//>`
@@ -115,6 +115,19 @@ function Unlock() {
 
 // Or the browser would leave the page, to show the dropped file.
 for (const name of ["dragover", "drop"]) addEventListener(name, (event) => event.preventDefault());
+
+// An edit can finish between two clicks, and the second would then make another.
+const isButton = ({ target }) => target.closest?.("button");
+function ignore(event) {
+  event.preventDefault();
+  event.stopPropagation();
+}
+addEventListener("click", (event) => isButton(event) && event.detail > 1 && ignore(event), true);
+addEventListener(
+  "keydown",
+  (event) => event.key === "Enter" && event.repeat && ignore(event),
+  true,
+);
 
 const root = document.getElementById("app");
 await refreshStatus();

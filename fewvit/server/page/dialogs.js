@@ -18,7 +18,12 @@ export const showPhoto = (title, id) => ask(title, LargePhoto, { id });
 
 export function Dialog({ title, Body, details, resolve }) {
   const box = useRef();
-  useLayoutEffect(() => box.current.showModal(), []);
+  useLayoutEffect(() => {
+    const cancel = () => answer();
+    box.current.showModal();
+    addEventListener("hashchange", cancel);
+    return () => removeEventListener("hashchange", cancel);
+  }, []);
   function answer(value) {
     box.current?.close(); // This gives the focus back.
     if (state.dialog?.resolve === resolve) update({ dialog: null });
@@ -64,32 +69,48 @@ function Field({ label, value, set, ...rest }) {
 function NameField({ answer, name }) {
   const [text, setText] = useState(name);
   return html`<${Form} answer=${answer} value=${text.trim()} verb="Rename" ready=${text.trim()}>
-    <${Field} label="New name" value=${text} set=${setText} />
+    <${Field}
+      label="New name"
+      value=${text}
+      set=${setText}
+      onFocus=${({ target }) => target.select()}
+    />
   <//>`;
 }
 
 function ClassChoice({ answer, existingOnly, except }) {
   const [text, setText] = useState("");
+  const [entered, setEntered] = useState(false);
+  const list = useRef();
   const label = text.trim().normalize();
   const matches = useLoaded("classes", { search: label, limit: MATCHES });
   const exact = useLoaded("classes", { label: label || null, limit: 0 });
-  const isNew = label && !existingOnly && !exact.stale && exact.data?.total === 0;
+  const isNew = exact.data?.total === 0;
+  const isReady = label && label !== except && !exact.stale && !(isNew && existingOnly);
+
+  // Enter on part of a name goes to its matches, and does not make a class of that part.
+  useLayoutEffect(() => {
+    if (!entered || matches.stale || exact.stale) return;
+    const first = list.current.querySelector("button");
+    setEntered(false);
+    if (isReady && !(isNew && first)) answer(label);
+    else first?.focus();
+  });
+  function pressed(event) {
+    if (event.key !== "Enter" || event.isComposing) return;
+    event.preventDefault();
+    setEntered(true);
+  }
+
   const choice = (each) =>
     html`<button type="button" key=${each.label} onClick=${() => answer(each.label)}>
       <span>${each.label}</span> <small>${plural(each.images, "photo")}</small>
     </button>`;
-  return html`<${Form}
-    answer=${answer}
-    value=${label}
-    verb=${isNew ? `Make the new class “${label}”` : "Choose"}
-    ready=${label}
-  >
-    <${Field}
-      label=${existingOnly ? "Find a class" : "Find a class, or name a new one"}
-      value=${text}
-      set=${setText}
-    />
-    <div class="choices">
+  const verb = isNew && label && !existingOnly ? `Make the new class “${label}”` : "Choose";
+  const prompt = existingOnly ? "Find a class" : "Find a class, or name a new one";
+  return html`<${Form} answer=${answer} value=${label} verb=${verb} ready=${isReady}>
+    <${Field} label=${prompt} value=${text} set=${setText} onKeyDown=${pressed} />
+    <div class="choices" ref=${list}>
       <${Loaded} from=${matches}>
         ${({ classes, total }) => html`
           ${classes.filter((each) => each.label !== except).map(choice)}

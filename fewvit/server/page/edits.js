@@ -2,6 +2,8 @@
 import { call, refreshStatus } from "./api.js";
 import { state, update } from "./store.js";
 
+const afterUndoing = new Map(); // What the page must put back, by the id of the edit.
+
 // `news` words the server's reply. Return whether the edit was made.
 export async function edit(method, path, request, news, afterUndo) {
   if (state.editing) return false;
@@ -11,7 +13,8 @@ export async function edit(method, path, request, news, afterUndo) {
     const reply = await call(method, path, request);
     await refreshStatus();
     const undoable = path !== "undo" && state.status.revision !== before;
-    const undo = undoable && { edit: state.status.last_edit, afterUndo };
+    const undo = undoable && state.status.last_edit;
+    if (undo) afterUndoing.set(undo.id, afterUndo);
     update({ editing: false, notice: { text: news(reply), warnings: reply.warnings, undo } });
     return true;
   } catch (error) {
@@ -21,7 +24,7 @@ export async function edit(method, path, request, news, afterUndo) {
   }
 }
 
-export async function undo({ edit: { id }, afterUndo }) {
+export async function undo({ id }) {
   const news = ({ undone }) => `Took back: ${undone}.`;
-  if (await edit("POST", "undo", { json: { edit: id } }, news)) afterUndo?.();
+  if (await edit("POST", "undo", { json: { edit: id } }, news)) afterUndoing.get(id)?.();
 }

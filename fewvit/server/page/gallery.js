@@ -1,5 +1,5 @@
 // The Gallery view: all the classes, all the photos, or one class.
-import { useLoaded } from "./api.js";
+import { call, useLoaded } from "./api.js";
 import { askClass, askData, askName, confirm } from "./dialogs.js";
 import { edit } from "./edits.js";
 import { PickButton, useDropAndPaste } from "./files.js";
@@ -112,9 +112,12 @@ function ClassButtons({ label, data, images }) {
   const open = (name) => location.replace(classLink(name));
   async function rename() {
     const name = await askName(`Rename ${label}`, label);
+    if (!name || name === label) return;
+    const namesakes = await call("GET", "classes", { query: { label: name } }).catch(() => ({}));
+    if (namesakes.total) return (await offerMerge(label, name)) && open(name);
     const request = { query, json: { label: name } };
     const news = () => `Renamed ${label} to ${name}.`;
-    if (name && (await edit("PATCH", "classes", request, news, () => open(label)))) open(name);
+    if (await edit("PATCH", "classes", request, news, () => open(label))) open(name);
   }
   async function merge() {
     const target = await askClass(`Merge ${label} into which class?`, {
@@ -142,7 +145,13 @@ function ClassButtons({ label, data, images }) {
   </div>`;
 }
 
-export function mergeClasses(source, target) {
+export async function offerMerge(source, target) {
+  const effect = html`<p>Both classes exist. Merge them only if they are the same thing.</p>`;
+  const isWanted = await confirm(`Merge ${source} into ${target}?`, "Merge", effect);
+  return isWanted && mergeClasses(source, target);
+}
+
+function mergeClasses(source, target) {
   const news = () => `Merged ${source} into ${target}.`;
   return edit("POST", "classes/merge", { json: { source, target } }, news);
 }

@@ -1,8 +1,7 @@
 // The Health view: what accuracy to expect, what holds it down, and the action that mends each.
 import { useLoaded } from "./api.js";
-import { confirm } from "./dialogs.js";
 import { PickButton } from "./files.js";
-import { mergeClasses } from "./gallery.js";
+import { offerMerge } from "./gallery.js";
 import { EditButton, Empty, Loaded, Thumbnail } from "./parts.js";
 import { PhotoName, dropPhotos, movePhotos } from "./photos.js";
 import { canEdit, classLink, link, state } from "./store.js";
@@ -84,11 +83,6 @@ function Samples({ label }) {
 function Confused({ estimate }) {
   if (!estimate) return html`<p class="muted">These show once there is an estimate.</p>`;
   if (!estimate.confused.length) return html`<p class="muted">No two classes were confused.</p>`;
-  async function merge(target, source) {
-    const effect = html`<p>Do this only if they are the same thing. Undo separates them again.</p>`;
-    if (await confirm(`Merge ${source} into ${target}?`, "Merge", effect))
-      mergeClasses(source, target);
-  }
   return html`<p class="muted">
       Add photos that show the difference. If two are the same thing, merge them.
     </p>
@@ -99,7 +93,7 @@ function Confused({ estimate }) {
             ${labels.map((label) => html`<${Samples} label=${label} />`)}
             <div class="row">
               <span class="muted">${plural(images, "mix-up")}</span>
-              ${canEdit() && html`<${EditButton} onClick=${() => merge(...labels)}>Merge…<//>`}
+              ${canEdit() && html`<${EditButton} onClick=${() => offerMerge(labels[1], labels[0])}>Merge…<//>`}
             </div>
           </li>`,
       )}

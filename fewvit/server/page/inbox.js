@@ -38,13 +38,14 @@ export function Inbox() {
 // New photos wait for a click, since regrouping would move the buttons under the user's hand.
 function Groups() {
   const inbox = useLoaded("inbox");
+  const [unticked, setUnticked] = useState([]); // It outlasts a regrouping.
   const first = PAGE_SIZE * pageNumber();
   return html`<${Loaded} from=${inbox} waiting="Grouping the photos…">
     ${({ groups }) => {
       const arrived = state.status.inbox - groups.flatMap((group) => group.ids).length;
       return html`
         <div class=${inbox.stale ? "cards stale" : "cards"} aria-busy=${inbox.stale}>
-          ${groups.slice(first, first + PAGE_SIZE).map((group) => html`<${Group} key=${group.ids.join()} ...${group} />`)}
+          ${groups.slice(first, first + PAGE_SIZE).map((group) => html`<${Group} key=${group.ids.join()} ...${{ ...group, unticked, setUnticked }} />`)}
         </div>
         <${Pager} total=${groups.length} size=${PAGE_SIZE} />
         ${
@@ -60,8 +61,7 @@ function Groups() {
   <//>`;
 }
 
-function Group({ ids: all, paths, suggestion, confidence }) {
-  const [unticked, setUnticked] = useState([]);
+function Group({ ids: all, paths, suggestion, confidence, unticked, setUnticked }) {
   const ids = all.filter((id) => !unticked.includes(id));
   const toggle = (id) =>
     setUnticked(ids.includes(id) ? [...unticked, id] : unticked.filter((each) => each !== id));

@@ -11,16 +11,13 @@ export function Thumbnail({ id, alt = "", size = 256 }) {
   const [picture, setPicture] = useState({});
   useEffect(() => {
     const leaving = new AbortController();
-    let url;
     async function load(entries) {
       if (!entries.some((entry) => entry.isIntersecting)) return;
       watcher.disconnect();
       try {
         const request = { query: { size }, signal: leaving.signal };
-        url = URL.createObjectURL(
-          await (await send("GET", `photos/${id}/thumbnail`, request)).blob(),
-        );
-        setPicture({ id, url });
+        const response = await send("GET", `photos/${id}/thumbnail`, request);
+        setPicture({ id, url: URL.createObjectURL(await response.blob()) });
       } catch {
         if (!leaving.signal.aborted) setPicture({ id, missing: true });
       }
@@ -30,9 +27,9 @@ export function Thumbnail({ id, alt = "", size = 256 }) {
     return () => {
       watcher.disconnect();
       leaving.abort();
-      URL.revokeObjectURL(url);
     };
-  }, [id]);
+  }, [id, state.status.revision]); // A new index may have another photo under this id.
+  useEffect(() => () => URL.revokeObjectURL(picture.url), [picture]);
   const { url, missing } = picture.id === id ? picture : {};
   return html`<span class="thumbnail" ref=${frame}>
     ${url && html`<img src=${url} alt=${alt} />`} ${missing && "No picture"}

@@ -46,13 +46,15 @@ export function Photos({ label }) {
 function Selection({ photos, withLabels }) {
   const [ticked, setTicked] = useState([]);
   const lastTicked = useRef();
-  const all = photos.map((photo) => photo.id);
-  const ids = all.filter((id) => ticked.includes(id));
+  const all = photos.map((photo) => JSON.stringify(photo)); // A new index may reuse an id.
+  const ids = photos.filter((_, number) => ticked.includes(all[number])).map(({ id }) => id);
 
   function tick(number, { shiftKey, target }) {
     const from = shiftKey ? (lastTicked.current ?? number) : number;
     const range = all.slice(Math.min(from, number), Math.max(from, number) + 1);
-    setTicked(target.checked ? [...ids, ...range] : ids.filter((id) => !range.includes(id)));
+    setTicked(
+      target.checked ? [...ticked, ...range] : ticked.filter((key) => !range.includes(key)),
+    );
     lastTicked.current = number;
   }
   async function move() {

@@ -23,7 +23,7 @@ async function answer(card) {
     const request = { query: { top: 3, neighbours: 4 }, files: [card.file] };
     change(card, { answer: (await call("POST", "predict", request)).results[0] });
   } catch (error) {
-    change(card, { error: error.message });
+    change(card, { error: error.message, isFinal: error.isFinal });
   }
 }
 
@@ -114,7 +114,7 @@ function Card({ card }) {
       ${
         error &&
         html`<p class="warning">${error}</p>
-          <button onClick=${() => answer(card)}>Try again</button>`
+          ${card.isFinal ? "Choose another file." : html`<button onClick=${() => answer(card)}>Try again</button>`}`
       }
     </div>
     ${card.answer && html`<${Neighbours} photos=${card.answer.neighbours} />`}

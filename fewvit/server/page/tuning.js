@@ -57,7 +57,7 @@ function verdictOn(found) {
   if (!found.photos)
     return "The last tuning did not help, so it was left out. More time or more photos may change that.";
   const since = found.added_since ? ` ${plural(found.added_since, "photo")} came after it.` : "";
-  return `The last tuning took the estimate from ${percent(found.before)} to ${percent(found.after)}.${since}`;
+  return `The last tuning is in use. The estimate was ${percent(found.before)} before it, and ${percent(found.after)} after.${since}`;
 }
 
 // The fields write into `chosen`.
