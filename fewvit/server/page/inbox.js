@@ -66,14 +66,19 @@ function Group({ ids: all, paths, suggestion, confidence, unticked, setUnticked 
   const toggle = (id) =>
     setUnticked(ids.includes(id) ? [...unticked, id] : unticked.filter((each) => each !== id));
 
+  // The photos that were left out come back ticked, in whatever group they fall into next.
+  async function send(path, json, news) {
+    if (await edit("POST", path, { json }, news))
+      setUnticked(unticked.filter((id) => !all.includes(id)));
+  }
   async function accept(label) {
     label ??= await askClass(`Add ${plural(ids.length, "photo")} to which class?`);
     const news = ({ added }) => `Added ${plural(added, "photo")} to ${label}.`;
-    if (label) edit("POST", "inbox/accept", { json: { ids, label } }, news);
+    if (label) send("inbox/accept", { ids, label }, news);
   }
   function discard() {
     const news = ({ dropped }) => `Discarded ${plural(dropped, "photo")}.`;
-    edit("POST", "inbox/discard", { json: { ids } }, news);
+    send("inbox/discard", { ids }, news);
   }
 
   const disabled = !ids.length;

@@ -31,7 +31,7 @@ export async function enrol(found, label) {
   const lines = [...classes].map(
     ([name, { length }]) => html`<li>${name} <small>${plural(length, "photo")}</small></li>`,
   );
-  const plan = html`<ul class="plan" tabindex="0">
+  const plan = html`<ul class="plan">
       ${lines}
     </ul>
     <${Warnings} warnings=${warnings} />`;
