@@ -149,10 +149,17 @@ def _holding_signals() -> Iterator[None]:
 def _settle(background: bool) -> None:
     """A signal to the whole group must not cut short an edit that the server means to finish."""
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.default_int_handler if background else signal.SIG_IGN)
+        signal.signal(number, _leave if background else signal.SIG_IGN)
     if sys.platform != "win32":
         os.nice(BACKGROUND_NICENESS if background else 0)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _leave(number: int, frame: object) -> None:
+    """Ctrl+C and the server may both signal it, and the second must not cut its cleaning short."""
+    for each in STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    raise SystemExit
 
 
 def open_index(settings: Settings) -> fewvit.Index:
