@@ -6,8 +6,9 @@ BIN = .venv/bin
 demo: .venv/.installed
 	$(BIN)/fewvit demo --force
 
+# Two processes share the files. Idle OpenMP threads must sleep, or they hold up the other.
 test: .venv/.dev
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/test_gpu.py

@@ -95,11 +95,11 @@ def serving(index, *flags, token="", limits=None, **environment):
         assert "Traceback" not in Path(log.name).read_text(), Path(log.name).read_text()
 
 
-def until(holds, seconds=120):
+def until(holds, seconds=300):
     deadline = time.monotonic() + seconds
     while not (result := holds()):
         assert time.monotonic() < deadline, "It never came true."
-        time.sleep(0.02)
+        time.sleep(0.05)
     return result
 
 

@@ -19,7 +19,7 @@ ROUTES = [
     for method in methods
     if path not in ("/", "/healthz")
 ] + [("GET", "/openapi.json")]
-LIMITS = {"body_bytes": 2**18, "held_bytes": 2**19, "images": 3, "queue": 3, "body_seconds": 2}
+LIMITS = {"body_bytes": 2**18, "held_bytes": 2**19, "images": 3, "queue": 3, "body_seconds": 4}
 
 
 @pytest.fixture(scope="module")

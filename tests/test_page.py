@@ -25,7 +25,7 @@ SEND_FILE = """([kind, bytes]) => {
 pytestmark = pytest.mark.skipif(
     not CHROMIUM and not os.environ.get("CI"), reason="install chromium to test the page"
 )
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=300_000)
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +39,7 @@ def browser():
 def page(browser):
     """Any script error, alert or request to another host fails the test."""
     faults, page = [], browser.new_page()
+    page.set_default_timeout(120_000)
     page.on("pageerror", faults.append)
     page.on("dialog", faults.append)
     page.on("console", lambda note: "Security Policy" in note.text and faults.append(note.text))

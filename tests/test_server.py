@@ -204,8 +204,11 @@ def test_tuning_reports_progress_stops_and_loses_no_edit(server):
     until(lambda: tuning()["share"] is not None)
     server.ok("POST", "/v1/photos?label=w", files=uploads("w", 2))
     server.ok("PATCH", "/v1/classes?label=a", json={"label": "ay"})
-    while tuning()["state"] == "running":
-        server.ok("POST", "/v1/predict", content=png("x"))
+    until(
+        lambda: (
+            server.ok("POST", "/v1/predict", content=png("x")) and tuning()["state"] != "running"
+        )
+    )
     assert tuning()["state"] == "done" and server.index.info()["tuning"]
     assert server.counts() == dict.fromkeys(["ay", *"bcdef"], 8) | {"w": 2}
     assert server.ok("GET", "/v1/inbox")["groups"]
