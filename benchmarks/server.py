@@ -54,6 +54,10 @@ def serving(index: Path, *flags: str) -> Iterator[int]:
             process.terminate()
 
 
+def connected(port: int) -> closing[http.client.HTTPConnection]:
+    return closing(http.client.HTTPConnection("127.0.0.1", port))
+
+
 def post(connection: http.client.HTTPConnection, route: str, image: bytes) -> float:
     """Return the seconds that it took. Any failure stops the benchmark."""
     began = time.perf_counter()
@@ -65,7 +69,7 @@ def post(connection: http.client.HTTPConnection, route: str, image: bytes) -> fl
 
 
 def client(port: int, photos: Sequence[Path]) -> list[float]:
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+    with connected(port) as connection:
         return [post(connection, "/v1/predict", photo.read_bytes()) for photo in photos]
 
 
@@ -97,7 +101,7 @@ def overhead() -> None:
     live, embedding, beyond = fewvit.Index(grocery())._live, [], []
     embedder = live.embedder(live.manifest().build, 1)
     preprocess = embedder.spec.preprocess
-    with serving(grocery()) as port, closing(http.client.HTTPConnection("127.0.0.1", port)) as own:
+    with serving(grocery()) as port, connected(port) as own:
         for image in map(Path.read_bytes, PHOTOS[::4]):
             began = time.perf_counter()
             embedder.run(preprocess.pixels(preprocess.open(image))[None])
@@ -113,7 +117,7 @@ def editing() -> None:
 
     def add_one_a_second(port: int) -> list[float]:
         seconds, began = list[float](), time.monotonic()
-        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        with connected(port) as connection:
             for photo in PHOTOS[1::10]:
                 route = f"/v1/photos?label={photo.parts[-3]}/{photo.parts[-2]}"
                 seconds.append(post(connection, route, photo.read_bytes()))
@@ -136,7 +140,7 @@ def memory() -> None:
     with serving(grocery()) as port:
         for requests in (1000, 9000):
             crowd(port, list(islice(photos, requests)))
-            with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            with connected(port) as connection:
                 connection.request("GET", "/metrics")
                 text = connection.getresponse().read().decode()
             sizes.append(float(re.findall(r"\nprocess_resident_memory_bytes (.*)", text)[0]) / 1e6)

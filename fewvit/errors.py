@@ -10,7 +10,7 @@ log = logging.getLogger("fewvit")
 class FewvitError(Exception):
     """A problem that the user can put right. The message gives the cause and the remedy.
 
-    `kind` is for programs. It is "invalid" unless one of the classes below says more.
+    `kind` is for programs. It is "invalid" unless a subclass says more.
     """
 
     kind = "invalid"
@@ -20,12 +20,6 @@ class MissingError(FewvitError):
     """The index has no such class or photo."""
 
     kind = "missing"
-
-
-class TooLargeError(FewvitError):
-    """An image has too many pixels."""
-
-    kind = "too large"
 
 
 class StateError(FewvitError):

@@ -120,7 +120,7 @@ def _classes_of(targets: np.ndarray) -> np.ndarray:
 
 
 def _labels(targets: np.ndarray) -> list[str]:
-    return [clean_label(str(target)) for target in targets]
+    return [clean_label(target) for target in targets]
 
 
 def _samples(X: Any) -> list[ImageLike]:

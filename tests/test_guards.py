@@ -109,11 +109,11 @@ def test_a_taken_port_is_named(server, cli):
     assert "--port" in cli("serve", server.index.path, "--port", server.port, ok=False).output
 
 
-def begun(server, length, path="/v1/predict"):
+def begun(server, length):
     """Send the head of a request, and no body."""
     client = socket.create_connection(("127.0.0.1", server.port))
     client.sendall(
-        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
+        f"POST /v1/predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
     )
     return client
 

@@ -13,9 +13,9 @@ import pytest
 import fewvit
 from fewvit.cli.reference import commands
 from fewvit.heads import registry
-from fewvit.server.app import api
 from fewvit.settings import SETTING_NAMES, recipe_files
 from helpers import ROOT, TINY_FLAGS, picture
+from serving import SCHEMA
 
 
 def parameters(name, function):
@@ -25,10 +25,6 @@ def parameters(name, function):
         place = position if p.kind is p.POSITIONAL_OR_KEYWORD else p.kind.name.lower()
         if p.name != "self":
             yield f"{name} {place} {p.name}" + ("" if p.default is p.empty else f"={p.default!r}")
-
-
-def schema():
-    return api().openapi()
 
 
 def surface():
@@ -46,11 +42,11 @@ def surface():
     for path, command in commands():
         yield path
         yield from (f"{path} {flag}" for p in command.params for flag in p.opts + p.secondary_opts)
-    for path, methods in schema()["paths"].items():
+    for path, methods in SCHEMA["paths"].items():
         for method, operation in methods.items():
             yield (route := f"route {method.upper()} {path}")
             yield from (f"{route} {p['name']}" for p in operation.get("parameters", []))
-    for name, record in schema()["components"]["schemas"].items():
+    for name, record in SCHEMA["components"]["schemas"].items():
         yield from (f"json {name} {key}" for key in record["properties"])
     yield from (f"setting {name}" for name in SETTING_NAMES)
     yield from (f"recipe {name}" for name in recipe_files())

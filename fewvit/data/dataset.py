@@ -96,7 +96,7 @@ def _from_python(data: Data) -> list[Example]:
         for image, label in items:
             value = label.item() if hasattr(label, "item") else label
             name = names[value] if names is not None and isinstance(value, int) else value
-            examples.append(Example(image, clean_label(str(name))))
+            examples.append(Example(image, clean_label(name)))
     except (TypeError, ValueError) as error:
         raise FewvitError(f"The data must give (image, label) pairs: {error}") from error
     return examples

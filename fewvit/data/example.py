@@ -56,9 +56,9 @@ def printable(text: str | Path) -> str:
     )
 
 
-def clean_label(label: str) -> str:
+def clean_label(label: object) -> str:
     """Return a label's one spelling: composed, and without padding."""
-    text = unicodedata.normalize("NFC", label).strip()
+    text = unicodedata.normalize("NFC", str(label)).strip()
     if not text:
         raise FewvitError("A label is empty. Give every class a name.")
     if len(text) > MAX_LABEL_LENGTH:

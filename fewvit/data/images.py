@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fewvit.data.example import ImageLike, path_of
 from fewvit.data.folders import SUFFIXES
-from fewvit.errors import FewvitError, TooLargeError, first_line
+from fewvit.errors import FewvitError, first_line
 from fewvit.system.files import PathLike
 
 MAX_PIXELS = 300_000_000
@@ -30,8 +30,8 @@ class UnreadableError(FewvitError):
     """One image cannot be read. The message is the cause, without the name."""
 
 
-class OversizedError(UnreadableError, TooLargeError):
-    pass
+class OversizedError(UnreadableError):
+    kind = "too large"
 
 
 def content_hash(image: ImageLike) -> str:

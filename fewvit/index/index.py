@@ -186,7 +186,7 @@ class Index:
 
     def accept(self, label: str, ids: Iterable[int]) -> int:
         """Enrol photos of the inbox in a new or an existing class. Return how many were new."""
-        return inbox.accept(self._live, clean_label(str(label)), builtins.list(ids))
+        return inbox.accept(self._live, clean_label(label), builtins.list(ids))
 
     def discard(self, ids: Iterable[int]) -> int:
         """Take photos out of the inbox. Return how many."""
@@ -204,7 +204,7 @@ class Index:
 
         `keep_photos` stores copies even if the index usually keeps none.
         """
-        label = clean_label(str(label))
+        label = clean_label(label)
         if not (examples := [Example(image, label) for image in gather(images)]):
             raise FewvitError(f"There are no images to add to {label!r}.")
         with intake(self._live, len(examples), enrolling=True, keep_photos=keep_photos) as take_in:
@@ -215,7 +215,7 @@ class Index:
     def list(self, label: str | None = None) -> builtins.list[dict[str, Any]]:
         """Return the `id`, `label`, `path` and `group` of every photo, or of one class's."""
         with reading(self._live.path) as reader:
-            return browsing.list_photos(reader, None if label is None else clean_label(str(label)))
+            return browsing.list_photos(reader, None if label is None else clean_label(label))
 
     def classes(
         self,
@@ -233,7 +233,7 @@ class Index:
         of its first `samples` photos.
         """
         page, samples = _page(search, limit, offset), whole_number("samples", samples, 0)
-        label = None if label is None else clean_label(str(label))
+        label = None if label is None else clean_label(label)
         with reading(self._live.path) as reader:
             return browsing.page_of_classes(reader, page, label, fewer_than, samples)
 
@@ -241,7 +241,7 @@ class Index:
         self, *, search: str = "", label: str | None = None, limit: int = 100, offset: int = 0
     ) -> dict[str, Any]:
         """Return a page of `photos` in order of id, and the `total`. `search` looks in paths."""
-        label = None if label is None else clean_label(str(label))
+        label = None if label is None else clean_label(label)
         with reading(self._live.path) as reader:
             return browsing.page_of_photos(reader, _page(search, limit, offset), label)
 
@@ -261,15 +261,15 @@ class Index:
 
     def move(self, label: str, photos: PhotoLike | Iterable[PhotoLike]) -> int:
         """Move photos to a new or an existing class. Return how many were in another."""
-        return edits.move(self._live.path, clean_label(str(label)), wanted_photos(photos))
+        return edits.move(self._live.path, clean_label(label), wanted_photos(photos))
 
     def merge(self, source: str, target: str) -> None:
         """Move a whole class into another. Where their data disagree, the target's stays."""
-        edits.merge(self._live.path, clean_label(str(source)), clean_label(str(target)))
+        edits.merge(self._live.path, clean_label(source), clean_label(target))
 
     def set(self, label: str, data: Mapping[str, str]) -> dict[str, str]:
         """Add text to a class's data, and return all of it. An empty value takes its key away."""
-        return edits.set_data(self._live.path, clean_label(str(label)), clean_data(data))
+        return edits.set_data(self._live.path, clean_label(label), clean_data(data))
 
     def sync(
         self, data: Data, *, prune: bool = False, dry_run: bool = False, strict: bool = False
@@ -326,10 +326,10 @@ class Index:
         return extract(self._live.path, Path(out))
 
     def remove(self, label: str) -> None:
-        edits.remove(self._live.path, clean_label(str(label)))
+        edits.remove(self._live.path, clean_label(label))
 
     def rename(self, old: str, new: str) -> None:
-        edits.rename(self._live.path, clean_label(str(old)), clean_label(str(new)))
+        edits.rename(self._live.path, clean_label(old), clean_label(new))
 
     def refit(self) -> None:
         """Fit the memory and the calibration afresh. Only a large index ever needs it."""

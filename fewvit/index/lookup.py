@@ -1,7 +1,8 @@
 """Finding the enrolled photos that a user means, by id or by content."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from io import IOBase
 from numbers import Integral
 from pathlib import Path
@@ -42,7 +43,7 @@ def wanted_photos(photos: PhotoLike | Iterable[PhotoLike]) -> list[Wanted]:
 
 def find_photos(reader: Reader, wanted: Sequence[Wanted]) -> list[Photo]:
     """Return each photo once, or stop if any name means none or several."""
-    aliases = reader.aliases() if any(each.hash for each in wanted) else {}
+    aliases = cache(reader.aliases)  # It scans every picture, so it waits for a miss.
     matches = {each: _matching(reader, each, aliases) for each in wanted}
     if unclear := [each for each, photos in matches.items() if len(photos) != 1]:
         lines = [_why_not(reader, each, matches[each]) for each in unclear[:MOST_EXPLAINED]]
@@ -73,12 +74,12 @@ def _by_content(image: ImageLike) -> Wanted:
     return Wanted(found.path or "an image in memory", hash=found.hash or None, error=found.error)
 
 
-def _matching(reader: Reader, wanted: Wanted, aliases: dict[str, str]) -> list[Photo]:
+def _matching(reader: Reader, wanted: Wanted, aliases: Callable[[], dict[str, str]]) -> list[Photo]:
     if wanted.id is not None:
         return reader.photos_among([wanted.id])
     if wanted.hash is None:
         return []
-    return reader.photos_with(wanted.hash) or reader.photos_with(aliases.get(wanted.hash, ""))
+    return reader.photos_with(wanted.hash) or reader.photos_with(aliases().get(wanted.hash, ""))
 
 
 def _why_not(reader: Reader, wanted: Wanted, matches: Sequence[Photo]) -> str:

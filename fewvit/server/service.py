@@ -13,7 +13,6 @@ from fastapi import Depends, Request
 
 import fewvit
 from fewvit.server.admission import Admission
-from fewvit.server.errors import without_folder
 from fewvit.server.metrics import Metrics
 from fewvit.server.settings import Settings
 from fewvit.server.tuning import Tuner
@@ -54,8 +53,7 @@ class Service:
 
     async def in_worker(self, call: Callable[[fewvit.Index], Any]) -> Outcome:
         done = self._editing.submit(again_if_stale, partial(self._editor.call, call))
-        value, warnings = await asyncio.wrap_future(done)
-        return Outcome(value, [without_folder(text, self.settings.index) for text in warnings])
+        return await asyncio.wrap_future(done)
 
     def close(self) -> None:
         self.tuner.stop()

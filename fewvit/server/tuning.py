@@ -47,9 +47,10 @@ class Tuner:
         rebuild = methodcaller("rebuild", tune=True, minutes=request.minutes, recipe=recipe)
         try:
             warnings = self._worker.call(rebuild, self._note).warnings
-            ended = TuningState(state="done", warnings=list(map(self._plain, warnings)))
+            ended = TuningState(state="done", warnings=warnings)
         except FewvitError as error:
-            ended = TuningState(state="failed", error=self._plain(str(error)))
+            cause = without_folder(str(error), self._settings.index)
+            ended = TuningState(state="failed", error=cause)
         except HTTPException as error:
             failed = TuningState(state="failed", error=error.detail)
             ended = TuningState(state="stopped") if self._stopping else failed
@@ -61,6 +62,3 @@ class Tuner:
 
     def _timed(self) -> TuningState:
         return self._state.model_copy(update={"seconds": time.monotonic() - self._began})
-
-    def _plain(self, message: str) -> str:
-        return without_folder(message, self._settings.index)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 from fastapi import HTTPException
 
 import fewvit
+from fewvit.server.errors import without_folder
 from fewvit.server.settings import Settings
 
 Result = TypeVar("Result")
@@ -75,7 +76,8 @@ class Worker:
             ) from None
         if isinstance(reply, fewvit.FewvitError):
             raise reply
-        return reply
+        warnings = [without_folder(text, self._settings.index) for text in reply.warnings]
+        return Outcome(reply.value, warnings)
 
     def interrupt(self) -> None:
         if process := self._process:

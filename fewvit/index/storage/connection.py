@@ -61,8 +61,7 @@ class WriteLock:
     @contextmanager
     def writing(self, at: str) -> Iterator[Writer]:
         """Change revision `at`. The change is on the disk when the block ends, or not at all."""
-        migrate(self._connection, _reader(self._connection, self._path, at).format)
-        writer = Writer(self._connection)
+        writer = self._migrated(at)
         yield writer
         writer.seal()
         self._connection.execute("COMMIT")
@@ -71,11 +70,14 @@ class WriteLock:
     @contextmanager
     def writing_inbox(self) -> Iterator[Writer]:
         """Fill the inbox. No answer depends on it, so the revision stays, and no edit restarts."""
-        migrate(self._connection, _reader(self._connection, self._path, None).format)
-        writer = Writer(self._connection)
+        writer = self._migrated(at=None)
         yield writer
         writer.store_manifest()
         self._connection.execute("COMMIT")
+
+    def _migrated(self, at: str | None) -> Writer:
+        migrate(self._connection, _reader(self._connection, self._path, at).format)
+        return Writer(self._connection)
 
 
 @contextmanager

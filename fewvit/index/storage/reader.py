@@ -100,13 +100,16 @@ class Reader:
         filters = {
             "label = ?": label,
             "photos < ?": fewer_than,
-            "mentions(?, label, data)": page.search or None,
+            "mentions(?, label, data)": _folded(page.search) or None,
         }
         return self._page(ClassRow, "classes", filters, "label", page)
 
     def page_of_photos(self, page: Page, owner: ClassRow | None) -> tuple[list[Photo], int]:
         """Return some photos in order of id, and how many match. It searches their paths."""
-        filters = {"class = ?": owner and owner.id, "mentions(?, path, '{}')": page.search or None}
+        filters = {
+            "class = ?": owner and owner.id,
+            "mentions(?, path, '{}')": _folded(page.search) or None,
+        }
         return self._page(Photo, "photos", filters, "id", page)
 
     def photos(self) -> Iterator[Photo]:
@@ -280,9 +283,9 @@ class Reader:
             raise DamageError(f"rows of its {table} are missing or misplaced")
 
 
-def _mentions(search: str, name: str, data: str) -> bool:
+def _mentions(folded: str, name: str, data: str) -> bool:
     texts = [name] if data == "{}" else [name, *json.loads(data).values()]
-    return _folded(search) in _folded("\0".join(texts))
+    return folded in _folded("\0".join(texts))
 
 
 def _folded(text: str) -> str:

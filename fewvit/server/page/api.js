@@ -55,8 +55,7 @@ export async function refreshStatus() {
 export function useLoaded(path, query = {}) {
   const [loaded, setLoaded] = useState({});
   const [attempt, setAttempt] = useState(0);
-  const asked = JSON.stringify([path, query]);
-  const wanted = JSON.stringify([asked, state.status.revision, attempt]);
+  const wanted = JSON.stringify([path, query, state.status.revision, attempt]);
   useEffect(() => {
     const leaving = new AbortController();
     const finish = (result) => leaving.signal.aborted || setLoaded({ ...result, wanted });

@@ -1,5 +1,5 @@
 // Getting files from the user: picked, dropped or pasted. Each comes as { file, folders }.
-import { state, update } from "./store.js";
+import { showFailure, state } from "./store.js";
 import { html, useEffect, useRef } from "./ui.js";
 
 const PHOTO_NAME = /\.(jpe?g|jpe|jfif|mpo|png|gif|bmp|tiff?|webp|avif|hei[cf]|jp2|p[bgp]m)$/i;
@@ -47,8 +47,7 @@ export function useDropAndPaste(onFiles) {
       try {
         latest.current(await dropped(dataTransfer));
       } catch (error) {
-        const text = `Cannot read what was dropped: ${error.message} Pick the files instead.`;
-        update({ notice: { text, failed: true } });
+        showFailure(`Cannot read what was dropped: ${error.message} Pick the files instead.`);
       }
     });
     on(

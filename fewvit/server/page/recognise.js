@@ -5,10 +5,11 @@ import { askClass } from "./dialogs.js";
 import { edit } from "./edits.js";
 import { PickButton, isPhoto, useDropAndPaste } from "./files.js";
 import { Data, EditButton, Thumbnail } from "./parts.js";
-import { canEdit, classLink, link, state, update } from "./store.js";
+import { canEdit, classLink, link, showFailure, state, update } from "./store.js";
 import { html, percent, useState } from "./ui.js";
 
 const AT_ONCE = 2;
+const NO_PHOTOS = "There were no photos in that. Save the picture as a file, and choose it.";
 const NO_CLASSES = "There are no classes to compare it with yet.";
 
 function change(card, changes) {
@@ -30,11 +31,8 @@ async function answer(card) {
 function recognise(found) {
   const wanted = found.filter(({ file, folders }) => !folders.length || isPhoto(file));
   const waiting = wanted.map(({ file }) => ({ file, url: URL.createObjectURL(file) }));
-  const text = "There were no photos in that. Save the picture as a file, and choose it.";
-  update({
-    cards: [...waiting, ...state.cards],
-    notice: waiting.length ? null : { text, failed: true },
-  });
+  if (!waiting.length) return showFailure(NO_PHOTOS);
+  update({ cards: [...waiting, ...state.cards], notice: null });
   for (let lane = 0; lane < AT_ONCE; lane++) answerAll(waiting);
 }
 

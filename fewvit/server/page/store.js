@@ -22,6 +22,8 @@ export function update(changes) {
   redraw();
 }
 
+export const showFailure = (text) => update({ notice: { text, failed: true } });
+
 export const canEdit = () => !state.status.read_only;
 
 export function place() {

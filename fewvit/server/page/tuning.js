@@ -2,7 +2,7 @@
 import { call, refreshStatus } from "./api.js";
 import { confirm } from "./dialogs.js";
 import { Warnings } from "./parts.js";
-import { canEdit, update } from "./store.js";
+import { canEdit, showFailure } from "./store.js";
 import { html, percent, plural, useEffect, useState } from "./ui.js";
 
 const POLL_MS = 1000;
@@ -18,7 +18,7 @@ export function Tuning({ tuning, backbone }) {
   }, []);
   useEffect(() => void refreshStatus(), [isRunning]);
 
-  const failed = (error) => update({ notice: { text: error.message, failed: true } });
+  const failed = (error) => showFailure(error.message);
   const stop = () => call("DELETE", "tuning").then(setJob, failed);
   async function start() {
     const json = { minutes: 5, accurate: false };

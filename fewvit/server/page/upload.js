@@ -3,7 +3,7 @@ import { call, refreshStatus } from "./api.js";
 import { askClass, confirm } from "./dialogs.js";
 import { isPhoto } from "./files.js";
 import { Warnings } from "./parts.js";
-import { state, update } from "./store.js";
+import { showFailure, state, update } from "./store.js";
 import { html, plural } from "./ui.js";
 
 const AT_ONCE = 16;
@@ -17,10 +17,8 @@ addEventListener("beforeunload", (event) => state.upload && event.preventDefault
 export async function enrol(found, label) {
   const photos = found.filter(({ file }) => isPhoto(file));
   const others = found.filter(({ file }) => !isPhoto(file));
-  const refusal = state.upload
-    ? "Wait for the upload that is running."
-    : !photos.length && NO_PHOTOS;
-  if (refusal) return update({ notice: { text: refusal, failed: true } });
+  if (state.upload) return showFailure("Wait for the upload that is running.");
+  if (!photos.length) return showFailure(NO_PHOTOS);
   const warnings = leftOut(others, "which are not photos");
   if (photos.every(({ folders }) => !folders.length)) {
     label ??= await askClass(`Add ${plural(photos.length, "photo")} to which class?`);
