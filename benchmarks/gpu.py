@@ -64,7 +64,7 @@ def training(backbone: str, photos: Path) -> None:
 
 def embedding(name: str, backbone: str, photos: Path) -> None:
     """From JPEG files of 640 x 480 to vectors, with an empty cache."""
-    model, _ = pair(None, [], {"backbone": backbone}, "auto")
+    model, _ = pair(None, None, {"backbone": backbone}, "auto")
     model.embed(np.zeros((224, 224, 3), np.uint8))
     began = time.perf_counter()
     count = len(model.embed(photos))

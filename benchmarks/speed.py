@@ -21,7 +21,7 @@ import baseline
 import fewvit as api
 from common import FEWVIT, GROCERY, WORK, Finished, fewvit, indexed, main, run, show
 from fewvit.backbone.create import create_backbone
-from fewvit.heads.episodes import episode_accuracies
+from fewvit.heads.episodes import draw_episodes, right_answers
 from fewvit.settings import Settings
 from fewvit.system.tensors import pack_tensors
 from fewvit_episodes import EpisodeSampler
@@ -192,9 +192,8 @@ def evaluation() -> None:
 
     def ours() -> float:
         began = time.perf_counter()
-        episode_accuracies(
-            [ProtoNet()], features, EpisodeSampler(list(map(str, labels)), 5, 5, 15), 1000
-        )
+        sampler = EpisodeSampler(list(map(str, labels)), 5, 5, 15)
+        right_answers(ProtoNet(), features, draw_episodes(sampler, 1000))
         return time.perf_counter() - began
 
     compare("1,000 episodes, 5-way 5-shot 15-query", theirs, ours)

@@ -15,17 +15,17 @@ if TYPE_CHECKING:
     from fewvit.data.images import count_pixels as count_pixels
     from fewvit.errors import FewvitError as FewvitError
     from fewvit.estimator import FewShotClassifier as FewShotClassifier
-    from fewvit.heads.contract import Episode as Episode
     from fewvit.heads.contract import Head as Head
-    from fewvit.heads.contract import Reading as Reading
-    from fewvit.heads.contract import Shape as Shape
     from fewvit.heads.contract import class_means as class_means
     from fewvit.heads.memory import Memory as Memory
+    from fewvit.heads.records import Episode as Episode
+    from fewvit.heads.records import Reading as Reading
+    from fewvit.heads.records import Shape as Shape
     from fewvit.heads.registry import register as register
     from fewvit.index.index import Index as Index
     from fewvit.models.model import Model as Model
     from fewvit.tools.check import check as check
-    from fewvit.tools.episodes import episode_eval as episode_eval
+    from fewvit.tools.comparison.compare import episode_eval as episode_eval
     from fewvit.tools.evaluate import evaluate as evaluate
     from fewvit.tools.explain import explain as explain
     from fewvit.tools.export import export as export
@@ -38,7 +38,7 @@ __version__ = "0.1.0"
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 _HOMES = {
-    "Episode": "heads.contract",
+    "Episode": "heads.records",
     "FewShotClassifier": "estimator",
     "FewvitError": "errors",
     "Head": "heads.contract",
@@ -46,14 +46,14 @@ _HOMES = {
     "Memory": "heads.memory",
     "Model": "models.model",
     "Prediction": "answers",
-    "Reading": "heads.contract",
-    "Shape": "heads.contract",
+    "Reading": "heads.records",
+    "Shape": "heads.records",
     "Tokens": "backbone.tokens",
     "check": "tools.check",
     "check_head": "authoring.conformance",
     "class_means": "heads.contract",
     "count_pixels": "data.images",
-    "episode_eval": "tools.episodes",
+    "episode_eval": "tools.comparison.compare",
     "evaluate": "tools.evaluate",
     "explain": "tools.explain",
     "export": "tools.export",

@@ -9,7 +9,7 @@ from sklearn.linear_model import RidgeClassifier
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 import fewvit
-from fewvit.heads.episodes import episode_accuracies
+from fewvit.heads.episodes import draw_episodes, right_answers
 from fewvit_episodes import EpisodeSampler
 from fewvit_heads import whitened
 from fewvit_heads.anil import Anil
@@ -37,11 +37,11 @@ def test_stacked_episodes_score_as_single_ones_do(kind, monkeypatch, capsys):
     labels, head = torch.arange(6).repeat(8), kind()
     embeddings = torch.randn(6, 10)[labels] + torch.randn(48, 10)
     sampler, expected = EpisodeSampler(list(map(str, labels.tolist())), (2, 4), (1, 2), 3), []
-    for draw in map(sampler.__getitem__, range(40)):
+    for draw in (draws := draw_episodes(sampler, 40)):
         memory = head.fit(embeddings[draw.support], torch.tensor(draw.support_labels))
         named = memory.logits(embeddings[draw.query]).argmax(1).numpy()
         expected.append(np.mean(named == draw.query_labels))
-    assert episode_accuracies([head], embeddings, sampler, 40)[0].tolist() == expected
+    assert [right.mean() for right in right_answers(head, embeddings, draws)] == expected
     assert len(set(expected)) > 3 and capsys.readouterr() == ("", "")
 
 

@@ -104,7 +104,7 @@ def test_labels_are_read_as_words(label, alone, caption):
 @pytest.fixture
 def named(siglip, monkeypatch):
     """Options for a build whose text tower knows what each label's pictures look like."""
-    model, _ = pair(None, [], siglip, "cpu")
+    model, _ = pair(None, None, siglip, "cpu")
 
     def embed(_, texts):
         labels = [text.rstrip(".").split()[-1] for text in texts]

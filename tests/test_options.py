@@ -110,11 +110,6 @@ def test_an_option_that_a_model_would_swallow_stops(trained, head, options, why,
         assert next(iter(options)) in str(stop.value)
 
 
-def test_rivals_cannot_drop_an_option_of_how_one_embeds(photos):
-    with pytest.raises(FewvitError, match="patches changes how the head embeds"):
-        fewvit.episode_eval(photos, heads=["protonet", "ridge"], patches=True, **TINY)
-
-
 class Thinning(Head):
     """Its option shows only in classes of more than six images."""
 

@@ -6,98 +6,10 @@ import pytest
 import torch
 
 import fewvit
-from fewvit import Head, Memory, class_means
-from fewvit.authoring.conformance import run_rules
+from fewvit import Head
 from fewvit.heads import registry
 from helpers import FEWVIT, TINY, TINY_FLAGS, process
-
-
-class NanLoss(Head):
-    def loss(self, episode):
-        return super().loss(episode) * torch.nan
-
-
-class Detached(Head):
-    def embed(self, tokens):
-        return tokens.cls.detach()
-
-
-class Uphill(Head):
-    def loss(self, episode):
-        loss = super().loss(episode)
-        return 2 * loss.detach() - loss
-
-
-class Nosy(Head):
-    def embed(self, tokens):
-        return tokens.cls - tokens.cls.mean(0)
-
-
-class FirstOnly(Head):
-    def fit(self, embeddings, labels):
-        return Memory(torch.stack([embeddings[labels == c][0] for c in labels.unique()]))
-
-
-class EvenShots(Head):
-    def fit(self, embeddings, labels):
-        return Memory(
-            embeddings[labels.argsort()].view(len(labels.unique()), -1, embeddings.shape[1]).mean(1)
-        )
-
-
-class NeedsRivals(Head):
-    def fit(self, embeddings, labels):
-        means = class_means(embeddings, labels)
-        return Memory(means, scale=1 / means.var(0, correction=0).sum())
-
-
-class ReadsTheTrunk(Head):
-    def embed(self, tokens):
-        return tokens.cls * tokens.attention(0)[:, 0, 0, :1]
-
-
-class ScoresItself(Head):
-    def fit(self, embeddings, labels):
-        class Backwards(Memory):
-            def logits(self, queries):
-                return -super().logits(queries)
-
-        return Backwards(class_means(embeddings, labels))
-
-
-class Forgetful(Head):
-    steps = 0
-
-    def loss(self, episode):
-        self.steps += 1
-        return super().loss(episode)
-
-    def fit(self, embeddings, labels):
-        return Memory(class_means(embeddings, labels), scale=1.0 + self.steps)
-
-
-@pytest.mark.parametrize(
-    ("head", "rule"),
-    [
-        (NanLoss, "finite loss"),
-        (Detached, "gradients reach the backbone"),
-        (Uphill, "loss falls"),
-        (Nosy, "independent of batch neighbours"),
-        (FirstOnly, "independent of support order"),
-        (EvenShots, "uneven shots"),
-        (NeedsRivals, "one class"),
-        (ReadsTheTrunk, "cached = live"),
-        (ScoresItself, "index = evaluator"),
-        (Forgetful, "save and load"),
-    ],
-)
-def test_the_suite_names_the_rule_that_a_head_breaks(head, rule):
-    with pytest.raises(AssertionError, match=f"\n{rule}: "):
-        fewvit.check_head(head)
-
-
-def test_the_default_head_keeps_every_rule():
-    assert not any(run_rules(type("Plain", (Head,), {})).values())
+from wrong_heads import Nosy
 
 
 def test_register_and_its_errors(photos):
@@ -199,19 +111,3 @@ def test_a_new_head_installs_and_works_with_no_edit(photos, tmp_path, cli):
     process(*FEWVIT, "index", "build", photos, "--out", "i.fv", "--model", "m", **there)
     assert "00.png  a" in cli("predict", tmp_path / "i.fv", photos / "a/00.png").stdout
     assert "fewvit-head-my-head" in cli("index", "remove", tmp_path / "i.fv", "a", ok=False).stderr
-
-
-def test_episode_eval_pairs_heads_on_the_same_episodes(photos, cli):
-    command = ["episode-eval", photos, *TINY_FLAGS, "--episodes", 50, "--shots", 2, "--json"]
-    heads = ["--head", "protonet", "--head", "ridge", "--head", "protonet", "-o", "alpha=0.01"]
-    first, second, again = cli(*command, *heads).records
-    assert (
-        first == again
-        and cli(*command, "--head", "protonet").records[0]["accuracy"] == first["accuracy"]
-    )
-    assert first["interval"][0] < first["accuracy"] < first["interval"][1]
-    assert second["difference"] - first["difference"] == pytest.approx(
-        second["accuracy"] - first["accuracy"]
-    )
-    assert max(first["difference"], second["difference"]) == 0
-    assert "paired difference" in cli(*command[:-1], *heads).stdout

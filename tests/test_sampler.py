@@ -89,3 +89,21 @@ def test_splits_keep_labels_and_groups_on_one_side(seed):
     held = hold_out_images(LABELS, 0.2, seed, groups.tolist())
     assert set(labels[held]) == set(labels[~held]) == set(LABELS)
     assert not set(groups[held]) & set(groups[~held])
+
+
+def test_imbalanced_queries_follow_a_dirichlet():
+    labels = [str(number % 8) for number in range(800)]
+    even, uneven = (EpisodeSampler(labels, 5, 1, 15, imbalance=value) for value in (None, 2))
+    counts = np.array([np.bincount(uneven[i].query_labels, minlength=5) for i in range(1500)])
+    assert (counts.sum(1) == 75).all() and np.array_equal(even[3].support, uneven[3].support)
+    np.testing.assert_allclose((counts / 75).var(0), 0.2 * 0.8 / (5 * 2 + 1), rtol=0.15)
+
+
+@pytest.mark.parametrize("concentration", [0.01, 2])
+def test_imbalanced_queries_never_repeat_or_share_a_group_with_the_support(concentration):
+    labels, groups = [str(n % 5) for n in range(40)], [str(n // 7) for n in range(40)]
+    sampler = EpisodeSampler(labels, 3, 2, 3, groups=groups, imbalance=concentration)
+    for draw in map(sampler.__getitem__, range(200)):
+        assert 0 < len(set(draw.query)) == len(draw.query) <= 9
+        assert not {groups[i] for i in draw.query} & {groups[i] for i in draw.support}
+        assert [labels[i] for i in draw.query] == [draw.classes[c] for c in draw.query_labels]

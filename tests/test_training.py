@@ -55,7 +55,7 @@ def test_the_best_checkpoint_is_kept_even_if_it_is_the_untrained_one(photos, mon
 
     def falling(validator):
         seen.append(weights(validator._step.model))
-        return 1 / len(seen)
+        return [1 / len(seen)]
 
     monkeypatch.setattr(loop.Validator, "__call__", falling)
     model = fewvit.train(photos, episodes=5, **TINY)
@@ -66,7 +66,7 @@ def test_the_best_checkpoint_is_kept_even_if_it_is_the_untrained_one(photos, mon
 @pytest.mark.parametrize(("last", "kept"), [(0.85, 0.85), (0.7, 0.9)])
 def test_a_later_checkpoint_wins_within_the_standard_error(last, kept, photos, monkeypatch):
     accuracies = iter([0.5, 0.9, last])  # On 16 images, whose standard error at 0.9 is 0.075.
-    monkeypatch.setattr(loop.Validator, "__call__", lambda _: next(accuracies))
+    monkeypatch.setattr(loop.Validator, "__call__", lambda _: [next(accuracies)])
     assert fewvit.train(photos, episodes=4, validations=2, **TINY).summary["after"] == kept
 
 
@@ -309,7 +309,7 @@ def test_a_failed_run_leaves_the_old_model_and_its_log(photos, tmp_path):
 
 def after_each_episode(monkeypatch, action):
     loss = loop.Loop._loss
-    monkeypatch.setattr(loop.Loop, "_loss", lambda self, n: (loss(self, n), action(n))[0])
+    monkeypatch.setattr(loop.Loop, "_loss", lambda self, n, at: (loss(self, n, at), action(n))[0])
 
 
 def test_accumulating_keeps_to_either_budget(photos, monkeypatch, caplog):

@@ -68,8 +68,9 @@ def test_a_few_right_answers_do_not_make_certainty():
     assert softmax(right[0].logits / fit_temperature(right))[0] == pytest.approx(0.9, abs=1e-3)
 
 
-class Exemplars:
-    gallery = Fitter.gallery
+class Exemplars(Fitter):
+    def __init__(self):
+        self.head = fewvit.Head()
 
     def fit(self, vectors, classes):
         return Memory(vectors, classes, "cosine", 20.0)
@@ -87,7 +88,7 @@ def test_twin_photos_do_not_flatter_the_calibration():
     gallery = Gallery(Exemplars().fit(twins, classes), np.arange(40))
     held_out, lead = hold_out(Exemplars(), support, Exposure()), lead_of(gallery, support)
     naive = calibrate([held.outcome for held in held_out.runs[0].values()], "contrast")
-    careful = calibrate_on_enrolled(held_out, np.bincount(classes), lead)
+    careful = calibrate_on_enrolled(held_out, np.bincount(classes), lead, "contrast")
     queries = shoot(classes)
     judged = outcomes(gallery.rankings(queries), classes, queries, support.vectors_of)
     later = [result.familiarity["contrast"] for result in judged]

@@ -37,7 +37,7 @@ def test_no_view_swaps_left_and_right_or_a_colour():
 
 def test_the_head_is_fitted_on_photos_and_views_alike(later, tmp_path):
     index = fewvit.Index.build(DATA, tmp_path / "i.fv", head="protonet", extra_views=3, **TINY)
-    model, _ = pair(None, ["protonet"], TINY, "cpu")
+    model, _ = pair(None, "protonet", TINY, "cpu")
     shown = [view for images in DATA.values() for i in images for view in (i, *views_of(i, 3, 32))]
     support, queries = (torch.tensor(model.embed(images)) for images in (shown, later))
     with torch.no_grad():
@@ -49,7 +49,7 @@ def test_the_head_is_fitted_on_photos_and_views_alike(later, tmp_path):
 
 @pytest.mark.parametrize("batch", [2, 9])
 def test_batches_and_the_cache_keep_each_photos_views_with_it(batch):
-    embedder = embedder_of(pair(None, [], TINY, "cpu")[0]).with_views(2)
+    embedder = embedder_of(pair(None, None, TINY, "cpu")[0]).with_views(2)
     alone = list(embed(dataclasses.replace(embedder, batch=1), DATA["a"], keep=False))
     for _ in range(2):
         together = embed(dataclasses.replace(embedder, batch=batch), DATA["a"])
@@ -59,7 +59,7 @@ def test_batches_and_the_cache_keep_each_photos_views_with_it(batch):
 
 
 def test_a_held_out_photo_takes_its_views_with_it():
-    _, (fitter,) = pair(None, ["matching"], TINY, "cpu")
+    _, fitter = pair(None, "matching", TINY, "cpu")
     vectors, classes = np.eye(32, dtype="float32")[:12], np.arange(12) // 6
     views = vectors[:, None].repeat(2, axis=1)
     for run in hold_out(

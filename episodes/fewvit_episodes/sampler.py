@@ -54,11 +54,21 @@ def too_small(
     return names
 
 
+def _apportion(total: int, shares: np.ndarray) -> np.ndarray:
+    """Round the shares of a total to whole numbers, by largest remainder."""
+    counts, remainders = np.divmod(total * shares, 1)
+    counts[np.argsort(-remainders)[: total - int(counts.sum())]] += 1
+    return counts.astype(int)
+
+
 class EpisodeSampler:
     """`sampler[i]` is episode i. It depends on the seed and i alone, so any worker can draw it.
 
     `ways` and `shots` are a number or an inclusive (low, high) range, drawn once an episode.
     Support and query share no image and no group. `skipped` names the classes that are too small.
+
+    With `imbalance`, the classes' shares of the queries follow a Dirichlet of that concentration:
+    lower is more uneven. An episode has fewer queries where a class cannot fill its share.
     """
 
     def __init__(
@@ -70,10 +80,13 @@ class EpisodeSampler:
         *,
         groups: Sequence[str | None] | None = None,
         seed: int = 0,
+        imbalance: float | None = None,
     ) -> None:
         self._ways = (ways, ways) if isinstance(ways, int) else ways
         self._shots = (shots, shots) if isinstance(shots, int) else shots
-        self._queries, self._seed = queries, seed
+        self._queries, self._seed, self._imbalance = queries, seed, imbalance
+        if imbalance is not None and not 0 < imbalance < np.inf:
+            raise SamplingError("imbalance must be a number above 0")
         if queries < 1 or not all(1 <= low <= high for low, high in (self._ways, self._shots)):
             raise SamplingError("ways, shots and queries must each be at least 1")
         self.skipped = too_small(labels, self._shots[1], queries, groups)
@@ -85,7 +98,7 @@ class EpisodeSampler:
                 f"{self._shots[1] + queries} images, but there are {len(self.classes)}"
             )
         self._members = [np.array(members[name]) for name in self.classes]
-        keys = group_keys(len(labels), groups)
+        keys, self._images = group_keys(len(labels), groups), len(labels)
         self._groups = keys if len(set(keys)) < len(keys) else None
 
     def __getitem__(self, episode: int) -> Draw:
@@ -101,13 +114,28 @@ class EpisodeSampler:
         else:
             chosen, rows = self._draw_grouped(rng, self._groups, ways, shots)
         table, local = np.array(rows), np.arange(ways)
-        return Draw(
+        draw = Draw(
             tuple(self.classes[c] for c in chosen),
             table[:, :shots].ravel(),
             local.repeat(shots),
             table[:, shots:].ravel(),
             local.repeat(self._queries),
         )
+        return self._unbalanced(rng, draw, chosen, self._imbalance) if self._imbalance else draw
+
+    def _unbalanced(
+        self, rng: np.random.Generator, draw: Draw, chosen: list[int], concentration: float
+    ) -> Draw:
+        """Draw the queries again, from all the images that the support leaves free."""
+        groups = self._groups or range(self._images)
+        taken = {groups[i] for i in draw.support}
+        pools = [[i for i in self._members[c] if groups[i] not in taken] for c in chosen]
+        shares = rng.dirichlet(np.full(len(chosen), concentration))
+        room = np.array([len(pool) for pool in pools]) / shares.clip(min=1e-9)
+        counts = _apportion(min(len(draw.query), int(room.min() + 1e-9)), shares)
+        queries = [rng.permutation(pool)[:n] for pool, n in zip(pools, counts, strict=True)]
+        labels = np.arange(len(chosen)).repeat([len(own) for own in queries])
+        return draw._replace(query=np.concatenate(queries), query_labels=labels)
 
     def _draw_grouped(
         self, rng: np.random.Generator, groups: list[Hashable], ways: int, shots: int

@@ -37,9 +37,12 @@ class Rates:
     coverage: float
 
 
-def usual_score(classes: int) -> str:
-    """With one or two classes, a head's scores may say nothing but which is closer."""
-    return "contrast" if classes > 2 else "image"
+def usual_score(classes: int, own_logits: bool) -> str:
+    """With one or two classes, a head's scores may say nothing but which is closer.
+
+    So may its `own_logits` with any number: they could be log-probabilities.
+    """
+    return "contrast" if classes > 2 and not own_logits else "image"
 
 
 def calibrate(

@@ -15,7 +15,6 @@ from fewvit.calibration.calibration import (
     calibrate,
     fit_temperature,
     threshold_for,
-    usual_score,
 )
 from fewvit.calibration.estimate import Estimate, Guess, from_folds
 from fewvit.calibration.exposure import Exposure, Trial
@@ -42,7 +41,7 @@ ONE_FOLD_ABOVE = 50_000  # Images. Each fold is a whole fit.
 MOST_DRIFT = 2.0  # Fewer photos alone do not change a memory's lead by such a factor.
 SHARPENING = 0.4  # The best temperature falls about as photos per class to the minus this.
 NEAR_COPY = 0.92  # A cosine, around the mean of the enrolled photos.
-TOGETHER_ABOVE = 10_000  # References. Below this, one thread scores a fold in a moment.
+IN_BULK_ABOVE = 10_000  # References. Below this, one thread scores a fold in a moment.
 
 
 class Held(NamedTuple):
@@ -104,7 +103,7 @@ def on_trial(fitter: Fitter, support: Support, trial: Trial, wanted: np.ndarray)
 
 
 def calibrate_on_enrolled(
-    held_out: HeldOut, sizes: np.ndarray, lead: float, keep: float = DEFAULT_KEEP
+    held_out: HeldOut, sizes: np.ndarray, lead: float, score: str, keep: float = DEFAULT_KEEP
 ) -> Calibration:
     """The temperature lies midway, and is lowered since the final memory has more photos.
 
@@ -113,7 +112,7 @@ def calibrate_on_enrolled(
 
     A head may choose another metric in a fold than for the final memory, which shows in its `lead`.
     Such a fold's logits are rescaled. Its similarities cannot be, so "unknown" then goes by the
-    nearest photo.
+    nearest photo, and not by the usual `score`.
     """
     runs = held_out.runs
     guesses = [held.guess for run in runs for held in run.values()]
@@ -125,7 +124,7 @@ def calibrate_on_enrolled(
         for row, held in runs[-1].items()
     ]
     is_mixed = any(_is_unlike(held, lead) for run in runs for held in run.values())
-    score = "image" if is_mixed else usual_score(len(sizes))
+    score = "image" if is_mixed else score
     result = calibrate(harder, score, keep=keep, independent=held_out.independent)
     if result.threshold is None:
         return result
@@ -167,7 +166,7 @@ def cross_validate(fitter: Fitter, support: Support, folds: list[Fold]) -> Run:
 def _judge(fitter: Fitter, rest: Support, vectors: np.ndarray, truths: list[int]) -> list[Held]:
     sizes = np.bincount(rest.classes).tolist()
     gallery = fitter.gallery(rest, np.arange(len(sizes)))
-    rankings = gallery.rankings(vectors, together=len(gallery.memory.references) > TOGETHER_ABOVE)
+    rankings = gallery.rankings(vectors, in_bulk=len(gallery.memory.references) > IN_BULK_ABOVE)
     judged, lead = outcomes(rankings, truths, vectors, rest.vectors_of), lead_of(gallery, rest)
     return [
         Held(outcome, Guess(truth, outcome.best, sizes[truth], copied), lead)

@@ -1,8 +1,10 @@
 """Commands that take an index or a model."""
 
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import click
@@ -17,12 +19,15 @@ LISTED = 5
 MOST_PIPED = 256 * 2**20  # Bytes.
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @source
 @click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
 @click.option("--top", type=click.IntRange(min=1), metavar="K", help="Show the K best labels.")
 @click.option("--csv", "sheet", metavar="FILE", help="Also write the answers as a spreadsheet.")
 @click.option("--sort-into", metavar="DIR", help="Also copy the photos into one folder per label.")
+@click.option(
+    "--together", is_flag=True, help="Let a transductive head see all the photos at once."
+)
 @flags.supply_head
 @flags.force
 @flags.strict
@@ -34,6 +39,7 @@ def predict(
     top: int | None,
     sheet: str | None,
     sort_into: str | None,
+    together: bool,
     head: str | None,
     force: bool,
     strict: bool,
@@ -50,10 +56,15 @@ def predict(
 
     opened, piped = open_either(source, head, device), _piped(images)
     pile = gather([piped if image == "-" else image for image in images])
+    answers: Callable[..., Iterator[fewvit.Prediction]] = opened.predict_many
+    if together and not isinstance(opened, fewvit.Index):
+        raise FewvitError(f"--together needs an index, and {source} is a model. Drop it.")
+    if together:
+        answers = partial(answers, together=True)
     unreadable, uncalibrated = 0, False
     with sheet_at(sheet, force) if sheet else nullcontext() as rows:
         sorter = Sorter(sort_into) if sort_into else None
-        for answer in opened.predict_many(pile, top=top or 5):
+        for answer in answers(pile, top=top or 5):
             is_piped = answer.path is None
             answer = replace(answer, path="-") if is_piped else answer
             if as_json:
@@ -104,7 +115,7 @@ def _print_answer(answer: "fewvit.Prediction", top: int) -> None:
         table(("", f"{probability:6.1%}", label) for label, probability in answer.top)
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @flags.index
 @click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
 @flags.supply_head
@@ -125,7 +136,7 @@ def review(path: str, images: tuple[str, ...], strict: bool, as_json: bool, **op
             say(f"   {photo}")
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @source
 @click.argument("data")
 @flags.unknown
@@ -159,7 +170,7 @@ def evaluate(source: str, data: str, as_json: bool, **chosen: Any) -> None:
         )
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @source
 @click.argument("image")
 @flags.out("FILE.png")
@@ -178,7 +189,7 @@ def explain(source: str, image: str, as_json: bool, **chosen: Any) -> None:
     )
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @source
 @flags.out("DIR")
 @flags.supply_head

@@ -8,9 +8,10 @@ from typing import Any
 import click
 
 import fewvit
-from fewvit.cli import answering, gallery, heads, index, serving, training
+from fewvit.cli import answering, comparing, gallery, heads, index, serving, training
 from fewvit.cli.output import lines_of
 from fewvit.errors import FewvitError, log
+from fewvit.heads.faults import fault_in_head
 from fewvit.system import ranks
 
 
@@ -26,6 +27,10 @@ class Commands(click.Group):
             raise click.ClickException(f"{error}. Check the path and its permissions.") from None
         except KeyboardInterrupt:
             ctx.exit(130)
+        except Exception as error:
+            if fault := fault_in_head(error):
+                raise click.ClickException(lines_of(fault)) from None
+            raise
 
 
 class Stderr(logging.Handler):
@@ -49,7 +54,14 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for command in gallery.COMMANDS:
-    index.index.add_command(command)
-for command in (*training.COMMANDS, *answering.COMMANDS, serving.serve, index.index, heads.heads):
+for edit in gallery.COMMANDS:
+    index.index.add_command(edit)
+for command in (
+    *training.COMMANDS,
+    comparing.episode_eval,
+    *answering.COMMANDS,
+    serving.serve,
+    index.index,
+    heads.heads,
+):
     main.add_command(command)

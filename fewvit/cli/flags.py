@@ -1,12 +1,14 @@
 """Flags that several commands share."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from fewvit.errors import FewvitError
+from fewvit.errors import FewvitError, log
+from fewvit.settings.options import parse_pairs
 
 device = click.option(
     "--device", default="auto", show_default=True, help="auto, cpu, cuda, cuda:N or mps."
@@ -52,6 +54,34 @@ keep_photos = click.option(
 )
 
 
+class Command(click.Command):
+    """click keeps the last value of a repeated flag, and says nothing."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        values, _, order = self.make_parser(ctx).parse_args(list(args))
+        for flag, count in Counter(order).items():
+            if count > 1 and isinstance(flag, click.Option) and not (flag.multiple or flag.is_flag):
+                self.repeated(flag.opts[0])
+        pairs = values["pairs"] if any("-o" in flag.opts for flag in order) else []
+        for key, count in Counter(key for pair in pairs for key in parse_pairs([pair])).items():
+            if count > 1:
+                self.repeated(f"-o {key}")
+        return super().parse_args(ctx, args)
+
+    def repeated(self, flag: str) -> None:
+        log.warning(f"{flag} is given more than once, and only the last one counts.")
+
+
+class ComparingCommand(Command):
+    """Here a repeat would be taken for something to compare."""
+
+    def repeated(self, flag: str) -> None:
+        raise FewvitError(
+            f"{flag} is given more than once. Only --model, --backbone and --head repeat. To "
+            "compare an option's values, write --head NAME,KEY=VALUE for each."
+        )
+
+
 def out(metavar: str) -> Callable[[Any], Any]:
     return click.option("--out", required=True, metavar=metavar, help="Where to write.")
 
@@ -62,13 +92,10 @@ def call(
     """Call the Python API with the flags that were given, and the -o pairs beside them."""
     given = {name: value for name, value in flags.items() if value is not None}
     parameters = inspect.signature(function).parameters
-    options = {}
-    for pair in pairs:
-        key, equals, value = (part.strip() for part in pair.partition("="))
-        key = key.replace("-", "_")
-        if not equals or not key:
-            raise FewvitError(f"-o takes KEY=VALUE, not {pair!r}.")
+    options = parse_pairs(pairs)
+    for key, value in options.items():
         if key in parameters or key in given or key == "cls":
-            raise FewvitError(f"{key} has its own flag or argument. Use that instead of -o {pair}.")
-        options[key] = value
+            raise FewvitError(
+                f"{key} has its own flag or argument. Use that instead of -o {key}={value}."
+            )
     return function(*arguments, **given, **options)

@@ -16,7 +16,7 @@ photos = click.argument("photos", nargs=-1, required=True, metavar="PHOTO...")
 STEPS_SHOWN = 20
 
 
-@click.command("list")
+@click.command("list", cls=flags.Command)
 @flags.index
 @click.argument("label", required=False)
 @flags.supply_head
@@ -30,7 +30,7 @@ def list_photos(path: str, label: str | None, head: str | None, as_json: bool) -
         say_json(record)
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @flags.index
 @photos
 @flags.supply_head
@@ -41,7 +41,7 @@ def drop(path: str, photos: tuple[str, ...], head: str | None, as_json: bool) ->
     done(opened, f"Dropped {plural(opened.drop(photos), 'photo')}.", as_json)
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @flags.index
 @click.argument("label")
 @photos
@@ -60,7 +60,7 @@ def move(path: str, label: str, photos: tuple[str, ...], head: str | None, as_js
     done(opened, news, as_json)
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @flags.index
 @click.argument("source")
 @click.argument("target")
@@ -73,7 +73,7 @@ def merge(path: str, source: str, target: str, head: str | None, as_json: bool) 
     done(opened, f"Merged {source} into {target}.", as_json)
 
 
-@click.command("set")
+@click.command("set", cls=flags.Command)
 @flags.index
 @click.argument("label")
 @click.argument("pairs", nargs=-1, required=True, metavar="KEY=VALUE...")
@@ -101,7 +101,7 @@ def set_data(
     table(("", key, value) for key, value in data.items())
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @flags.index
 @click.argument("data")
 @click.option("--prune", is_flag=True, help="Drop what DATA lacks, unless it was added by hand.")
@@ -137,7 +137,7 @@ def _step(step: dict[str, Any]) -> tuple[str, str, str]:
     return ("add", path, f"to {after}") if after else ("remove", path, f"from {before}")
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @flags.index
 @flags.supply_head
 @flags.as_json
@@ -147,7 +147,7 @@ def undo(path: str, head: str | None, as_json: bool) -> None:
     done(opened, f"Took back: {opened.undo()}.", as_json)
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @flags.index
 @flags.supply_head
 @flags.as_json
@@ -157,7 +157,7 @@ def forget(path: str, head: str | None, as_json: bool) -> None:
     done(opened, f"Erased the history, and {plural(opened.forget(), 'dropped photo')}.", as_json)
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @flags.index
 @flags.recipe
 @click.option("--names/--no-names", default=None, help="Add what the class names say, or do not.")
@@ -184,7 +184,7 @@ def rebuild(path: str, device: str, as_json: bool, **chosen: Any) -> None:
         table(outlook(opened.info()))
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @flags.index
 @flags.out("DIR")
 @flags.supply_head

@@ -16,7 +16,7 @@ def heads() -> None:
     """List, start and check heads."""
 
 
-@heads.command("list")
+@heads.command("list", cls=flags.Command)
 @click.option("--options", "with_options", is_flag=True, help="Show each head's options too.")
 @flags.supply_head
 @flags.as_json
@@ -57,7 +57,7 @@ def _describe(plugin: registry.Plugin) -> dict[str, Any]:
         return record | {"summary": "", "error": str(error), "options": {}}
 
 
-@heads.command()
+@heads.command(cls=flags.Command)
 @click.argument("name")
 @flags.out("DIR")
 @flags.force
@@ -74,19 +74,21 @@ def new(name: str, out: str, force: bool, as_json: bool) -> None:
     report(as_json, {"name": name, "module": str(module)}, text)
 
 
-@heads.command()
+@heads.command(cls=flags.Command)
 @click.argument("name")
 @flags.options
 @flags.as_json
 def check(name: str, pairs: tuple[str, ...], as_json: bool) -> None:
     """Run the conformance suite on NAME, FILE.py:Class or module:Class."""
-    from fewvit.authoring.conformance import run_rules
+    from fewvit.authoring.conformance import broken_rules, run_rules
 
     results = flags.call(run_rules, name, pairs=pairs)
+    broken = broken_rules(results)
     if as_json:
         say_json({"head": name, "rules": results, "passed": not any(results.values())})
     else:
         for rule, problem in results.items():
-            say(f"FAIL  {rule}: {problem}" if problem else f"ok    {rule}")
-    if broken := [rule for rule, problem in results.items() if problem]:
+            verdict = "FAIL" if rule in broken else "skip" if problem else "ok"
+            say(f"{verdict:4}  {rule}" + (f": {problem}" if problem else ""))
+    if broken:
         raise FewvitError(f"{name} breaks {plural(len(broken), 'rule')}: {', '.join(broken)}.")

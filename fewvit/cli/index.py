@@ -9,6 +9,12 @@ from fewvit.cli import flags
 from fewvit.cli.output import pairs, report, say, say_json, table
 from fewvit.errors import plural
 
+SCORING = {
+    "memory": "",
+    "graph": ", with its own score as a graph",
+    "torch": ", whose score needs torch and the head to predict",
+    "together": ", which is transductive under `predict --together`",
+}
 LISTED = 200
 CONFUSED_SHOWN = 3
 
@@ -18,7 +24,7 @@ def index() -> None:
     """Build and edit an index of enrolled classes."""
 
 
-@index.command()
+@index.command(cls=flags.Command)
 @click.argument("data")
 @flags.out("INDEX")
 @flags.recipe
@@ -52,7 +58,7 @@ def build(data: str, as_json: bool, **chosen: Any) -> None:
         table(outlook(built.info()))
 
 
-@index.command()
+@index.command(cls=flags.Command)
 @flags.index
 @click.argument("label")
 @click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
@@ -74,7 +80,7 @@ def add(
     done(opened, news, as_json)
 
 
-@index.command()
+@index.command(cls=flags.Command)
 @flags.index
 @click.argument("label")
 @flags.supply_head
@@ -86,7 +92,7 @@ def remove(path: str, label: str, head: str | None, as_json: bool) -> None:
     done(opened, f"Removed {label}.", as_json)
 
 
-@index.command()
+@index.command(cls=flags.Command)
 @flags.index
 @click.argument("old")
 @click.argument("new")
@@ -99,7 +105,7 @@ def rename(path: str, old: str, new: str, head: str | None, as_json: bool) -> No
     done(opened, f"Renamed {old} to {new}.", as_json)
 
 
-@index.command()
+@index.command(cls=flags.Command)
 @flags.index
 @flags.supply_head
 @flags.as_json
@@ -110,7 +116,7 @@ def refit(path: str, head: str | None, as_json: bool) -> None:
     done(opened, "Refitted.", as_json)
 
 
-@index.command()
+@index.command(cls=flags.Command)
 @flags.index
 @click.argument("data")
 @flags.unknown
@@ -140,7 +146,7 @@ def calibrate(
     report(as_json, result, f"Calibrated {_calibration(result)}.")
 
 
-@index.command()
+@index.command(cls=flags.Command)
 @flags.index
 @flags.supply_head
 @flags.as_json
@@ -154,7 +160,7 @@ def info(path: str, head: str | None, as_json: bool) -> None:
     table(
         [
             ("Holds", _holds(facts["images"], len(facts["classes"]))),
-            ("Head", facts["head"]),
+            ("Head", facts["head"] + SCORING[facts["scoring"]]),
             ("Backbone", facts["backbone"]),
             ("Precision", f"{facts['precision']} ({facts['precision_reason']})"),
             ("Search", stale if facts["approximate"] else "exact"),

@@ -9,7 +9,7 @@ import click
 from fewvit.cli import flags
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @flags.index
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(

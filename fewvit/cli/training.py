@@ -11,7 +11,7 @@ from fewvit.errors import FewvitError, listing, plural
 from fewvit.settings import read_recipe, recipe_files
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @click.option("--out", default="demo", metavar="DIR", show_default=True, help="Where to write.")
 @flags.force
 @flags.device
@@ -32,11 +32,12 @@ def demo(out: str, force: bool, device: str, as_json: bool) -> None:
     say(f"Next: fewvit predict {result['index']} {result['example']['path']}")
 
 
-@click.command("episode-train")
+@click.command("episode-train", cls=flags.Command)
 @click.argument("data")
 @flags.out("MODEL")
 @flags.head
 @flags.backbone
+@click.option("--model", metavar="MODEL", help="Start from this trained model.")
 @flags.recipe
 @click.option("--val", metavar="DATA", help="Validate on this, not on a held-out share.")
 @flags.ways
@@ -61,42 +62,7 @@ def episode_train(data: str, as_json: bool, **chosen: Any) -> None:
     report(as_json, {"model": chosen["out"], **summary}, f"{saved} {summary['verdict']}")
 
 
-@click.command("episode-eval")
-@click.argument("data")
-@flags.model
-@flags.backbone
-@click.option("--head", "heads", multiple=True, metavar="H", help="A head to compare. Repeat it.")
-@flags.ways
-@flags.shots
-@flags.queries
-@click.option("--episodes", type=int, metavar="N", help="How many episodes.  [default: 600]")
-@flags.seed
-@flags.options
-@flags.strict
-@flags.device
-@flags.as_json
-def episode_eval(data: str, as_json: bool, **chosen: Any) -> None:
-    """Compare heads on the same seeded episodes, 5-way 1-shot by default."""
-    rows = flags.call(fewvit.episode_eval, data, **chosen)
-    if as_json:
-        for row in rows:
-            say_json(row)
-        return
-    say(
-        "{episodes} episodes, {ways}-way {shots}-shot {queries}-query, with 95% intervals".format(
-            **rows[0]
-        )
-    )
-    best = max(rows, key=lambda row: row["accuracy"])
-    lines = [("head", "accuracy", "paired difference from the best")]
-    for row in rows:
-        accuracy = f"{row['accuracy']:.1%} ± {row['accuracy'] - row['interval'][0]:.1%}"
-        gap = f"{row['difference']:+.1%} ± {row['difference'] - row['difference_interval'][0]:.1%}"
-        lines.append((row["head"], accuracy, "best" if row is best else gap))
-    table(lines)
-
-
-@click.command()
+@click.command(cls=flags.Command)
 @flags.as_json
 def recipes(as_json: bool) -> None:
     """List the built-in recipes."""
@@ -128,7 +94,7 @@ FINDINGS = {
 }
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @click.argument("data")
 @click.option("--embed", is_flag=True, help="Also find near-duplicates and likely wrong labels.")
 @flags.model
@@ -152,4 +118,4 @@ def check(data: str, strict: bool, as_json: bool, **chosen: Any) -> None:
         raise FewvitError(f"{data} has problems (fatal under --strict).")
 
 
-COMMANDS = (demo, episode_train, episode_eval, recipes, check)
+COMMANDS = (demo, episode_train, recipes, check)

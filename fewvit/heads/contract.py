@@ -1,53 +1,19 @@
-"""The head contract: what a method may override, and what it is given."""
+"""The head contract: what a method may override."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from fewvit.heads.memory import InvalidMemoryError, Memory, class_count, require_sound
+from fewvit.heads import calls
+from fewvit.heads.memory import Memory, class_count
+from fewvit.heads.records import Episode, Reading, Shape
 
 if TYPE_CHECKING:
     from fewvit.backbone.tokens import Tokens
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What the backbone gives: the width of a token, and the patch grid as (rows, columns)."""
-
-    width: int
-    grid: tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Episode:
-    """One training step's embeddings. Labels index `classes`. A plain batch has no support."""
-
-    support: Tensor  # (support images, width)
-    support_labels: Tensor  # (support images,)
-    query: Tensor  # (query images, width)
-    query_labels: Tensor  # (query images,)
-    classes: tuple[str, ...]
-
-    @property
-    def query_names(self) -> list[str]:
-        """The label of each query, as the user wrote it."""
-        return [self.classes[label] for label in self.query_labels.tolist()]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """One softmax a position over `symbols`. A label is its positions' symbols, joined.
-
-    A classifier has one position, whose symbols are class names. "" stands for no character.
-    """
-
-    logits: Tensor  # (images, positions, symbols)
-    symbols: Sequence[str]
 
 
 def class_means(embeddings: Tensor, labels: Tensor) -> Tensor:
@@ -62,9 +28,11 @@ class Head(nn.Module):
 
     The keyword arguments of `__init__` are the head's options, and the docstring's first line is
     its summary. `suggests` holds the settings that it wants unless the user says otherwise.
+    `transductive` says that `score` looks at its queries together.
     """
 
     suggests: ClassVar[Mapping[str, Any]] = {}
+    transductive: bool = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,14 +44,22 @@ class Head(nn.Module):
         """Return one vector an image: (images, width)."""
         return tokens.cls
 
+    def prepare(self, embeddings: Tensor, labels: Tensor) -> None:
+        """Keep statistics of the base classes in buffers. Called after training, or on `--base`."""
+
     def fit(self, embeddings: Tensor, labels: Tensor) -> Memory:
         """Learn from a support set. Labels run from 0, and every class has an image."""
         return Memory(class_means(embeddings, labels))
 
-    def loss(self, episode: Episode) -> Tensor:
-        """Return the scalar that training minimises."""
-        memory = self.fit(episode.support, episode.support_labels)
-        return nn.functional.cross_entropy(memory.logits(episode.query), episode.query_labels)
+    def score(self, memory: Memory, queries: Tensor) -> Tensor:
+        """Return logits: (queries, classes)."""
+        return memory.logits(queries)
+
+    def loss(self, episode: Episode) -> Tensor | Mapping[str, Tensor]:
+        """Return the scalar that training minimises, or named terms to sum."""
+        memory = calls.fit(self, episode.support, episode.support_labels)
+        logits = calls.score(self, memory, episode.query, class_count(episode.support_labels))
+        return nn.functional.cross_entropy(logits, episode.query_labels)
 
     def decode(self, embeddings: Tensor) -> Reading | None:
         """Name images without a support set, if this head can."""
@@ -96,19 +72,3 @@ class Head(nn.Module):
     def regions(self, tokens: Tokens) -> dict[str, Tensor]:
         """Return titled (images, rows, columns) maps for `fewvit explain`. Booleans draw boxes."""
         return {}
-
-
-def fit_soundly(head: Head, embeddings: Tensor, labels: Tensor) -> Memory:
-    """Return the head's memory as NumPy arrays, or say what is wrong with it."""
-    try:
-        fitted = head.fit(embeddings, labels)
-        if not isinstance(fitted, Memory):
-            raise InvalidMemoryError(f"`fit` must return a Memory, not {type(fitted).__name__}.")
-        memory = fitted.numpy()
-        require_sound(memory, class_count(labels), embeddings.shape[1])
-    except InvalidMemoryError as error:
-        raise InvalidMemoryError(
-            f"The head {type(head).__name__} cannot answer. {error} Check its options, or try "
-            "`fewvit heads check`."
-        ) from None
-    return memory

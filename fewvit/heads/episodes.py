@@ -1,79 +1,115 @@
-"""Scoring heads on sampled episodes, many at once."""
+"""Scoring a head on sampled episodes, many at once."""
 
+import copy
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import redirect_stderr, redirect_stdout
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fewvit.errors import FewvitError
-from fewvit.heads.contract import Head, fit_soundly
+from fewvit.heads import calls
+from fewvit.heads.contract import Head
 from fewvit_episodes import Draw, EpisodeSampler
 from fewvit_episodes.sampler import positions
 
 VALUES_AT_ONCE = 2**20  # A few megabytes of embeddings, which stay in a CPU's cache.
 
 
+def draw_episodes(sampler: EpisodeSampler, count: int, seed: int = 0) -> list[Draw]:
+    rng = np.random.default_rng(seed)
+    return [shuffled(sampler[episode], rng) for episode in range(count)]
+
+
+def shuffled(draw: Draw, rng: np.random.Generator) -> Draw:
+    """A sampler sorts its queries by class, so their position would give their label away."""
+    order = rng.permutation(len(draw.query))
+    return draw._replace(query=draw.query[order], query_labels=draw.query_labels[order])
+
+
 @torch.no_grad()
-def episode_accuracies(
-    heads: Sequence[Head], embeddings: Tensor, sampler: EpisodeSampler, episodes: int
-) -> np.ndarray:
-    """Return (heads, episodes) accuracies."""
-    accuracies, vectorised = np.empty((len(heads), episodes)), [True] * len(heads)
-    for numbers, shape, support, query in _stacks(embeddings, sampler, episodes):
-        labels = torch.from_numpy(shape.support_labels).to(embeddings.device)
-        for row, head in enumerate(heads):
-            if numbers[0] == 0:
-                fit_soundly(head, support[0], labels)
-            logits, vectorised[row] = _logits(head, support, labels, query, vectorised[row])
-            if logits.isnan().any() or logits.shape[-1] != len(shape.classes):
-                raise FewvitError(
-                    f"The head {type(head).__name__} scores NaN, or not one score for each class. "
-                    "Try `fewvit heads check`."
-                )
-            right = logits.cpu().numpy().argmax(-1) == shape.query_labels
-            accuracies[row, numbers] = right.mean(1)
-    return accuracies
+def right_answers(
+    head: Head, embeddings: Tensor, draws: Sequence[Draw], seed: int = 0
+) -> list[np.ndarray]:
+    """Mark the queries of each episode that the head names rightly. It gets copies of all."""
+    first, right = draws[0], dict[int, np.ndarray]()
+    vectorised: Head | None = _copy_of(head)
+    with calls.seeded(seed):
+        labels = torch.tensor(first.support_labels, device=embeddings.device)
+        calls.fit_soundly(head, embeddings[first.support], labels)
+        for numbers in _of_one_shape(draws, embeddings.shape[1]):
+            alike = [draws[number] for number in numbers]
+            logits = _all_at_once(vectorised, embeddings, alike) if vectorised else None
+            if logits is None:
+                vectorised, logits = None, _one_by_one(head, embeddings, alike)
+            named = calls.require_finite(head, logits).cpu().numpy().argmax(-1)
+            truths = np.stack([draw.query_labels for draw in alike])
+            right.update(zip(numbers, named == truths, strict=True))
+    return [right[number] for number in range(len(draws))]
 
 
-def _stacks(
-    embeddings: Tensor, sampler: EpisodeSampler, episodes: int
-) -> Iterator[tuple[np.ndarray, Draw, Tensor, Tensor]]:
-    """Yield episodes of one shape: their numbers, one whose labels all share, and both sides."""
+@torch.no_grad()
+def sees_other_queries(head: Head, embeddings: Tensor, draw: Draw) -> bool:
+    """Whether a query's probabilities change when it is scored alone."""
 
-    def stack(rows: list[np.ndarray]) -> Tensor:
-        indices = torch.from_numpy(np.stack(rows)).to(embeddings.device)
-        return nn.functional.embedding(indices, embeddings)
+    def last_of(queries: np.ndarray) -> Tensor:
+        with calls.seeded(0):
+            return _logits(head, embeddings[draw.support], embeddings[queries], draw)[-1].softmax(0)
 
-    first = sampler[0]
-    step = max(1, VALUES_AT_ONCE // (embeddings.shape[1] * (len(first.support) + len(first.query))))
-    for start in range(0, episodes, step):
-        draws = [sampler[episode] for episode in range(start, min(start + step, episodes))]
-        for rows in positions((len(draw.classes), len(draw.support)) for draw in draws).values():
-            alike = [draws[row] for row in rows]
-            support, query = stack([d.support for d in alike]), stack([d.query for d in alike])
-            yield start + np.array(rows), alike[0], support, query
+    return not torch.allclose(last_of(draw.query), last_of(draw.query[-1:]), atol=0.01)
 
 
-def _logits(
-    head: Head, support: Tensor, labels: Tensor, query: Tensor, vectorised: bool
-) -> tuple[Tensor, bool]:
-    """Score stacked episodes: all at once if the head's `fit` allows it. Say whether it did."""
+def _of_one_shape(draws: Sequence[Draw], width: int) -> Iterator[list[int]]:
+    """Yield the numbers of some episodes whose supports have the same labels."""
+    shapes = positions((len(d.classes), len(d.support), len(d.query)) for d in draws)
+    for (_, support, queries), numbers in shapes.items():
+        step = max(1, VALUES_AT_ONCE // (width * (support + queries)))
+        for start in range(0, len(numbers), step):
+            yield numbers[start : start + step]
 
-    def score(support: Tensor, query: Tensor) -> Tensor:
-        return head.fit(support, labels).logits(query)
 
-    if vectorised:
-        # vmap refuses branches on values, randomness and autograd, and some libraries print as
-        # they fail. A real fault recurs below.
+def _copy_of(head: Head) -> Head | None:
+    """A failed vmap can leave its own tensors in a head, so it is tried on a copy."""
+    try:
+        return copy.deepcopy(head)
+    except (RuntimeError, TypeError):  # It holds a tensor from a training step, or a handle.
+        return None
+
+
+def _all_at_once(head: Head, embeddings: Tensor, draws: list[Draw]) -> Tensor | None:
+    """Return None if the head does not suit vmap. A real fault recurs one by one.
+
+    vmap refuses branches on values, randomness and autograd, and some libraries print as they
+    fail. A head that prints should be heard for each episode.
+    """
+    printed = io.StringIO()
+    try:
         with (
-            suppress(Exception),
-            redirect_stdout(io.StringIO()),
-            redirect_stderr(io.StringIO()),
+            redirect_stdout(printed),
+            redirect_stderr(printed),
             warnings.catch_warnings(action="ignore"),
         ):
-            return torch.vmap(score)(support, query), True
-    return torch.stack(list(map(score, support, query))), False
+            each = torch.vmap(lambda support, query: _logits(head, support, query, draws[0]))
+            logits = each(*_stacked(embeddings, draws))
+    except Exception:
+        return None
+    return None if printed.getvalue() else logits
+
+
+def _one_by_one(head: Head, embeddings: Tensor, draws: list[Draw]) -> Tensor:
+    sides = zip(*_stacked(embeddings, draws), strict=True)
+    return torch.stack([_logits(head, s.clone(), q.clone(), draws[0]) for s, q in sides])
+
+
+def _stacked(embeddings: Tensor, draws: list[Draw]) -> list[Tensor]:
+    """Return the supports and the queries, each as (episodes, images, width)."""
+    sides = np.stack([d.support for d in draws]), np.stack([d.query for d in draws])
+    numbers = (torch.from_numpy(side).to(embeddings.device) for side in sides)
+    return [nn.functional.embedding(side, embeddings) for side in numbers]
+
+
+def _logits(head: Head, support: Tensor, query: Tensor, shape: Draw) -> Tensor:
+    labels = torch.tensor(shape.support_labels, device=support.device)
+    return calls.score(head, calls.fit(head, support, labels), query, len(shape.classes))

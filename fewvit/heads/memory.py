@@ -3,9 +3,10 @@
 The same code runs on torch tensors, for training, and on NumPy arrays, for the index.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,13 @@ from fewvit.errors import FewvitError
 from fewvit.system.arrays import Array, all_finite, unit
 
 SCALES = (1e-20, 1e20)  # Beyond these, float32 logits vanish or overflow.
+ARRAYS = ("references", "classes", "bias", "weight", "offset")
+EXTRA = "extra."  # Before an extra array's name, where it stands among the others.
+
+# What answers from a memory: its own rule, or the head's `score`. That runs as a graph, in torch,
+# or only for photos that are given together.
+Scoring = Literal["memory", "graph", "torch", "together"]
+SomeMemory = TypeVar("SomeMemory", bound="Memory")
 
 
 class InvalidMemoryError(FewvitError, ValueError):
@@ -25,6 +33,7 @@ class Memory:
 
     A query is L2-normalised (if `normalize`), then mapped to `query @ weight + offset` (if given).
     A class's logit is the logsumexp, over its references, of `scale * similarity + bias`.
+    A head with a `score` of its own may read any of these, and its named arrays in `extra`.
     """
 
     references: Array  # (references, width)
@@ -35,6 +44,7 @@ class Memory:
     normalize: bool = False
     weight: Array | None = None  # (embedding width, width)
     offset: Array | None = None  # (width,)
+    extra: Mapping[str, Array] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Only what needs no tensor's values, which a GPU would stall for. See `require_sound`.
@@ -46,6 +56,11 @@ class Memory:
             raise InvalidMemoryError(
                 f"The scale must be above 0 (from {SCALES[0]} to {SCALES[1]}), not {self.scale}."
             )
+        if not isinstance(self.extra, Mapping) or not all(
+            isinstance(name, str) and (hasattr(values, "shape") or isinstance(values, Real))
+            for name, values in self.extra.items()
+        ):
+            raise InvalidMemoryError("A memory's extra must map names to tensors.")
         _require_shapes(self)
 
     def logits(self, queries: Array) -> Array:
@@ -60,22 +75,40 @@ class Memory:
 
     def numpy(self) -> Self:
         """Return a copy that needs no torch."""
-        arrays: dict[str, Any] = {
-            name: (value if name == "classes" else value.float()).detach().cpu().numpy()
-            for name, value in vars(self).items()
-            if hasattr(value, "detach")
-        }
-        copy = replace(self, **arrays)
+        copy = converted(self, _to_numpy)
         if np.size(copy.scale) != 1:
             raise InvalidMemoryError("A memory's scale must be one number.")
         return replace(copy, scale=float(np.squeeze(copy.scale)))
 
 
-def require_sound(memory: Memory, classes: int, width: int) -> None:
-    """Check that a NumPy memory scores each of so many classes, for embeddings of this width."""
-    for name in ("references", "bias", "weight", "offset"):
-        values = getattr(memory, name)
-        if values is not None and np.size(values) and not all_finite(values):
+def arrays_of(memory: Memory) -> dict[str, Array]:
+    """Return a memory's arrays by name, the extra ones too."""
+    own = {name: getattr(memory, name) for name in ARRAYS if getattr(memory, name) is not None}
+    return own | {EXTRA + name: values for name, values in memory.extra.items()}
+
+
+def with_arrays(memory: SomeMemory, arrays: Mapping[str, Array]) -> SomeMemory:
+    """Undo `arrays_of`. Only the metric, the scale and `normalize` stay."""
+    extra = {k.removeprefix(EXTRA): v for k, v in arrays.items() if k.startswith(EXTRA)}
+    own: dict[str, Any] = {name: arrays.get(name) for name in ARRAYS}
+    return replace(memory, **own, extra=extra)
+
+
+def converted(memory: SomeMemory, convert: Callable[[Array], Array]) -> SomeMemory:
+    arrays = {name: convert(values) for name, values in arrays_of(memory).items()}
+    return replace(with_arrays(memory, arrays), scale=convert(memory.scale))
+
+
+def width_taken(memory: Memory) -> int:
+    """Return the width of the embeddings that the memory's own rule scores."""
+    return memory.references.shape[1] if memory.weight is None else len(memory.weight)
+
+
+def require_sound(memory: Memory, classes: int, width: int | None) -> None:
+    """Check that a NumPy memory scores each of so many classes, for embeddings of a given width."""
+    for name, values in arrays_of(memory).items():
+        may_be_mask = name.startswith(EXTRA)
+        if np.size(values) and (np.isnan(values).any() if may_be_mask else not all_finite(values)):
             raise InvalidMemoryError(f"The memory holds NaN or infinity in its {name}.")
     owners = np.arange(len(memory.references)) if memory.classes is None else memory.classes
     if owners.dtype.kind not in "iu" or not np.array_equal(np.unique(owners), np.arange(classes)):
@@ -83,9 +116,14 @@ def require_sound(memory: Memory, classes: int, width: int) -> None:
             f"The memory must have a reference for each of the classes 0 to {classes - 1}, and "
             "for no other."
         )
-    takes = memory.references.shape[1] if memory.weight is None else len(memory.weight)
-    if takes != width:
+    if width not in (None, takes := width_taken(memory)):
         raise InvalidMemoryError(f"The memory takes embeddings of width {takes}, not {width}.")
+
+
+def _to_numpy(values: Array) -> np.ndarray:
+    if not hasattr(values, "detach"):
+        return np.asarray(values)
+    return (values.float() if values.is_floating_point() else values).detach().cpu().numpy()
 
 
 def _require_shapes(memory: Memory) -> None:

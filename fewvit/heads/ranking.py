@@ -1,6 +1,6 @@
 """A memory with its classes' ids, ready to score queries."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from fewvit.heads.support import Support
 from fewvit.system.arrays import all_finite, squared_lengths, unit
 
 SCORES_AT_ONCE = 2**20
-SCORES_TOGETHER = 2**25
+SCORES_IN_BULK = 2**25
 LEAD_CLASSES = 16
 
 
@@ -36,9 +36,12 @@ class Ranking:
 
 
 class Gallery:
+    """If a head has its own `score`, that answers, and the memory only says where photos lie."""
+
     def __init__(self, memory: Memory, ids: np.ndarray) -> None:
         self.memory, self.ids = memory, ids
         self.names: Names | None = None
+        self.score: Callable[[np.ndarray], np.ndarray] | None = None  # Each query by itself.
         # Every metric is a dot product once the references' lengths are dealt with, here and once.
         references = np.ascontiguousarray(memory.references)  # As a file's are: it sways rounding.
         squares = squared_lengths(references)
@@ -58,27 +61,34 @@ class Gallery:
         classes = self.memory.classes
         return (self.ids if classes is None else self.ids[classes]).tolist()
 
-    def rankings(self, vectors: np.ndarray, together: bool = False) -> Iterator[Ranking]:
+    def rankings(self, vectors: np.ndarray, in_bulk: bool = False) -> Iterator[Ranking]:
         """Score embeddings, block by block.
 
         Each is multiplied by itself, so that not even its last bit depends on its neighbours.
-        `together` gives that up, and is many times as fast for a large memory.
+        `in_bulk` gives that up, and is many times as fast for a large memory.
         """
-        memory = self.memory
-        step = max(1, (SCORES_TOGETHER if together else SCORES_AT_ONCE) // len(memory.references))
+        at_once = SCORES_IN_BULK if in_bulk else SCORES_AT_ONCE
+        step = max(1, at_once // len(self.memory.references))
         for start in range(0, len(vectors), step):
             rows = slice(start, start + step)
-            queries = locate(memory, vectors[rows])
-            logits = (
-                self._dot.logits(queries) if together else self._dot.logits(queries[:, None])[:, 0]
-            )
-            if memory.metric == "euclidean":
-                logits -= memory.scale * np.square(queries).sum(1, keepdims=True)
-            if self.names:
-                logits += self.names.logits(vectors[rows, None])[:, 0]
+            block = vectors[rows]
+            logits = self.score(block) if self.score else self._by_rule(block, in_bulk)
+            logits = self.with_names(logits, block)
             if not all_finite(logits):
-                raise InvalidMemoryError("The scores overflow. Lower the head's scale.")
-            yield Ranking(rows, self.ids, logits, memory.scale)
+                raise InvalidMemoryError("The scores overflow or are NaN. Lower the head's scale.")
+            yield Ranking(rows, self.ids, logits, self.memory.scale)
+
+    def with_names(self, logits: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        if self.names:
+            logits += self.names.logits(vectors[:, None])[:, 0]
+        return logits
+
+    def _by_rule(self, vectors: np.ndarray, in_bulk: bool) -> np.ndarray:
+        queries = locate(self.memory, vectors)
+        logits = self._dot.logits(queries) if in_bulk else self._dot.logits(queries[:, None])[:, 0]
+        if self.memory.metric == "euclidean":
+            logits -= self.memory.scale * np.square(queries).sum(1, keepdims=True)
+        return logits
 
 
 def lead_of(gallery: Gallery, support: Support) -> float:

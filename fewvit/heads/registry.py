@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fewvit.errors import FewvitError, first_line, suggest
+from fewvit.heads.faults import fault_in_head, fault_in_import
 from fewvit.settings import SETTING_NAMES
 from fewvit.settings.options import Option, coerce, declared
 from fewvit.settings.recipes import Recipe
@@ -20,7 +21,8 @@ from fewvit.settings.recipes import Recipe
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from fewvit.heads.contract import Head, Shape
+    from fewvit.heads.contract import Head
+    from fewvit.heads.records import Shape
 
 HeadClass = TypeVar("HeadClass", bound="type[Head]")
 UNPACKAGED = "unpackaged:"
@@ -42,7 +44,7 @@ class Plugin:
         except (Exception, SystemExit) as error:
             raise FewvitError(
                 f"The head {self.name!r} from {self.provider} fails to import: "
-                f"{type(error).__name__}: {first_line(error)}"
+                f"{fault_in_import(error)}"
             ) from error
         if not (isinstance(found, type) and issubclass(found, Head)):
             raise FewvitError(f"{self.name!r} from {self.provider} is no subclass of fewvit.Head.")
@@ -97,17 +99,18 @@ class HeadSpec:
         raise FewvitError(f"This needs the head {self.name!r} from {self.provider}. {remedy}")
 
     def create(self, labels: list[str], shape: Shape, seed: int = 0) -> Head:
-        import torch
+        from fewvit.heads.calls import seeded
 
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+        with seeded(seed):
             kind = self.plugin().load()
             try:
                 head = kind(**self.options)
                 head.setup(labels, shape)
             except (TypeError, ValueError, AssertionError) as error:
+                fault = None if isinstance(error, ValueError) else fault_in_head(error)
+                why = fault or first_line(error)
                 raise FewvitError(
-                    f"The head {self.name!r} cannot start with {self.options}: {first_line(error)}"
+                    f"The head {self.name!r} cannot start with {self.options}: {why}"
                 ) from error
         return head.eval()
 

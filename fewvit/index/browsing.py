@@ -31,6 +31,7 @@ def facts(reader: Reader) -> dict[str, Any]:
         "classes": {row.label: row.photos for row in classes},
         "images": reader.count("photos"),
         "head": manifest.build.head,
+        "scoring": manifest.scoring,
         "backbone": manifest.build.backbone,
         "precision": manifest.build.precision,
         "precision_reason": manifest.build.reason,

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from fewvit.calibration.calibration import DEFAULT_KEEP, Calibration
+from fewvit.calibration.calibration import DEFAULT_KEEP, Calibration, usual_score
 from fewvit.errors import log
 from fewvit.index import fitting
 from fewvit.index.audit import audit_for_edit
@@ -154,8 +154,8 @@ def _after(
 
 def _clear(writer: Writer) -> None:
     writer.replace_references(None, [])
-    writer.put_blob("codes", b"")
-    writer.put_blob("names", b"")
+    for name in ("codes", "names", "memory", "score"):
+        writer.put_blob(name, b"")
     rates = writer.manifest.rates
     writer.update(
         calibration=Calibration(keep=rates.keep if rates else DEFAULT_KEEP), estimate=None
@@ -216,5 +216,6 @@ def _recalibrate(path: Path, revision: str, change: Change) -> Write:
         some = probes[start : start + PROBES_AT_ONCE]
         vectors = from_blobs((p.embedding for p in some), snapshot.manifest.build.dimensions)
         judged += snapshot.outcomes(vectors, [probe.class_id for probe in some])
-    calibration, estimate = fitting.calibrate_on_probes(probes, judged, classes, rates)
+    score = usual_score(classes, own_logits=snapshot.manifest.scoring in ("graph", "torch"))
+    calibration, estimate = fitting.calibrate_on_probes(probes, judged, classes, score, rates)
     return lambda writer: writer.update(calibration=calibration, estimate=estimate, estimated=True)

@@ -32,7 +32,7 @@ from fewvit.heads.ranking import Gallery, lead_of
 from fewvit.heads.support import Support
 from fewvit.index.search.codes import Codes
 from fewvit.index.storage.manifest import Build, Fit, Rule
-from fewvit.index.storage.memories import write_memory
+from fewvit.index.storage.memories import write_memory, write_whole_memory
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import ClassRow, Photo, from_blobs
 from fewvit.index.storage.writer import Writer
@@ -51,9 +51,13 @@ class Fitted:
     codes: bytes
     calibration: Calibration
     estimate: Estimate | None
+    memory: Memory  # As the head made it.
+    graph: bytes  # Of its `score`, if that answers and can be traced.
 
     def write(self, writer: Writer) -> None:
         write_memory(writer, self.fit, self.gallery)
+        if self.fit.scoring != "memory":
+            write_whole_memory(writer, self.memory, self.gallery.ids, self.graph)
         writer.put_blob("codes", self.codes)
         writer.update(calibration=self.calibration, estimate=self.estimate, estimated=True)
 
@@ -131,13 +135,18 @@ def fit(
     if not rates or sum(probe.class_id is not None for probe in usable) < FEWEST_IMAGES:
         # First, since two memories may not fit at once.
         held_out = hold_out(fitter, support, exposure, keep)
-    gallery = fitter.gallery(support, ids)
+    whole = fitter.memory_of(support)
+    gallery, (scoring, graph) = (
+        fitter.gallery_of(whole, support, ids),
+        fitter.scoring(whole, support),
+    )
     memory, large = gallery.memory, len(gallery.memory.references) >= LARGE
-    rule = _enrolment_rule(memory, support) if large else None
+    rule = _enrolment_rule(memory, support) if large and scoring == "memory" else None
+    score = usual_score(len(ids), own_logits=gallery.score is not None)
     _warn_if_blind(gallery, support)
     if held_out is not None:
         sizes = np.bincount(support.classes)
-        calibration = calibrate_on_enrolled(held_out, sizes, lead_of(gallery, support), keep)
+        calibration = calibrate_on_enrolled(held_out, sizes, lead_of(gallery, support), score, keep)
         estimate = estimate_on_enrolled(held_out, sizes)
         estimate = estimate and estimate.with_ids(ids)
     else:
@@ -145,12 +154,12 @@ def fit(
         numbers = {class_id: number for number, class_id in enumerate(ids.tolist())}
         vectors = from_blobs((probe.embedding for probe in usable), support.vectors.shape[1])
         judged = outcomes(
-            gallery.rankings(vectors, together=large),
+            gallery.rankings(vectors, in_bulk=large),
             [probe.class_id for probe in usable],
             vectors,
             lambda class_id: support.vectors_of(numbers[class_id]),
         )
-        calibration, estimate = calibrate_on_probes(usable, judged, len(ids), rates)
+        calibration, estimate = calibrate_on_probes(usable, judged, len(ids), score, rates)
     fitted = Fit(
         id=uuid.uuid4().hex,
         metric=memory.metric,
@@ -159,9 +168,10 @@ def fit(
         width=memory.references.shape[1],
         rule=rule,
         names_weight=gallery.names.weight if gallery.names else 0.0,
+        scoring=scoring,
     )
     codes = Codes.build(memory).to_bytes() if rule else b""
-    return Fitted(fitted, gallery, codes, calibration, estimate)
+    return Fitted(fitted, gallery, codes, calibration, estimate, whole, graph)
 
 
 def still_apt(probes: Iterable[Photo], classes: Iterable[ClassRow]) -> list[Photo]:
@@ -177,6 +187,7 @@ def calibrate_on_probes(
     probes: Sequence[Photo],
     judged: Iterable[Outcome],
     classes: int,
+    score: str,
     rates: Rates,
 ) -> tuple[Calibration, Estimate | None]:
     known: list[Outcome] = []
@@ -186,7 +197,7 @@ def calibrate_on_probes(
         (strangers if probe.class_id is None else known).append(outcome)
         if probe.class_id is not None:
             guesses.append(Guess(probe.class_id, outcome.best))
-    calibration = calibrate(known, usual_score(classes), strangers, rates.keep, rates.coverage)
+    calibration = calibrate(known, score, strangers, rates.keep, rates.coverage)
     return calibration, from_separate(guesses, classes)
 
 

@@ -149,14 +149,16 @@ class Index:
         top: int = 5,
         neighbours: int = 0,
         collect: bool = False,
+        together: bool = False,
     ) -> Iterator[Prediction]:
         """Yield an answer for each image or folder's image. An unreadable one has an `error`.
 
         A generator is read only a few images ahead of the answers. Each answer lists so many
         `neighbours` among the enrolled photos. `collect` keeps doubtful photos in the inbox.
+        `together` lets a transductive head see all the images before it answers for any.
         """
         top, neighbours = whole_number("top", top, 1), whole_number("neighbours", neighbours, 0)
-        yield from predictions(self._live, stream(images), top, neighbours, collect)
+        yield from predictions(self._live, stream(images), top, neighbours, collect, together)
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
         """Return one vector for each image, as the head receives them: (images, width)."""

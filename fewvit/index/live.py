@@ -136,6 +136,9 @@ class Job:
     def answers(self, images: Sequence[Embedded], top: int, neighbours: int = 0) -> list[Answer]:
         return self.ask(lambda snapshot: snapshot.answers(images, top, neighbours))
 
+    def together(self, images: Sequence[Embedded], top: int, neighbours: int) -> list[Answer]:
+        return self.ask(lambda snapshot: snapshot.answers(images, top, neighbours, together=True))
+
     def one_by_one(self, images: Sequence[Embedded], top: int, neighbours: int) -> Iterator[Answer]:
         """Answer as a batch. If the caller edits the index between two, answer the rest again."""
         while images:

@@ -1,11 +1,13 @@
 """From a stream of images to an index's predictions."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from operator import length_hint
 
-from fewvit.answers import Prediction
+from fewvit.answers import Answer, Prediction
 from fewvit.data.example import ImageLike
+from fewvit.errors import log
 from fewvit.index.collecting import Collector
 from fewvit.index.live import Job, LiveIndex
 from fewvit.runtime.embedding import embed_in_batches
@@ -15,19 +17,37 @@ GATHER_SECONDS = 0.05  # Answers are cheaper together, and nobody minds waiting 
 
 
 def predictions(
-    index: LiveIndex, images: Iterable[ImageLike], top: int, neighbours: int, collect: bool
+    index: LiveIndex,
+    images: Iterable[ImageLike],
+    top: int,
+    neighbours: int,
+    collect: bool,
+    together: bool,
 ) -> Iterator[Prediction]:
     job, unanswered = Job(index, length_hint(images)), deque[ImageLike]()
     collector = Collector(index.path)
     source = _noting(images, unanswered) if collect else images
     batches = embed_in_batches(job.embedder, source, keep=False)
-    if isinstance(images, list):  # Unlike a camera, it never keeps the next one waiting.
+    answer_all: Callable[..., Iterable[Answer]] = job.one_by_one
+    if together and _is_transductive(job):
+        batches, answer_all = iter([list(chain.from_iterable(batches))]), job.together
+    elif isinstance(images, list):  # Unlike a camera, it never keeps the next one waiting.
         batches = gathered(batches, GATHER_SECONDS)
     for batch in batches:
-        for result, answer in zip(batch, job.one_by_one(batch, top, neighbours), strict=True):
+        for result, answer in zip(batch, answer_all(batch, top, neighbours), strict=True):
             if collect:
                 collector.offer(unanswered.popleft(), result, answer.prediction)
             yield answer.prediction
+
+
+def _is_transductive(job: Job) -> bool:
+    manifest = job.snapshot.manifest
+    if manifest.scoring != "together":
+        log.warning(
+            f"--together changes nothing here: the head {manifest.build.head} answers each photo "
+            "by itself. Build the index with a transductive head, such as --head tim."
+        )
+    return manifest.scoring == "together"
 
 
 def _noting(images: Iterable[ImageLike], noted: deque[ImageLike]) -> Iterable[ImageLike]:

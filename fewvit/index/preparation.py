@@ -9,7 +9,7 @@ import numpy as np
 
 from fewvit.calibration.exposure import Trial
 from fewvit.data.example import Example
-from fewvit.errors import FewvitError, suggest
+from fewvit.errors import FewvitError, log, suggest
 from fewvit.index.choices import Choices
 from fewvit.index.naming import embed_names, find_text_tower
 from fewvit.index.storage.manifest import Tuning
@@ -22,7 +22,7 @@ from fewvit.models.model import (
     preprocess_of,
     with_branch,
 )
-from fewvit.models.pairing import embedding_shape, pair
+from fewvit.models.pairing import doubts_about, embedding_shape, pair
 from fewvit.models.tracing import compiler_for
 from fewvit.runtime.compilation import PRECISIONS, Compiled
 from fewvit.runtime.embedder import Embedder, EmbedderSpec, Shortcut
@@ -68,8 +68,9 @@ def prepare(
 
 
 def load_parts(model: Model | PathLike | None, choices: Choices, device: str) -> Parts:
-    heads = [choices.head] if choices.head else []
-    model, (fitter,) = pair(model, heads, choices.options, device, choices.may_idle)
+    model, fitter = pair(model, choices.head, choices.options, device, choices.may_idle)
+    for doubt in doubts_about(model, fitter):
+        log.warning(doubt)
     return Parts(model, fitter, find_text_tower(model) if choices.names else None)
 
 

@@ -96,7 +96,9 @@ def _its_own(path: Path, manifest: Manifest, request: Request) -> tuple[Choices,
     model = unpack(described, weights).to(choose_device(request.device))
     model = without_branch(model) if choices.tune else model
     if plugin and plugin.name != build.head:
-        fitter = load_parts(model, choices, request.device).fitter
+        paired, fitter, *_ = load_parts(model, choices, request.device)
+        if paired is not model:  # The head embeds in its own way.
+            model, compiled = paired, None
     else:
         fitter = _with_options(model, make_fitter(), choices.options, request.device)
     tower = None if request.names is False else build.text_tower
@@ -115,4 +117,4 @@ def _options_of(build: Build, request: Request) -> dict[str, Any]:
 def _with_options(model: Model, fitter: Fitter, options: dict[str, Any], device: str) -> Fitter:
     if not options:
         return fitter
-    return pair(model, [fitter.spec.name], fitter.spec.options | options, device)[1][0]
+    return pair(model, fitter.spec.name, fitter.spec.options | options, device)[1]

@@ -11,10 +11,11 @@ import numpy as np
 
 from fewvit.answers import Answer, Candidate, EnrolledPhoto, Prediction, Thumbnails, illustrated
 from fewvit.calibration.outcomes import RIVALS, Outcome, familiarity, outcomes
-from fewvit.errors import FewvitError, StaleError, StateError
+from fewvit.errors import FewvitError, StaleError, StateError, log, plural
 from fewvit.heads.ranking import Ranking, locate
 from fewvit.index.albums import Albums
 from fewvit.index.audit import audit
+from fewvit.index.scoring import read_scoring_gallery, stored_scorer
 from fewvit.index.search.base import Search
 from fewvit.index.search.compressed import CompressedSearch
 from fewvit.index.search.exact import ExactSearch
@@ -58,21 +59,28 @@ class Snapshot:
         if reader.manifest.rule:
             search = CompressedSearch(reader, previous.search if previous else None)
         else:
-            search = ExactSearch(reader)
+            search = ExactSearch(*read_scoring_gallery(reader))
         albums = Albums(search.memory, reader.manifest.build.dimensions)
         return cls(path, reader.revision, reader.manifest, search, albums)
 
-    def answers(self, images: Sequence[Embedded], top: int, neighbours: int = 0) -> list[Answer]:
-        """Answer for each image, exactly as if it were alone."""
+    def answers(
+        self, images: Sequence[Embedded], top: int, neighbours: int = 0, together: bool = False
+    ) -> list[Answer]:
+        """Answer for each image exactly as if it were alone, unless they come `together`."""
         require_build(self.path, self.manifest.build, images)
         readable = [image for image in images if not image.error]
         found: list[Answer] = []
         if readable:
             vectors = vectors_of(readable)
+            joint = self._joint_logits(vectors) if together else None
             with reading_if_needed(self.path, self.revision) as read:
                 for ranking in self.search.rankings(read, vectors, max(top, 1 + RIVALS)):
                     rows = ranking.rows
-                    found += self._answers(read, ranking, readable[rows], vectors[rows], top)
+                    # "Unknown" was calibrated on single photos, so it always goes by those.
+                    known = self._familiarity(read, ranking, vectors[rows]).tolist()
+                    if joint is not None:
+                        ranking = replace(ranking, logits=joint[rows])
+                    found += self._answers(read, ranking, readable[rows], vectors[rows], known, top)
         if neighbours:
             found = list(map(partial(self._with_neighbours, neighbours), found, readable))
         each = iter(found)
@@ -115,12 +123,26 @@ class Snapshot:
             rankings = self.search.rankings(read, vectors, 1 + RIVALS)
             return list(outcomes(rankings, truths, vectors, enrolled))
 
+    def _joint_logits(self, vectors: np.ndarray) -> np.ndarray | None:
+        if self.manifest.scoring != "together":
+            return None
+        assert isinstance(self.search, ExactSearch)
+        if len(vectors) < (classes := len(self.search.gallery.ids)):
+            log.warning(
+                f"--together suits a batch with several photos of every class, and this one has "
+                f"{plural(len(vectors), 'photo')} for {classes:,} classes."
+            )
+        with reading(self.path, self.revision) as reader:
+            scorer = stored_scorer(reader)
+        return self.search.gallery.with_names(scorer().together(vectors), vectors)
+
     def _answers(
         self,
         read: LazyReader,
         ranking: Ranking,
         images: Sequence[Embedded],
         vectors: np.ndarray,
+        known: Sequence[float],
         top: int,
     ) -> Iterator[Answer]:
         calibration = self.manifest.calibration
@@ -128,9 +150,8 @@ class Snapshot:
         listed = np.ones(len(images), int)  # The length of each shortlist.
         if calibration.cutoff is not None:
             listed = np.maximum(1, (np.exp(logs) >= calibration.cutoff).sum(1))
-        best = ranking.best(max(top, 1 + RIVALS, listed.max()))
+        best = ranking.best(max(top, NEIGHBOUR_CLASSES, listed.max()))
         probabilities = np.exp(np.take_along_axis(logs, best[:, :top], 1)).tolist()
-        known = self._familiarity(read, ranking, best, vectors).tolist()
         ids, threshold = ranking.ids[best], calibration.threshold
         nearest = self._nearest(read, ids[:, :NEIGHBOUR_CLASSES], vectors)
         classes = self.search.classes(read, ids.ravel().tolist())
@@ -159,10 +180,8 @@ class Snapshot:
         fuller = illustrated(replace(plain, neighbours=near), plain._thumbnails)
         return answer._replace(prediction=fuller)
 
-    def _familiarity(
-        self, read: LazyReader, ranking: Ranking, best: np.ndarray, vectors: np.ndarray
-    ) -> np.ndarray:
-        score = self.manifest.calibration.score
+    def _familiarity(self, read: LazyReader, ranking: Ranking, vectors: np.ndarray) -> np.ndarray:
+        score, best = self.manifest.calibration.score, ranking.best(1 + RIVALS)
         if score != "image":
             return familiarity(np.take_along_axis(ranking.logits, best, 1) / ranking.scale)[score]
         cosines, winners = np.empty(len(vectors)), positions(ranking.ids[best[:, 0]].tolist())

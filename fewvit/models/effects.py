@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from fewvit.errors import FewvitError
+from fewvit.heads.calls import embed, seeded
 from fewvit.heads.contract import Head
 from fewvit.heads.registry import HeadSpec
-from fewvit.models.model import Model, blank_pixels, device_of
+from fewvit.models.model import Model, blank_pixels, device_of, load_weights
 
 NOT_FITTING = {"__init__", "setup", "embed", "loss", "decode", "metrics", "regions"}
 CLASSES, SHOTS = 4, 5
@@ -36,8 +37,8 @@ def require_effects(
         head = spec.create(model.labels if trained else [], model.shape)
         if trained:
             try:
-                head.load_state_dict(model.head.state_dict())
-            except RuntimeError:
+                load_weights(head, model.head.state_dict(), spec)
+            except FewvitError:
                 raise _idle(option, "changes the layers that the model trained") from None
         return head.to(device_of(model))
 
@@ -65,9 +66,8 @@ def _idle(option: str, why: str) -> FewvitError:
 def _embedding(model: Model, head: Head) -> Tensor:
     blank = blank_pixels(model)
     pixels = torch.randint(256, blank.shape, generator=torch.Generator().manual_seed(0))
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return head.embed(model.backbone(pixels.to(blank)))
+    with seeded(0):
+        return embed(head, model.backbone(pixels.to(blank)), len(blank))
 
 
 def _fits_otherwise(given: Head, without: Head, width: int) -> bool:
@@ -89,9 +89,8 @@ def _fits_otherwise(given: Head, without: Head, width: int) -> bool:
 
 def _logits(head: Head, support: Tensor) -> Tensor:
     labels = torch.arange(CLASSES).repeat(SHOTS)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return head.fit(support.clone(), labels).logits(support)
+    with seeded(0):
+        return head.score(head.fit(support.clone(), labels), support.clone())
 
 
 @torch.enable_grad()
@@ -106,7 +105,7 @@ def _shown(head: Head, name: str) -> str:
 
 
 def _names_read_in_fitting(head: Head) -> Iterator[str]:
-    """Yield the names in `fit`, and in every method of the head that could be its helper."""
+    """Yield the names in `fit` and `score`, and in every method that could be their helper."""
     for kind in type(head).__mro__:
         for name, member in vars(kind).items() if issubclass(kind, Head) else ():
             function = inspect.unwrap(getattr(member, "fget", member))

@@ -21,8 +21,9 @@ from fewvit.data.example import ImageLike
 from fewvit.data.folders import gather, stream
 from fewvit.data.pixels import Preprocess
 from fewvit.errors import FewvitError, first_line, require_format
-from fewvit.heads import registry
-from fewvit.heads.contract import Head, Reading, Shape
+from fewvit.heads import calls, registry
+from fewvit.heads.contract import Head
+from fewvit.heads.records import Reading, Shape
 from fewvit.heads.registry import HeadSpec
 from fewvit.runtime.cache import digest
 from fewvit.runtime.embedder import Embedder, EmbedderSpec
@@ -63,6 +64,7 @@ class Model(nn.Module):
         self._branch: Branch | None = None  # In an index that was tuned.
         self.trained_on: list[str] = []  # The start of each training image's content hash.
         self._tuned_on: list[str] = []  # Those of them that only the branch has seen.
+        self._earlier_labels: list[str] = []  # Other labels, of the models that it started from.
         self.summary: dict[str, Any] = {}  # How training went.
         self._asked: dict[str, Any] | None = None  # What training was given, for `--resume`.
         self.eval()
@@ -113,9 +115,10 @@ class Model(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         tokens = self.backbone(pixels)
+        vectors = calls.embed(self.head, tokens, len(pixels))
         if self._branch is None:
-            return self.head.embed(tokens)
-        return torch.cat([self.head.embed(tokens).float(), self._branch(pixels, tokens)], dim=1)
+            return vectors
+        return torch.cat([vectors.float(), self._branch(pixels, tokens)], dim=1)
 
 
 def untrained(
@@ -127,19 +130,36 @@ def untrained(
     return Model(settings, spec, sorted(set(labels)), create_backbone(settings, chosen))
 
 
+def with_head(model: Model, spec: HeadSpec, head: Head) -> Model:
+    """Return a model of the same backbone, which embeds with another head."""
+    if model._branch:
+        raise FewvitError(
+            f"The head {spec.name} embeds in its own way, which a tuned model cannot. Give "
+            "--backbone or --recipe too."
+        )
+    return _relative(model, spec, head).to(device_of(model))
+
+
+def _relative(model: Model, spec: HeadSpec, head: Head) -> Model:
+    """Return a model with the same backbone and the same past, and no branch."""
+    other = Model(model.settings, spec, model.labels, model.backbone, head)
+    other.trained_on, other._earlier_labels = model.trained_on, model._earlier_labels
+    other.summary = model.summary
+    return other
+
+
 def with_branch(model: Model, branch: Branch, trained_on: Iterable[str]) -> Model:
     """Return a model that embeds with a tuned branch too. The given one stays as it is."""
-    joined = Model(model.settings, model.spec, model.labels, model.backbone, model.head)
+    joined = _relative(model, model.spec, model.head)
     joined._branch = branch.to(device_of(model))
-    joined.trained_on, joined.summary = sorted({*model.trained_on, *trained_on}), model.summary
+    joined.trained_on = sorted({*model.trained_on, *trained_on})
     joined._tuned_on = sorted(set(joined.trained_on).difference(model.trained_on))
     return joined
 
 
 def without_branch(model: Model) -> Model:
-    bare = Model(model.settings, model.spec, model.labels, model.backbone, model.head)
+    bare = _relative(model, model.spec, model.head)
     bare.trained_on = sorted(set(model.trained_on).difference(model._tuned_on))
-    bare.summary = model.summary
     return bare
 
 
@@ -201,6 +221,13 @@ def begins_with_pooled_output(model: Model) -> bool:
 
 
 @torch.no_grad()
+def embeds_class_token(model: Model, head: Head) -> bool:
+    """Whether a head would pass the backbone's own embedding on untouched."""
+    tokens = model.backbone(blank_pixels(model))
+    return head.embed(tokens) is tokens.cls
+
+
+@torch.no_grad()
 def fingerprint(model: Model) -> str:
     """Hash all that decides an embedding. Heads that embed as the class token share one."""
     settings = model.settings.to_json()
@@ -209,8 +236,7 @@ def fingerprint(model: Model) -> str:
         model.backbone.architecture,
         hash_tensors(model.backbone.state_dict()),
     ]
-    tokens = model.backbone(blank_pixels(model))
-    if model.head.embed(tokens) is not tokens.cls:
+    if not embeds_class_token(model, model.head):
         owners = [kind for kind in type(model.head).__mro__ if issubclass(kind, Head)]
         try:
             code = [inspect.getsource(inspect.getmodule(kind) or kind) for kind in owners]
@@ -225,7 +251,7 @@ def fingerprint(model: Model) -> str:
 @torch.no_grad()
 def require_reader(model: Model) -> Reading:
     """Return what the head reads in a blank image, which shows its positions and symbols."""
-    if (reading := model.head.decode(model(blank_pixels(model)))) is None:
+    if (reading := calls.decode(model.head, model(blank_pixels(model)))) is None:
         raise FewvitError(
             f"A {model.spec.name} model has no classes of its own: it compares photos "
             "with enrolled "
@@ -246,6 +272,9 @@ def answer(model: Model, result: Embedded, top: int) -> Prediction:
 
 
 def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], spec: HeadSpec) -> None:
+    for prefix, part in module.named_modules():
+        if isinstance(part, Head) and calls.overrides(part, "prepare"):
+            _make_room(part, f"{prefix}." if prefix else "", tensors)
     try:
         module.load_state_dict(tensors)
     except RuntimeError as error:
@@ -253,6 +282,14 @@ def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], spec: HeadSpe
             f"The saved weights do not fit the head {spec.name!r} as it is now. Use the version of "
             f"{spec.provider} that they were made with. ({' '.join(str(error).split())[:300]})"
         ) from None
+
+
+def _make_room(head: Head, prefix: str, tensors: Mapping[str, Tensor]) -> None:
+    """`prepare` may have added buffers, or sized them by the base classes."""
+    for key, saved in tensors.items():
+        name = key.removeprefix(prefix)
+        if key.startswith(prefix) and "." not in name and name not in dict(head.named_parameters()):
+            head.register_buffer(name, torch.empty_like(saved))
 
 
 def pack(model: Model, whole: bool) -> tuple[dict[str, Any], bytes]:
@@ -271,6 +308,7 @@ def pack(model: Model, whole: bool) -> tuple[dict[str, Any], bytes]:
         "labels": model.labels,
         "trained_on": model.trained_on,
         "tuned_on": model._tuned_on,
+        "earlier_labels": model._earlier_labels,
         "asked": model._asked,
         "branch": model._branch.describe() if model._branch else None,
     }
@@ -299,6 +337,7 @@ def unpack(manifest: dict[str, Any], weights: bytes) -> Model:
     load_weights(_stored_part(model, pinned), safetensors.torch.load(weights), spec)
     model.trained_on, model.summary = manifest["trained_on"], manifest["summary"]
     model._asked, model._tuned_on = manifest.get("asked"), manifest.get("tuned_on", [])
+    model._earlier_labels = manifest.get("earlier_labels", [])
     return model
 
 

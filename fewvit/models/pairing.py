@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from fewvit.errors import FewvitError
 from fewvit.heads import registry
-from fewvit.heads.contract import Head, Shape
+from fewvit.heads.calls import is_layer, overrides
+from fewvit.heads.contract import Head
+from fewvit.heads.records import Shape
 from fewvit.heads.registry import HeadSpec
 from fewvit.models.effects import require_effects
 from fewvit.models.fitter import Fitter
-from fewvit.models.model import Model, blank_pixels, load_weights, untrained
+from fewvit.models.model import (
+    Model,
+    blank_pixels,
+    device_of,
+    embeds_class_token,
+    load_weights,
+    untrained,
+    with_head,
+)
 from fewvit.settings import Settings, resolve
 from fewvit.settings.fields import TRAINING_SETTINGS
 from fewvit.system.devices import choose_device
@@ -24,51 +34,37 @@ DEFAULT_HEAD = "whitened"
 
 def pair(
     model: Model | PathLike | None,
-    heads: Sequence[str | type[Head]],
+    head: str | type[Head] | None,
     options: Mapping[str, Any],
     device: str,
     may_idle: Collection[str] = (),
-) -> tuple[Model, list[Fitter]]:
-    """Return the model that embeds, and a fitter for each head or else for the default one.
+    seed: int = 0,
+) -> tuple[Model, Fitter]:
+    """Return the model that embeds, and the head that fits: by default the model's own.
 
-    Options that change no answer stop it, unless they `may_idle`.
+    Options that change no answer stop it, unless they `may_idle`. `seed` starts any new weights.
     """
-    target = choose_device(device)
-    plugins = [registry.find(head) for head in heads]
+    target, plugin = choose_device(device), registry.find(head) if head else None
     if model is not None and not isinstance(model, Model):
         model = Model.load(model, device=device)
-    plugins = plugins or [registry.find(DEFAULT_HEAD) if model is None else model.spec.plugin()]
-    settings = _settings_among(options, plugins)
-    if model is not None:
-        _require_same(model.settings, settings)
-    head_embeds = model is None and len(plugins) == 1
-    if head_embeds:
-        (plugin,) = plugins
-        spec = HeadSpec.of(plugin, _options_of(plugin, options))
-        model = untrained(resolve(plugin.load().suggests, settings), spec, chosen=settings)
-    elif model is None:  # Rivals share the plain class token.
-        spec = HeadSpec.of(registry.find(DEFAULT_HEAD), {})
-        model = untrained(resolve({}, settings), spec, chosen=settings)
-    assert model is not None
+    plugin = plugin or (registry.find(DEFAULT_HEAD) if model is None else model.spec.plugin())
+    settings, own = plugin.separate(options)
+    for name in sorted(settings.keys() & TRAINING_SETTINGS):
+        raise FewvitError(f"Option {name} applies only to training.")
+    spec, head_embeds = HeadSpec.of(plugin, own), True
+    if model is None:
+        resolved = resolve(plugin.load().suggests, {"seed": seed}, settings)
+        model = untrained(resolved, spec, chosen=settings)
+    else:
+        require_same_settings(model.settings, settings)
+        head_embeds = plugin.name != model.spec.name and _needs_its_embedding(plugin.load())
+        if head_embeds:
+            model = with_head(model, spec, spec.create(model.labels, model.shape, seed))
     model = model.to(target).eval()
-    return model, [
-        _fitter(model, p, _options_of(p, options), head_embeds, may_idle) for p in plugins
-    ]
+    return model, _fitter(model, plugin, own, head_embeds, may_idle, seed)
 
 
-def _settings_among(
-    options: Mapping[str, Any], plugins: Sequence[registry.Plugin]
-) -> dict[str, Any]:
-    """Return the options that belong to no head. They must be settings of the backbone."""
-    of_heads = {name for plugin in plugins for name in plugin.options()}
-    settings, _ = plugins[0].separate({k: v for k, v in options.items() if k not in of_heads})
-    for name in settings:
-        if name in TRAINING_SETTINGS:
-            raise FewvitError(f"Option {name} applies only to training.")
-    return settings
-
-
-def _require_same(fixed: Settings, asked: Mapping[str, Any]) -> None:
+def require_same_settings(fixed: Settings, asked: Mapping[str, Any]) -> None:
     wanted = Settings.parse(asked)
     for name in asked:
         if getattr(wanted, name) != getattr(fixed, name):
@@ -78,8 +74,9 @@ def _require_same(fixed: Settings, asked: Mapping[str, Any]) -> None:
             )
 
 
-def _options_of(plugin: registry.Plugin, options: Mapping[str, Any]) -> dict[str, Any]:
-    return plugin.separate({k: v for k, v in options.items() if k in plugin.options()})[1]
+def _needs_its_embedding(head: type[Head]) -> bool:
+    """A memory's rule suits any vector, but a head's own `score` reads what its `embed` wrote."""
+    return overrides(head, "embed") and overrides(head, "score")
 
 
 def _fitter(
@@ -88,6 +85,7 @@ def _fitter(
     options: dict[str, Any],
     head_embeds: bool,
     may_idle: Collection[str],
+    seed: int,
 ) -> Fitter:
     """The model's own head fits with its trained weights, and any other starts afresh."""
     is_own = plugin.name == model.spec.name
@@ -97,10 +95,40 @@ def _fitter(
     labels, shape = (model.labels, model.shape) if is_own else ([], embedding_shape(model))
     excused = {name: value for name, value in options.items() if name in may_idle and head_embeds}
     require_effects(model, HeadSpec.of(plugin, usual.options | excused), spec, trained, head_embeds)
-    head = spec.create(labels, shape)
+    head = spec.create(labels, shape, seed)
     if is_own:
         load_weights(head, model.head.state_dict(), spec)
     return Fitter(spec, labels, shape, head)
+
+
+def doubts_about(model: Model, fitter: Fitter, seed: int = 0) -> Iterator[str]:
+    """Yield what a user should know before trusting a pair that was made with this `seed`."""
+    head, name = fitter.head, fitter.spec.name
+    if any(_has_untrained_layers(fitter, start) for start in {model.settings.seed, seed}):
+        yield (
+            f"The head {name} has layers that were never trained. Train it with `fewvit "
+            f"episode-train --head {name}`, and give that --model."
+        )
+    if (
+        name != model.spec.name
+        and overrides(head, "embed")
+        and _embeds_otherwise(model, fitter.spec)
+    ):
+        yield f"The model embeds, so the head {name} only fits, and its own `embed` is not used."
+
+
+def _has_untrained_layers(fitter: Fitter, seed: int) -> bool:
+    fresh = fitter.spec.create(fitter.labels, fitter.shape, seed)
+    pairs = zip(fitter.head.parameters(), fresh.parameters(), strict=True)
+    same = [torch.equal(mine, new) for mine, new in pairs if is_layer(mine)]
+    return bool(same) and all(same)
+
+
+def _embeds_otherwise(model: Model, spec: HeadSpec) -> bool:
+    try:
+        return not embeds_class_token(model, spec.create([], model.shape).to(device_of(model)))
+    except FewvitError:  # It cannot even read this backbone.
+        return True
 
 
 @torch.no_grad()

@@ -13,7 +13,10 @@ OPSET = 20  # The first with GELU as one operator.
 
 
 def trace(
-    module: torch.nn.Module, example: torch.Tensor, takes: str, gives: str, opset: int = OPSET
+    module: torch.nn.Module,
+    example: torch.Tensor | tuple[torch.Tensor, ...],
+    takes: str | list[str],
+    gives: str,
 ) -> bytes:
     """Export for the example's shape. The tracing exporter is many times quicker than dynamo's."""
     import torch
@@ -23,14 +26,30 @@ def trace(
         warnings.simplefilter("ignore")
         torch.onnx.export(
             module.eval(),
-            (example,),
+            example if isinstance(example, tuple) else (example,),
             stream,  # type: ignore[arg-type]
-            input_names=[takes],
+            input_names=[takes] if isinstance(takes, str) else takes,
             output_names=[gives],
-            opset_version=opset,
+            opset_version=OPSET,
             dynamo=False,
         )
     return stream.getvalue()
+
+
+def chained(
+    first: bytes, second: bytes, links: dict[str, str], prefix: str, gives: list[str]
+) -> bytes:
+    """Return a graph in which the first one's outputs feed the second's inputs, as far as used."""
+    import onnx
+
+    before, after = onnx.load_from_string(first), onnx.load_from_string(second)
+    if next(entry.version for entry in before.opset_import if not entry.domain) != OPSET:
+        before = onnx.version_converter.convert_version(before, OPSET)  # From an older release.
+    after = onnx.compose.add_prefix(after, prefix, rename_inputs=False, rename_outputs=False)
+    before.ir_version = after.ir_version = max(before.ir_version, after.ir_version)
+    used = {value.name for value in after.graph.input}
+    pairs = [(output, taken) for output, taken in links.items() if taken in used]
+    return onnx.compose.merge_models(before, after, pairs, outputs=gives).SerializeToString()
 
 
 def side_by_side(first: bytes, second: bytes) -> bytes:

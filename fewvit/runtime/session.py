@@ -53,3 +53,13 @@ def graph_runner(graph: bytes) -> Callable[[np.ndarray], np.ndarray]:
         return session.run(["embedding"], {"pixels": pixels})[0].copy()
 
     return run
+
+
+def score_runner(graph: bytes) -> Callable[[np.ndarray], np.ndarray]:
+    """Return (queries, width) -> (queries, classes), for a graph that takes one query."""
+    session = open_session(graph)
+
+    def run(vectors: np.ndarray) -> np.ndarray:
+        return np.concatenate([session.run(None, {"query": each[None]})[0] for each in vectors])
+
+    return run

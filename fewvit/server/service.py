@@ -33,9 +33,10 @@ class Service:
             self.index.predict(ONE_PIXEL)
 
     async def predict(
-        self, uploads: list[Upload], top: int, neighbours: int
+        self, uploads: list[Upload], top: int, neighbours: int, together: bool
     ) -> list[fewvit.Prediction]:
-        work = partial(self._predict, uploads, top, neighbours)
+        how = {"top": top, "neighbours": neighbours, "together": together}
+        work = partial(self._predict, uploads, collect=self.settings.collect, **how)
         return await asyncio.wrap_future(self._predicting.submit(again_if_stale, work))
 
     async def add(self, label: str, uploads: list[Upload]) -> Outcome:
@@ -61,11 +62,10 @@ class Service:
         self._editing.shutdown(cancel_futures=True)
         self._editor.close()
 
-    def _predict(self, uploads: list[Upload], top: int, neighbours: int) -> list[fewvit.Prediction]:
+    def _predict(self, uploads: list[Upload], **how: Any) -> list[fewvit.Prediction]:
         problems, answers = self._problems(uploads), {}
         if places := [place for place in range(len(uploads)) if place not in problems]:
-            files, collect = [uploads[place].open() for place in places], self.settings.collect
-            found = self.index.predict_many(files, top=top, neighbours=neighbours, collect=collect)
+            found = self.index.predict_many([uploads[place].open() for place in places], **how)
             answers = dict(zip(places, found, strict=True))
         for place, answer in answers.items():
             if answer.error:

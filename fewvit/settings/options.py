@@ -3,7 +3,7 @@
 import inspect
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
@@ -71,6 +71,16 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
         return _convert(value, kind)
     except (TypeError, ValueError, KeyError, OverflowError):
         raise FewvitError(f"Option {name} must be {describe(kind)}, not {value!r}.") from None
+
+
+def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
+    options = {}
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not equals or not key:
+            raise FewvitError(f"-o takes KEY=VALUE, not {pair!r}.")
+        options[key.replace("-", "_")] = value
+    return options
 
 
 def whole_number(flag: str, value: Any, least: int) -> int:

@@ -14,6 +14,7 @@ from fewvit.errors import listing, log, plural
 from fewvit.system.files import PathLike, write_whole
 from fewvit.system.outputs import claim_file
 from fewvit.tools import report as html
+from fewvit.tools.overlap import leaf, shared_labels
 from fewvit.tools.subject import IndexSubject, open_either
 from fewvit.tools.trial import Trial, run_trial
 
@@ -128,16 +129,13 @@ def _warnings(trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
     for kind in ("enrolled", "calibration"):
         if repeats := [c.image.path for c in trial.cases if c.image.hash in hashes[kind]]:
             yield _repeat_warning(repeats, kind)
-    trained = {_leaf(label) for label in trained_labels} if trained_hashes else set()
-    if seen := sorted(
-        {c.image.label for c in trial.known if _same(c.image.label, trained_labels, trained)}
-    ):
+    if seen := shared_labels((case.image.label for case in trial.known), trained_labels):
         yield (
             f"The model was trained on {plural(len(seen), 'class')} of these, so they are not "
             f"new: {listing(seen, 5)}."
         )
     enrolled = subject.labels()
-    leaves = {_leaf(label) for label in enrolled}
+    leaves = {leaf(label) for label in enrolled}
     if both := sorted(
         {c.image.label for c in trial.strangers if c.image.label in leaves | enrolled}
     ):
@@ -169,12 +167,3 @@ def _repeat_warning(paths: list[str | None], kind: str) -> str:
         f"{plural(len(paths), 'test image')} duplicate {kind} images, which flatters the "
         f"figures: {names}."
     )
-
-
-def _leaf(label: str) -> str:
-    return label.rpartition("/")[2]
-
-
-def _same(label: str, others: set[str], leaves: set[str]) -> bool:
-    """Match `Avocado` with `base/Avocado`, but not `Greek/01` with `Latin/01`."""
-    return bool(leaves) and (label in others or label in leaves or _leaf(label) in others)

@@ -17,14 +17,16 @@ from torch import Tensor, nn
 
 from fewvit.data.pixels import PADDING, Preprocess
 from fewvit.errors import FewvitError
+from fewvit.heads.memory import Memory, arrays_of
 from fewvit.heads.ranking import Gallery
 from fewvit.index.live import LiveIndex
+from fewvit.index.scoring import read_scoring_gallery
 from fewvit.index.storage.connection import reading
-from fewvit.index.storage.memories import read_gallery
+from fewvit.index.storage.memories import read_whole_memory
 from fewvit.models.model import Model, blank_pixels, preprocess_of
 from fewvit.models.tracing import compiler_for
-from fewvit.runtime.graph import trace
-from fewvit.runtime.session import graph_runner, open_session
+from fewvit.runtime.graph import chained, trace
+from fewvit.runtime.session import graph_runner, open_session, score_runner
 from fewvit.system.arrays import log_softmax
 from fewvit.system.files import PathLike, write_together
 from fewvit.system.outputs import claim_folder, is_json_of_kind
@@ -48,7 +50,8 @@ class Parts:
     expected: Callable[[np.ndarray], np.ndarray]  # What fewvit gives for the last output.
     scorer: nn.Module | None = None
     labels: Sequence[str] = ()
-    gallery: Gallery | None = None
+    arrays: dict[str, Any] | None = None  # An index's memory.
+    own_score: bytes = b""  # The graph of the head's `score`. The scorer then takes its logits too.
 
 
 def export(
@@ -64,7 +67,7 @@ def export(
         parts = _of_model(opened) if isinstance(opened, Model) else _of_index(opened._live)
         config, graph = _assemble(parts)
         output.require_free()
-        _write(output.path, config, graph, parts.gallery)
+        _write(output.path, config, graph, parts.arrays)
     return config
 
 
@@ -74,22 +77,8 @@ def _is_export(folder: Path) -> bool:
 
 def _assemble(parts: Parts) -> tuple[dict[str, Any], bytes]:
     """Return the configuration, and one verified graph that embeds and then scores."""
-    import onnx
-
     samples = _samples(parts.preprocess)
-    graph = parts.graph
-    if parts.scorer:
-        embedding = open_session(graph).run(None, {"pixels": samples[0]})[0]
-        first, example = onnx.load_from_string(graph), torch.from_numpy(embedding)
-        opset = next(entry.version for entry in first.opset_import if not entry.domain)
-        scoring = trace(parts.scorer, example, "embedding_in", "probabilities", opset)
-        second = onnx.load_from_string(scoring)
-        second = onnx.compose.add_prefix(
-            second, "scoring/", rename_inputs=False, rename_outputs=False
-        )
-        first.ir_version = second.ir_version = max(first.ir_version, second.ir_version)
-        links, outputs = [("embedding", "embedding_in")], ["embedding", "probabilities"]
-        graph = onnx.compose.merge_models(first, second, links, outputs=outputs).SerializeToString()
+    graph = _with_scorer(parts, parts.scorer, samples[0]) if parts.scorer else parts.graph
     config = {
         "kind": MARK,
         "format": 1,
@@ -99,9 +88,22 @@ def _assemble(parts: Parts) -> tuple[dict[str, Any], bytes]:
         "padding": PADDING,
         "precision": parts.precision,
         "largest_difference": _verify(graph, parts, samples),
+        "own_score": bool(parts.own_score),
         "labels": list(parts.labels),
     }
     return config, graph
+
+
+def _with_scorer(parts: Parts, scorer: nn.Module, pixels: np.ndarray) -> bytes:
+    graph, values = parts.graph, {"embedding": graph_runner(parts.graph)(pixels)}
+    if parts.own_score:
+        values["logits"] = score_runner(parts.own_score)(values["embedding"])
+        links = {"embedding": "query"}
+        graph = chained(graph, parts.own_score, links, "head/", ["embedding", "logits"])
+    links = {name: f"{name}_in" for name in values}
+    examples = tuple(map(torch.from_numpy, values.values()))
+    last = trace(scorer, examples, list(links.values()), "probabilities")
+    return chained(graph, last, links, "scoring/", ["embedding", "probabilities"])
 
 
 class Scorer(nn.Module):
@@ -118,11 +120,12 @@ class Scorer(nn.Module):
         rows = [torch.tensor(row) for _, row in sorted(positions(owners).items())]
         self.table = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
 
-    def forward(self, embedding: Tensor) -> Tensor:
-        scores = self.memory.logits(embedding)[:, self.table.clamp(min=0)]
-        scores = scores.masked_fill(self.table < 0, -1e30)
-        peak = scores.amax(-1)
-        logits = peak + (scores - peak[..., None]).exp().sum(-1).log()
+    def forward(self, embedding: Tensor, logits: Tensor | None = None) -> Tensor:
+        if logits is None:
+            scores = self.memory.logits(embedding)[:, self.table.clamp(min=0)]
+            scores = scores.masked_fill(self.table < 0, -1e30)
+            peak = scores.amax(-1)
+            logits = peak + (scores - peak[..., None]).exp().sum(-1).log()
         if self.names:
             logits = logits + self.names.logits(embedding)
         return (logits / self.temperature).softmax(-1)[:, None]
@@ -147,10 +150,14 @@ class Decoder(nn.Module):
 def _of_index(index: LiveIndex) -> Parts:
     snapshot = index.snapshot(read_ahead=False)
     with reading(index.path, at=snapshot.revision) as reader:
-        graph, (gallery, classes) = reader.blob("graph"), read_gallery(reader)
+        graph, (gallery, classes) = reader.blob("graph"), read_scoring_gallery(reader)
+        own_score = reader.blob("score")
+        memory = read_whole_memory(reader) if own_score else gallery.memory
+    if snapshot.manifest.scoring == "torch":
+        raise FewvitError("The `score` of this index's head does not export to ONNX.")
     if not graph:
         raise FewvitError("This index's model does not export to ONNX: see `fewvit index info`.")
-    if len(graph) + gallery.memory.references.nbytes > MOST_BYTES:
+    if len(graph) + len(own_score) + gallery.memory.references.nbytes > MOST_BYTES:
         raise FewvitError("This index is too large for one ONNX file. Deploy the index itself.")
     spec, run = snapshot.manifest.build.graph_spec, graph_runner(graph)
     temperature = snapshot.manifest.calibration.temperature
@@ -161,7 +168,17 @@ def _of_index(index: LiveIndex) -> Parts:
 
     scorer = Scorer(gallery, temperature)
     labels = [classes[class_id].label for class_id in gallery.ids.tolist()]
-    return Parts(graph, spec.preprocess, spec.precision, expected, scorer, labels, gallery)
+    arrays = _arrays(memory, gallery)
+    return Parts(
+        graph, spec.preprocess, spec.precision, expected, scorer, labels, arrays, own_score
+    )
+
+
+def _arrays(memory: Memory, gallery: Gallery) -> dict[str, Any]:
+    arrays = {"metric": memory.metric, "scale": memory.scale, "normalize": memory.normalize}
+    if names := gallery.names:
+        arrays |= {"name_references": names.references, "name_centre": names.centre}
+    return arrays_of(memory) | arrays
 
 
 @torch.no_grad()
@@ -200,17 +217,16 @@ def _verify(graph: bytes, parts: Parts, samples: list[np.ndarray]) -> float:
     return worst
 
 
-def _write(folder: Path, config: dict[str, Any], graph: bytes, gallery: Gallery | None) -> None:
+def _write(
+    folder: Path, config: dict[str, Any], graph: bytes, arrays: dict[str, Any] | None
+) -> None:
     files = {"model.onnx": graph}
-    if gallery:
-        arrays = {key: value for key, value in vars(gallery.memory).items() if value is not None}
-        if names := gallery.names:
-            arrays |= {"name_references": names.references, "name_centre": names.centre}
+    if arrays:
         stream = io.BytesIO()
         np.savez(stream, **arrays)
         files["memory.npz"] = stream.getvalue()
     write_together(
         folder, {"config.json": json.dumps(config, indent=1, ensure_ascii=False).encode()} | files
     )
-    if not gallery:
+    if not arrays:
         (folder / "memory.npz").unlink(missing_ok=True)

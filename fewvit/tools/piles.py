@@ -44,7 +44,7 @@ def _sheet(answers: Sequence[Prediction]) -> bytes:
     writer.writerow([*COLUMNS, *(f"data.{key}" for key in keys)])
     for answer in answers:
         data = {} if answer.unknown else answer.data or {}  # A stranger has no price.
-        writer.writerow(map(_inert, [*_cells(answer), *(data.get(key, "") for key in keys)]))
+        writer.writerow(map(inert, [*_cells(answer), *(data.get(key, "") for key in keys)]))
     return text.getvalue().encode("utf-8-sig", errors="backslashreplace")
 
 
@@ -60,7 +60,7 @@ def _cells(answer: Prediction) -> list[Cell]:
     ]
 
 
-def _inert(cell: Cell) -> Cell:
+def inert(cell: Cell) -> Cell:
     """An apostrophe in front keeps a spreadsheet from running text as a formula."""
     if not isinstance(cell, str):
         return cell

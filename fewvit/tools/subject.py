@@ -83,7 +83,7 @@ class ModelSubject:
 
     def training(self) -> tuple[list[str], list[str]]:
         """Return the labels that the model trained on, and its images' short hashes."""
-        return self.model.labels, self.model.trained_on
+        return [*self.model.labels, *self.model._earlier_labels], self.model.trained_on
 
     def metrics(self, predicted: Sequence[str], actual: Sequence[str]) -> dict[str, Any]:
         return self.model.head.metrics(predicted, actual)
@@ -122,7 +122,7 @@ class IndexSubject:
     def training(self) -> tuple[list[str], list[str]]:
         with self._reading() as reader:
             model = reader.description("model")
-        return model["labels"], model["trained_on"]
+        return model["labels"] + model.get("earlier_labels", []), model["trained_on"]
 
     def metrics(self, predicted: Sequence[str], actual: Sequence[str]) -> dict[str, Any]:
         return {}

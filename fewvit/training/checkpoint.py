@@ -21,6 +21,7 @@ class Asked:
     settings: dict[str, Any]
     chosen: list[str]  # The settings that the user gave. Only the others shrink to fit the data.
     data: str  # A hash of the images and labels.
+    model: str | None = None  # The folder of the model that it started from.
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Run:
     before: float | None = None
     best: float | None = None
     best_episode: int = 0
+    before_scores: list[float] = field(default_factory=list)  # Of each held-out image.
+    best_scores: list[float] = field(default_factory=list)
     scaler: dict[str, Any] = field(default_factory=dict)
     log: list[dict[str, Any]] = field(default_factory=list)
 

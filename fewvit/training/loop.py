@@ -4,12 +4,14 @@ import math
 import signal
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +31,8 @@ from fewvit.training.validation import Validator
 LOG_LINES = 50
 CHECKPOINT_SECONDS = 20.0
 SAVING_SHARE = 0.05  # Of the time. Large checkpoints are saved less often.
+
+Terms = dict[str, Tensor]  # One episode's loss, by name.
 
 
 class Loop:
@@ -63,7 +67,7 @@ class Loop:
         self.step: Any = step
         if ranks.count > 1:
             self.step = torch.nn.parallel.DistributedDataParallel(step, find_unused_parameters=True)
-        self.losses: list[Tensor] = []
+        self.losses: list[Terms] = []
         self.next_save = -math.inf
         self._signalled = self.interrupted = False
 
@@ -72,7 +76,8 @@ class Loop:
         run, settings = self.run, self.settings
         if not run.episode:
             self._validate()
-            run.before, run.training_began = run.best, self._seconds()
+            run.before, run.before_scores = run.best, run.best_scores
+            run.training_began = self._seconds()
         style = {"bar_format": "{l_bar}{bar}| {elapsed}, ETA {remaining}{postfix}"}
         progress = self._agree()
         with (
@@ -122,12 +127,12 @@ class Loop:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * rate_at(max(progress, middle), settings)
         self.model.train()
-        if not (losses := self._accumulate(math.ceil(episodes / self.ranks.count))):
+        if not (losses := self._accumulate(math.ceil(episodes / self.ranks.count), progress)):
             return
         self.scaler.unscale_(self.optimizer)
         weights = [p for group in self.optimizer.param_groups for p in group["params"]]
         norm = torch.nn.utils.clip_grad_norm_(weights, settings.clip or math.inf)
-        if not run.episode and norm == 0 and losses[-1] != 0:
+        if not run.episode and norm == 0 and _total(losses[-1]) != 0:
             raise learns_nothing("every gradient is zero")
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -135,13 +140,13 @@ class Loop:
         self.losses += losses
         run.episode += len(losses) * self.ranks.count
 
-    def _accumulate(self, count: int) -> list[Tensor]:
+    def _accumulate(self, count: int, progress: float) -> list[Terms]:
         """Sum the gradients of this process's next episodes, and return their losses.
 
         It takes fewer if time runs out. A signal voids them all, so that resuming is exact.
         """
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers() if count > 1}
-        losses: list[Tensor] = []
+        losses: list[Terms] = []
         is_last = False
         while not is_last:
             episode = self.run.episode + len(losses) * self.ranks.count + self.ranks.rank
@@ -151,27 +156,35 @@ class Loop:
                     buffer.copy_(was)
                 return []
             with self.step.no_sync() if self.ranks.count > 1 and not is_last else nullcontext():
-                loss = self._loss(episode)
-                self.scaler.scale(loss / count).backward()
-            losses.append(loss.detach())
+                terms = self._loss(episode, progress)
+                self.scaler.scale(_total(terms) / count).backward()
+            losses.append({name: term.detach() for name, term in terms.items()})
         if len(losses) < count and not self.run.episode:
             log.warning("Time ran out within the first update. Lower -o accumulate.")
         return losses
 
-    def _loss(self, episode: int) -> Tensor:
+    def _loss(self, episode: int, progress: float) -> Terms:
         torch.manual_seed(seed_from(self.settings.seed, 0, episode))
         draw = self.plan.draw(episode)
-        loss = self.step(self.feed.augmented(draw, episode), draw)
-        if not loss.requires_grad:
+        terms = self.step(self.feed.augmented(draw, episode), draw, progress)
+        if not any(term.requires_grad for term in terms.values()):
             raise learns_nothing("no trainable weight affects the loss")
-        return loss
+        return terms
 
     def _log_loss(self) -> None:
         """Read the losses. This waits for the device, so it happens only now and then."""
-        loss = float(np.mean(self.ranks.gather(torch.stack(self.losses).mean().item())))
+        mine = [{name: term.item() for name, term in terms.items()} for terms in self.losses]
         self.losses.clear()
-        self._require_finite(loss)
-        self._log(loss=loss, lr=self.optimizer.param_groups[0]["lr"])
+        episodes, means = (
+            list(chain.from_iterable(self.ranks.gather(mine))),
+            defaultdict[str, float](float),
+        )
+        for terms in episodes:
+            for name, value in terms.items():
+                means[name] += value / len(episodes)
+        self._require_finite(loss := sum(means.values()))
+        named = {"terms": dict(means)} if any(means) else {}
+        self._log(loss=loss, lr=self.optimizer.param_groups[0]["lr"], **named)
 
     def _require_finite(self, value: float) -> None:
         if not math.isfinite(value):
@@ -180,7 +193,7 @@ class Loop:
                 f"(now {self.settings.lr}) or -o head_lr, or try -o amp=false."
             )
 
-    def _log(self, **figures: float) -> None:
+    def _log(self, **figures: Any) -> None:
         self.run.log.append(
             {"episode": self.run.episode, "seconds": round(self._seconds(), 1), **figures}
         )
@@ -191,7 +204,8 @@ class Loop:
         if self.validator is None:
             return
         run, began = self.run, time.monotonic()
-        accuracy = self.ranks.gather(self.validator())[0]
+        scores = self.ranks.gather(self.validator())[0]
+        accuracy = fmean(scores)
         self._require_finite(accuracy)
         run.validation_seconds = time.monotonic() - began
         # A small validation set peaks by chance, so a later checkpoint wins unless it is worse by
@@ -199,7 +213,7 @@ class Loop:
         peak = max(line.get("accuracy", 0) for line in [*run.log, {}])
         error = math.sqrt(max(peak * (1 - peak), 1 / self.validator.images) / self.validator.images)
         if run.before is None or accuracy >= max(peak - error, run.before):
-            run.best, run.best_episode = accuracy, run.episode
+            run.best, run.best_scores, run.best_episode = accuracy, scores, run.episode
             self.best = checkpoint.changing_state(self.model)
         self._log(accuracy=accuracy)
 
@@ -230,6 +244,10 @@ class Loop:
         finally:
             for number, handler in old.items():
                 signal.signal(number, handler)
+
+
+def _total(terms: Terms) -> Tensor:
+    return torch.stack(list(terms.values())).sum()
 
 
 def learns_nothing(reason: str) -> FewvitError:

@@ -101,6 +101,6 @@ def _holds_a_log(folder: Path) -> bool:
         return False
     try:
         lines = [json.loads(line) for line in (folder / LOG).read_bytes().splitlines()]
-        return bool(lines) and all(line.keys() in LOG_LINES for line in lines)
+        return bool(lines) and all(line.keys() - {"terms"} in LOG_LINES for line in lines)
     except (ValueError, AttributeError):
         return False

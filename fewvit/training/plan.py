@@ -7,6 +7,7 @@ import numpy as np
 
 from fewvit.data.example import Example
 from fewvit.errors import FewvitError, complain, listing, log
+from fewvit.heads.episodes import shuffled
 from fewvit.settings import Settings
 from fewvit.settings.options import Span
 from fewvit.training.augment import TURNS
@@ -30,6 +31,7 @@ class Plan:
             draw = self.sampler[episode]
         except SamplingError as error:
             raise FewvitError(f"Cannot sample: {error}. Lower --ways or --shots.") from None
+        draw = shuffled(draw, np.random.default_rng([self.settings.seed, 6, episode]))
         return draw._replace(support=self.pool[draw.support], query=self.pool[draw.query])
 
 

@@ -9,7 +9,8 @@ from fewvit.errors import FewvitError, listing
 from fewvit.heads import registry
 from fewvit.heads.contract import Head
 from fewvit.models.model import Model
-from fewvit.settings import Settings, resolve
+from fewvit.models.pairing import require_same_settings
+from fewvit.settings import BACKBONE_SETTINGS, Settings, resolve
 from fewvit.settings.recipes import Recipe, load_recipe
 from fewvit.system.files import PathLike
 from fewvit.training.checkpoint import Asked
@@ -25,19 +26,27 @@ def choose(
     recipe: PathLike | None,
     options: Mapping[str, Any],
     earlier: Asked | None,
+    parent: Model | None = None,
 ) -> tuple[registry.HeadSpec, Settings]:
-    """Lay flags over the recipe, over the head's suggestions or else the earlier settings."""
+    """Lay flags over the recipe, over the head's suggestions or else the earlier settings.
+
+    A `parent` model fixes the backbone's settings, and gives the head unless another is named.
+    """
     given = load_recipe(recipe) if recipe else Recipe()
     from_recipe, head = registry.recipe_options(given, head), head or given.head
     if earlier and not head:
         plugin = registry.HeadSpec(**earlier.head).plugin()
+    elif parent and not head:
+        plugin = parent.spec.plugin()
     else:
         plugin = registry.find(head or DEFAULT_HEAD)
     recipe_settings, recipe_own = plugin.separate(from_recipe)
     flags, own = plugin.separate(options)
     if not earlier:
-        settings = resolve(plugin.load().suggests, recipe_settings, flags)
-        return registry.HeadSpec.of(plugin, recipe_own | own), settings
+        fixed = _fixed_by(parent, recipe_settings | flags) if parent else {}
+        settings = resolve(plugin.load().suggests, fixed, recipe_settings, flags)
+        inherited = parent.spec.options if parent and parent.spec.name == plugin.name else {}
+        return registry.HeadSpec.of(plugin, inherited | recipe_own | own), settings
     stored = dict(earlier.settings)
     budget = {"minutes": stored.pop("minutes")}  # One layer may not hold both kinds of budget.
     settings = resolve(stored, budget, recipe_settings, flags)
@@ -48,6 +57,11 @@ def choose(
     if changed:
         raise cannot_resume(listing([f"{name} was {then[name]}" for name in changed]))
     return spec, settings
+
+
+def _fixed_by(parent: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
+    require_same_settings(parent.settings, {k: asked[k] for k in BACKBONE_SETTINGS if k in asked})
+    return {name: getattr(parent.settings, name) for name in BACKBONE_SETTINGS}
 
 
 def asked_of(finished: Model) -> Asked:

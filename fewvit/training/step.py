@@ -5,7 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fewvit.heads.contract import Episode
+from fewvit.heads import calls
+from fewvit.heads.records import Episode
 from fewvit.models.model import Model, batch_size, device_of
 from fewvit.system.devices import autocast, half_precision
 from fewvit.training.feed import LiveFeed
@@ -15,7 +16,7 @@ CPU_ACTIVATION_BYTES = 1.25 * 2**30
 
 
 class Step(nn.Module):
-    """Inputs -> loss. It is a module so that DistributedDataParallel can wrap it.
+    """Inputs -> the loss's terms. It is a module so that DistributedDataParallel can wrap it.
 
     An episode of more than `chunk` images is embedded in chunks that keep no activations. The loss
     then gives each embedding its gradient, and each chunk is replayed to carry that back.
@@ -33,7 +34,7 @@ class Step(nn.Module):
 
     def embed(self, inputs: Tensor) -> Tensor:
         with autocast(inputs.device, self.model.settings.amp):
-            return self.model.head.embed(self._feed.tokens(inputs)).float()
+            return calls.embed(self.model.head, self._feed.tokens(inputs), len(inputs)).float()
 
     @torch.no_grad()
     def embed_plain(self, numbers: np.ndarray) -> Tensor:
@@ -42,7 +43,7 @@ class Step(nn.Module):
         pieces = (numbers[start : start + size] for start in range(0, len(numbers), size))
         return torch.cat([self.embed(self._feed.plain(piece)) for piece in pieces])
 
-    def forward(self, inputs: Tensor, draw: Draw) -> Tensor:
+    def forward(self, inputs: Tensor, draw: Draw, progress: float = 0.0) -> dict[str, Tensor]:
         if len(inputs) > self.chunk:
             parts = [
                 checkpoint(self._in_pieces, part, use_reentrant=False)
@@ -56,9 +57,8 @@ class Step(nn.Module):
             for labels in (draw.support_labels, draw.query_labels)
         )
         support_labels.class_count = len(draw.classes)  # type: ignore[attr-defined]
-        return self.model.head.loss(
-            Episode(support, support_labels, query, query_labels, draw.classes)
-        )
+        episode = Episode(support, support_labels, query, query_labels, draw.classes, progress)
+        return calls.loss_terms(self.model.head, episode)
 
     def _in_pieces(self, inputs: Tensor) -> Tensor:
         """On a CPU, pieces that fit its cache run a third faster than one large batch."""

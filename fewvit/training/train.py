@@ -1,16 +1,19 @@
 """`fewvit.train`: from data and choices to a trained model."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fewvit.data.dataset import Data
 from fewvit.data.images import short
 from fewvit.errors import log, plural
 from fewvit.heads import registry
+from fewvit.heads.calls import overrides, seeded
 from fewvit.heads.contract import Head
-from fewvit.models.model import Model, is_model, untrained
+from fewvit.models.model import Model, is_model
 from fewvit.settings import Settings
 from fewvit.system import ranks as processes
 from fewvit.system.devices import choose_device
@@ -23,10 +26,12 @@ from fewvit.training.harm import without_harm
 from fewvit.training.loop import Loop, learns_nothing
 from fewvit.training.output import RunFiles, claim_run
 from fewvit.training.photos import Photos, read_photos
-from fewvit.training.plan import make_plan
+from fewvit.training.plan import Plan, make_plan
 from fewvit.training.resuming import asked_of, cannot_resume, choose, require_same_photos
+from fewvit.training.start import open_parent, starting_model
 from fewvit.training.step import Step
 from fewvit.training.validation import Validator
+from fewvit.training.verdict import summarise
 
 CLOSING_SECONDS = 3.0  # Kept back from --minutes, to save the model and draw its curves.
 
@@ -39,6 +44,7 @@ class Request:
     strict: bool
     device: torch.device
     started: float
+    parent: Model | None
 
 
 def train(
@@ -46,6 +52,7 @@ def train(
     out: PathLike | None = None,
     *,
     head: str | type[Head] | None = None,
+    model: Model | PathLike | None = None,
     recipe: PathLike | None = None,
     val: Data | None = None,
     resume: bool = False,
@@ -56,6 +63,7 @@ def train(
 ) -> Model:
     """Train a head and the last blocks of a backbone, and save the model in `out` if given.
 
+    It starts from a pretrained backbone, or from a trained `model`, which stays as it is.
     `options` are settings (`backbone`, `ways`, `minutes`, ...) and the head's own options.
     """
     started = budget.start()
@@ -66,7 +74,12 @@ def train(
         if resume and output and not resumed and is_model(output.path):
             finished = Model.load(output.path, head=head, device=device)
         earlier = asked_of(finished) if finished else resumed.asked if resumed else None
-        spec, settings = choose(head, recipe, options, earlier)
+        if model is None and earlier and not finished:
+            model = earlier.model
+        if head:
+            registry.find(head)  # It may supply the code of the model's head.
+        parent = open_parent(model)
+        spec, settings = choose(head, recipe, options, earlier, parent)
         chosen = earlier.chosen if earlier else sorted(options)
         photos = read_photos(data, val, settings, strict, output.path if output else None)
         if earlier:
@@ -74,8 +87,9 @@ def train(
         if finished:
             log.warning(f"The run in {out} has finished, so there is nothing to resume.")
             return finished
-        asked = checkpoint.Asked(asdict(spec), settings.to_json(), chosen, photos.identity)
-        request = Request(photos, spec, settings, strict, target, started)
+        place = None if isinstance(model, Model | None) else str(Path(model).absolute())
+        asked = checkpoint.Asked(asdict(spec), settings.to_json(), chosen, photos.identity, place)
+        request = Request(photos, spec, settings, strict, target, started, parent)
         return _run(request, resumed or checkpoint.Run(asked), output, ranks)
 
 
@@ -86,11 +100,14 @@ def _run(
     examples, folder = photos.examples, output.path if output else None
     plan = make_plan(examples, photos.own, photos.held, request.settings, chosen, request.strict)
     plan.settings = without_harm(plan.settings, chosen, photos, plan.train.tolist())
-    labels = (examples[i].label for i in plan.train)
-    model = untrained(plan.settings, request.spec, labels, chosen).to(request.device)
+    labels = [examples[i].label for i in plan.train]
+    model = starting_model(plan.settings, request.spec, labels, chosen, request.parent)
+    model.to(request.device)
+    if request.parent:
+        _warn_if_not_new(request.parent, photos, plan)
     start = model.backbone.pinned or hash_tensors(model.backbone.state_dict())
     if run.start not in ("", start):
-        raise cannot_resume("the pretrained weights have changed")
+        raise cannot_resume("the pretrained weights or --model have changed")
     run.start = start
     _unfreeze(model)
     feed = make_feed(model, photos.pixels, folder)
@@ -117,9 +134,11 @@ def _run(
         raise
 
     validation = validator.description if validator else None
+    _prepare(step, plan, labels)
     model.backbone.fuse_attention(True)
-    model.trained_on = sorted({short(photos.hashes[i]) for i in plan.train})
-    model.summary, model._asked = _summarise(run, validation), asdict(run.asked)
+    model.trained_on = sorted({*model.trained_on, *(short(photos.hashes[i]) for i in plan.train)})
+    model.summary = summarise(run, validation)
+    model._asked = asdict(replace(run.asked, model=None))  # A model names no path of its maker's.
     if files:
         files.finish(model, validation)
     ranks.gather(None)
@@ -141,23 +160,22 @@ def _unfreeze(model: Model) -> None:
         raise learns_nothing("the backbone is frozen, and the head has no weights to train")
 
 
-def _summarise(run: checkpoint.Run, validation: str | None) -> dict[str, Any]:
-    if run.before is None or run.best is None:
-        verdict = "Nothing was held out, so there is no verdict. The last weights are kept."
-    else:
-        if run.best > run.before:
-            outcome = f"Training helped; the weights of episode {run.best_episode} are kept."
-        elif run.best_episode:
-            outcome = "Training made no measurable difference here."
-        else:
-            outcome = "Training did not help, so the untrained weights are kept."
-        verdict = (
-            f"Accuracy on {validation}: {run.before:.1%} before, {run.best:.1%} after. {outcome}"
+@torch.no_grad()
+def _prepare(step: Step, plan: Plan, labels: list[str]) -> None:
+    head = step.model.head
+    if overrides(head, "prepare"):
+        embeddings, classes = (
+            step.embed_plain(plan.train),
+            np.unique(labels, return_inverse=True)[1],
         )
-    return {
-        "episodes": run.episode,
-        "seconds": round(run.seconds, 1),
-        "before": run.before,
-        "after": run.best,
-        "verdict": verdict,
-    }
+        with seeded(plan.settings.seed):
+            head.prepare(embeddings, torch.from_numpy(classes).to(embeddings.device))
+
+
+def _warn_if_not_new(parent: Model, photos: Photos, plan: Plan) -> None:
+    held_out = {short(photos.hashes[i]) for i in plan.held_out}
+    if seen := held_out.intersection(parent.trained_on):
+        log.warning(
+            f"The model was trained on {plural(len(seen), 'image')} of those held out, which "
+            "flatters the validation. Give --val other photos for a fair verdict."
+        )

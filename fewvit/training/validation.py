@@ -1,18 +1,20 @@
 """Accuracy on what was held out."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fewvit.answers import read_out
 from fewvit.data.example import Example
 from fewvit.errors import FewvitError, log, plural
-from fewvit.heads.contract import fit_soundly
-from fewvit.heads.episodes import episode_accuracies
+from fewvit.heads import calls
+from fewvit.heads.episodes import draw_episodes, right_answers, shuffled
 from fewvit.training.plan import Plan
 from fewvit.training.step import Step
-from fewvit_episodes import EpisodeSampler, SamplingError
+from fewvit_episodes import Draw, EpisodeSampler, SamplingError
 from fewvit_episodes.sampler import positions, too_small
 
 MOST_IMAGES = 1000
@@ -36,7 +38,7 @@ class Validator:
         self._numbers = plan.held_out[picks[:MOST_IMAGES]]
         self._labels = [examples[i].label for i in self._numbers]
         self.images = len(self._numbers)
-        self._sampler: EpisodeSampler | None = None
+        self._draws: list[Draw] = []
         self.description = plural(len(self._numbers), "held-out image")
         trained = positions(examples[i].label for i in plan.train)
         if settings.split == "classes":
@@ -59,26 +61,47 @@ class Validator:
         )
         ways = max(2, min(MOST_WAYS, len(set(self._labels)) - len(small)))
         try:
-            self._sampler = EpisodeSampler(self._labels, ways, shots, queries, groups=groups)
+            sampler = EpisodeSampler(self._labels, ways, shots, queries, groups=groups)
+            self._draws = draw_episodes(sampler, EPISODES)
         except SamplingError as error:
             raise FewvitError(f"Cannot validate: {error}. Give --val more images.") from None
         self.description = f"{ways}-way {shots}-shot episodes of held-out classes"
 
     @torch.no_grad()
-    def __call__(self) -> float:
+    def __call__(self) -> list[float]:
+        """Return a score for each held-out image. Their mean is the accuracy."""
         head = self._step.model.eval().head
         embeddings = self._step.embed_plain(self._numbers)
         if not embeddings.isfinite().all():
-            return float("nan")
-        if self._sampler is not None:
-            return float(episode_accuracies([head], embeddings, self._sampler, EPISODES).mean())
-        if (reading := head.decode(embeddings)) is not None:
-            rows = reading.logits.float().cpu().numpy()
-            predicted = [read_out(row, reading.symbols, 1, None).label for row in rows]
-        else:
-            sizes = torch.tensor([len(rows) for rows in self._support.values()])
-            support = self._step.embed_plain(np.concatenate(list(self._support.values())))
-            memory = fit_soundly(head, support, torch.repeat_interleave(sizes).to(support.device))
-            names = list(self._support)
-            predicted = [names[c] for c in memory.logits(embeddings.cpu().numpy()).argmax(1)]
-        return float(np.mean([a == b for a, b in zip(predicted, self._labels, strict=True)]))
+            return [math.nan]
+        if self._draws:
+            return _by_image(self._draws, right_answers(head, embeddings, self._draws))
+        if (reading := calls.decode(head, embeddings)) is None:
+            return self._against_trained_images(embeddings)
+        rows = reading.logits.float().cpu().numpy()
+        predicted = [read_out(row, reading.symbols, 1, None).label for row in rows]
+        return [float(a == b) for a, b in zip(predicted, self._labels, strict=True)]
+
+    def _against_trained_images(self, queries: Tensor) -> list[float]:
+        """Score one episode, in which a label that was not trained on is always missed."""
+        numbers = {name: number for number, name in enumerate(self._support)}
+        sizes = [len(rows) for rows in self._support.values()]
+        support = self._step.embed_plain(np.concatenate(list(self._support.values())))
+        draw = Draw(
+            tuple(numbers),
+            len(queries) + np.arange(len(support)),
+            np.arange(len(sizes)).repeat(sizes),
+            np.arange(len(queries)),
+            np.array([numbers.get(name, -1) for name in self._labels]),
+        )
+        draws = [shuffled(draw, np.random.default_rng(0))]
+        embeddings = torch.cat([queries, support])
+        return _by_image(draws, right_answers(self._step.model.head, embeddings, draws))
+
+
+def _by_image(draws: list[Draw], right: list[np.ndarray]) -> list[float]:
+    """Episodes share their images, so it is the images that tell how sure a figure is."""
+    queries = np.concatenate([draw.query for draw in draws])
+    _, images = np.unique(queries, return_inverse=True)
+    hits = np.bincount(images, np.concatenate(right))
+    return (hits * len(hits) / len(queries)).tolist()

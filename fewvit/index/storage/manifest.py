@@ -7,6 +7,7 @@ from typing import Literal
 from fewvit.calibration.calibration import Calibration, Rates
 from fewvit.calibration.estimate import Estimate
 from fewvit.data.pixels import Preprocess
+from fewvit.heads.memory import Scoring
 from fewvit.runtime.embedder import EmbedderSpec
 from fewvit.settings.options import Size
 
@@ -62,6 +63,7 @@ class Fit:
     rule: Rule | None = None  # Set when search is compressed.
     edits: int = 0  # Since the fit. Only a compressed index has any.
     names_weight: float = 0.0
+    scoring: Scoring = "memory"
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,10 @@ class Manifest:
     @property
     def rule(self) -> Rule | None:
         return self.fit.rule if self.fit else None
+
+    @property
+    def scoring(self) -> Scoring:
+        return self.fit.scoring if self.fit else "memory"
 
     @property
     def names_weight(self) -> float | None:

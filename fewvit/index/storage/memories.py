@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import safetensors.numpy
 
-from fewvit.heads.memory import Memory
+from fewvit.heads.memory import Memory, arrays_of, with_arrays
 from fewvit.heads.names import Names
 from fewvit.heads.ranking import Gallery
 from fewvit.index.storage.manifest import Fit
@@ -22,6 +22,21 @@ def write_memory(writer: Writer, fit: Fit, gallery: Gallery) -> None:
     present = {name: np.ascontiguousarray(a) for name, a in arrays.items() if a is not None}
     writer.put_blob("map", safetensors.numpy.save(present))
     writer.put_blob("names", _pack_names(gallery))
+
+
+def write_whole_memory(writer: Writer, memory: Memory, ids: np.ndarray, graph: bytes) -> None:
+    """Store what a head's own `score` needs. `ids` are the classes in the order of its logits."""
+    arrays = {name: np.array(values, order="C") for name, values in arrays_of(memory).items()}
+    how = {"metric": memory.metric, "normalize": bool(memory.normalize)}
+    writer.put_blob("memory", safetensors.numpy.save(arrays))
+    writer.put_description("score", {"ids": ids.tolist(), **how})
+    writer.put_blob("score", graph)
+
+
+def read_whole_memory(reader: Reader) -> Memory:
+    how = reader.description("score")
+    template = replace(read_template(reader), metric=how["metric"], normalize=how["normalize"])
+    return with_arrays(template, safetensors.numpy.load(reader.blob("memory")))
 
 
 def _pack_names(gallery: Gallery) -> bytes:
@@ -71,7 +86,11 @@ def read_template(reader: Reader) -> Memory:
 
 def read_gallery(reader: Reader) -> tuple[Gallery, dict[int, ClassRow]]:
     """Return the whole memory, and each class by its id."""
-    gallery = gallery_of(read_template(reader), reader.references())
+    references: Iterable[Reference] = reader.references()
+    if reader.manifest.scoring != "memory":
+        place = {class_id: n for n, class_id in enumerate(reader.description("score")["ids"])}
+        references = sorted(references, key=lambda row: place.get(row.class_id, -1))
+    gallery = gallery_of(read_template(reader), references)
     classes = {row.id: row for row in reader.classes()}
     if classes.keys() != set(gallery.ids.tolist()):
         raise DamageError("its references and its classes disagree")

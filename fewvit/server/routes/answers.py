@@ -18,9 +18,10 @@ async def predict(
     uploads: Uploads,
     top: Annotated[int, Query(ge=1, le=1000)] = 5,
     neighbours: Annotated[int, Query(ge=0, le=100)] = 0,
+    together: bool = False,
 ) -> Json:
     """Name each image. An unreadable one gets an `error`, and if all are, so does the request."""
-    answers = await service.predict(uploads, top, neighbours)
+    answers = await service.predict(uploads, top, neighbours, together)
     return {"results": [answer.to_json() for answer in answers]}
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from fewvit.heads.contract import Episode, Head
+from fewvit.heads.contract import Head
+from fewvit.heads.records import Episode
 
 SCALE = 16.0
 SMOOTHING = 0.1

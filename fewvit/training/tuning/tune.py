@@ -90,7 +90,8 @@ def _job(model: Model, settings: Settings, pool: Pool, masks: list[np.ndarray]) 
 
 def _require_any_width(fitter: Fitter, wide: Support) -> None:
     try:
-        fitter.fit(wide.vectors, wide.classes)
+        gallery = fitter.gallery(wide, np.arange(wide.classes.max() + 1))
+        next(gallery.rankings(wide.vectors[:1]))
     except (RuntimeError, ValueError) as error:
         raise FewvitError(
             f"--tune widens the embedding, and the head {fitter.spec.name} cannot fit that "

@@ -1,0 +1,167 @@
+"""The rules that make a head's answers the same wherever they are asked for."""
+
+import copy
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fewvit.authoring.bench import (
+    CLASSES,
+    NAMES,
+    QUERIES,
+    SUPPORT,
+    Bench,
+    Rows,
+    require,
+    require_close,
+)
+from fewvit.heads import calls
+from fewvit.heads.memory import arrays_of
+from fewvit.index.index import Index
+from fewvit.models.model import Model
+
+PROBABILITY_TOLERANCE = 0.02
+
+
+@torch.no_grad()
+def return_types(bench: Bench) -> None:
+    embeddings = bench.embeddings()
+    calls.decode(bench.head, embeddings)
+    calls.fit_soundly(bench.head, embeddings, bench.labels)
+    bench.logits()
+
+
+@torch.no_grad()
+def batch_neighbours(bench: Bench) -> None:
+    together, alone = bench.model(bench.pixels), bench.model(bench.pixels[:1])
+    require_close(
+        together[:1],
+        alone,
+        "`embed` gives an image another vector in a batch than alone; look for a mean over the "
+        "batch, or for randomness in eval mode",
+    )
+    many, one = calls.decode(bench.head, together), calls.decode(bench.head, together[:1])
+    if many and one:
+        require_close(many.logits[:1], one.logits, "`decode` depends on the rest of the batch")
+    if not bench.head.transductive:
+        require_close(
+            bench.logits()[-1:],
+            bench.score(bench.memory(SUPPORT), QUERIES[-1:]),
+            "`score` gives a query other logits alone; if that is meant, set `transductive = True`",
+            bench.randomness(),
+        )
+
+
+def support_order(bench: Bench) -> None:
+    shuffled = np.random.default_rng(0).permutation(SUPPORT).tolist()
+    require_close(
+        bench.logits(),
+        bench.logits(shuffled),
+        "shuffling the support changes the scores; `fit` must go by the labels, not by position",
+        bench.randomness(),
+    )
+
+
+def query_order(bench: Bench) -> None:
+    require_close(
+        bench.logits(),
+        bench.score(bench.memory(SUPPORT), QUERIES[::-1]).flip(0),
+        "reversing the queries changes their scores; they come in no order",
+        bench.randomness(),
+    )
+
+
+def uneven_shots(bench: Bench) -> None:
+    _require_finite(bench, [0, 1, 2, 3, 5, 6, 7, 10, 11, 15, 19], "1, 2, 3 and 5 shots")
+
+
+def one_shot(bench: Bench) -> None:
+    _require_finite(bench, range(CLASSES), "one image in each class")
+
+
+def one_class(bench: Bench) -> None:
+    for rows in ([0], [0, 4, 8]):
+        _require_finite(bench, rows, f"a single class of {len(rows)}")
+
+
+def _require_finite(bench: Bench, support: Rows, case: str) -> None:
+    require(
+        bench.logits(support).isfinite().all(),
+        f"with {case}, a score is NaN or infinite; look for the variance of one value, or a "
+        "division by zero",
+    )
+
+
+def no_state(bench: Bench) -> None:
+    first, memory = copy.deepcopy(bench).logits(), bench.memory(SUPPORT)
+    bench.score(bench.memory(range(CLASSES, 3 * CLASSES), turn=1))
+    advice = "return all that `fit` learns in its Memory, and keep none of it on `self`"
+    require_close(first, bench.score(memory), f"a later fit changes a memory's scores; {advice}")
+    require_close(first, bench.score(memory), "`score` changes the memory; work on a copy")
+    require_close(first, bench.logits(), f"an earlier fit changes the next one; {advice}")
+
+
+@torch.no_grad()
+def inputs_unchanged(bench: Bench) -> None:
+    embeddings, labels, head = bench.embeddings(), bench.labels.clone(), bench.head
+    before = embeddings.clone()
+
+    def require_unchanged(method: str) -> None:
+        require(
+            torch.allclose(embeddings, before, 0, 0, True) and torch.equal(labels, bench.labels),
+            f"`{method}` changes its input in place; write x = x - y, and not x -= y or x.sub_(y)",
+        )
+
+    memory = calls.fit(head, embeddings, labels)
+    require_unchanged("fit")
+    arrays = copy.deepcopy(arrays_of(memory.numpy()))
+    calls.score(head, memory, embeddings, CLASSES)
+    require_unchanged("score")
+    after = arrays_of(memory.numpy())
+    same = all(np.array_equal(arrays[name], after[name], equal_nan=True) for name in arrays)
+    require(same, "`score` changes the memory in place; work on a copy")
+    head.prepare(embeddings, labels)
+    require_unchanged("prepare")
+
+
+@torch.no_grad()
+def cached_equals_live(bench: Bench) -> None:
+    model = bench.model
+    model.backbone.unfreeze(1)
+    if model.settings.views:  # A head that suggests views=0 is never given a cached trunk.
+        cached = model.head.embed(model.backbone.after_trunk(model.backbone.trunk(bench.pixels)))
+        require_close(model(bench.pixels), cached, "`embed` differs over a cached trunk")
+
+
+def index_equals_evaluator(bench: Bench) -> None:
+    """The last class is added afterwards, so that the head fits and is traced a second time."""
+    pairs = [(bench.images[row], NAMES[row % CLASSES]) for row in SUPPORT]
+    first = [pair for pair in pairs if pair[1] != NAMES[-1]]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "index.fv")
+        index = Index.build(first, path, model=bench.model, precision="fp32", device="cpu")
+        index.add(NAMES[-1], [image for image, name in pairs if name == NAMES[-1]])
+        temperature = index.info()["calibration"]["temperature"]
+        queries = [bench.images[row] for row in QUERIES]
+        answers = index.predict_many(queries, together=bench.head.transductive)
+        found = torch.tensor([[dict(answer.top)[name] for name in NAMES] for answer in answers])
+    require_close(
+        (bench.logits() / temperature).softmax(1),
+        found,
+        "an index gives other probabilities than the head in torch; it keeps only a plain "
+        "Memory's fields, so put any other rule in `score`",
+        PROBABILITY_TOLERANCE + bench.randomness() / temperature,
+    )
+
+
+def save_and_load(bench: Bench) -> None:
+    bench.loss()  # Anything that training leaves behind must be saved too.
+    bench.prepare()
+    loaded = copy.copy(bench)
+    with tempfile.TemporaryDirectory() as folder:
+        bench.model.eval().save(folder)
+        loaded.model = Model.load(folder, device="cpu")
+    problem = "a loaded model scores differently; keep state in parameters or buffers"
+    require_close(bench.logits(), loaded.logits(), problem)

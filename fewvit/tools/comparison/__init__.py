@@ -1,0 +1,1 @@
+"""`fewvit.episode_eval`: heads, models and backbones on the same episodes."""
