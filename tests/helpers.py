@@ -30,6 +30,7 @@ needs_learn2learn = pytest.mark.skipif(
     reason="learn2learn is not installed; `make test` installs it",
 )
 HEADS = ["protonet", "matching", "whitened", "ridge", "metric", "transfg", "multidigit"]
+HEADS += ["simpleshot", "logistic", "bdcspn", "tim", "ptmap", "relation", "feat", "frn"]
 HEADS += [pytest.param("anil", marks=needs_learn2learn)]
 
 

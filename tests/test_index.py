@@ -17,7 +17,10 @@ def test_the_index_answers_as_the_evaluator_does(head, photos, later, tmp_path):
     index = fewvit.Index.build(photos, tmp_path / "i.fv", model=model)
     support, query = (torch.tensor(model.embed(folder)) for folder in (photos, later))
     with torch.no_grad():
-        logits = model.head.fit(support, torch.arange(6).repeat_interleave(8)).logits(query)
+        memory = model.head.fit(support, torch.arange(6).repeat_interleave(8))
+        logits = (
+            memory.logits(query) if model.head.transductive else model.head.score(memory, query)
+        )
     expected = (logits / index.info()["calibration"]["temperature"]).softmax(1)
     np.testing.assert_allclose(probabilities(index, later), expected, atol=5e-3)
 

@@ -79,7 +79,7 @@ def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli
         1,
         *TINY_FLAGS,
     ]
-    assert keys(*training) >= these("model episodes seconds before after verdict")
+    assert keys(*training) >= these("model episodes seconds before after verdict gain_interval")
     assert keys("predict", model, image) == these("path label confidence top")
     assert keys("predict", index.path, image) == these("path label confidence top unknown nearest")
     assert keys("index", "calibrate", index.path, later) >= these(
@@ -98,12 +98,14 @@ def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli
         "known_kept coverage shortlist_size unknown_images unknown_rejected auroc"
     )
     assert keys("episode-eval", photos, "--episodes", 2, *TINY_FLAGS) >= these(
-        "head accuracy interval difference difference_interval"
+        "head accuracy interval difference difference_interval title options transductive prepared "
+        "model backbone settings weights_hash scores warnings ways shots queries episodes seed "
+        "imbalance mean_queries data_hash version"
     )
     assert keys("index", "info", index.path) >= these(
         "classes images head backbone precision precision_reason approximate edits_since_refit "
         "calibration format estimate why_no_estimate extra_views names_weight tuning "
-        "why_uncalibrated keep_photos data"
+        "why_uncalibrated keep_photos data scoring"
     )
     assert keys("index", "list", index.path) >= these("id label path group")
     assert keys("index", "sync", index.path, photos) >= these(
@@ -194,3 +196,15 @@ def test_a_saved_history_and_kept_photos_still_serve(tmp_path):
         assert [index.list(), info["data"], info["calibration"]["kind"]] == state
     index.rebuild()
     assert index.list() == states[-1][0]
+
+
+@pytest.mark.parametrize("head", ["relation", "frn", "tim"])
+def test_a_saved_score_still_answers_and_fits_again(head, tmp_path):
+    folder = ROOT / "tests/formats/2"
+    expected = json.loads((folder / "scored.json").read_text())[head]
+    index = fewvit.Index(shutil.copy(folder / f"scored-{head}.fv", tmp_path))
+    images = [picture(label, 9) for label in "abc"]
+    for _ in range(2):
+        answers = index.predict_many(images, together=head == "tim")
+        assert [dict(a.top) for a in answers] == [pytest.approx(e, abs=1e-3) for e in expected]
+        index.refit()

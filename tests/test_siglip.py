@@ -89,7 +89,7 @@ def test_every_head_trains_indexes_explains_and_exports(head, siglip, photos, tm
     how = siglip | own | {"head": head, "depth": 3, "episodes": 2, "train_blocks": 1}
     model = fewvit.train(photos, tmp_path / "m", val_share=0, **how)
     start = create_backbone(model.settings).network.attn_pool
-    if head != "multidigit":  # It reads the patches.
+    if head not in ("multidigit", "frn"):  # They read the patches.
         assert not torch.equal(start.kv.weight, model.backbone.network.attn_pool.kv.weight)
     index = fewvit.Index.build(photos, tmp_path / "i.fv", model=tmp_path / "m")
     assert fewvit.explain(index, picture("a"), tmp_path / "why.png") == index.predict(picture("a"))
