@@ -7,11 +7,9 @@ from statistics import mean
 from typing import Any
 
 import fewvit as api
-from common import DATA, GROCERY, WORK, fewvit, indexed, main, show, trained
+from common import DATA, DOMAINS, GROCERY, WORK, fewvit, indexed, main, show, trained
 from fewvit.calibration.metrics import wilson_interval
 
-FEW_SHOT_HEADS = ("protonet", "matching", "whitened", "ridge", "metric", "anil")
-DOMAINS = ("grocery", "coffee", "hands", "clothing")
 ACCURATE = ("--recipe", "accurate")
 
 
@@ -127,48 +125,5 @@ def transfg() -> None:
     show("transfg", **score(model, GROCERY / "test"))
 
 
-def as_flags(*options: str) -> list[str]:
-    return [word for option in options for word in ("-o", option)]
-
-
-def ablation() -> None:
-    """Add TransFG's parts one at a time, at equal time. Half the input size makes that minutes."""
-    steps = {
-        "plain": ("parts=false", "contrastive=false"),
-        "contrastive": ("parts=false",),
-        "parts": (),
-        "overlap": ("stride=10",),
-    }
-    budget = ["--recipe", "fine-grained", "--minutes", 2.5]
-    for name, options in steps.items():
-        flags = as_flags(*options, "size=112", "validations=1")
-        model = trained(f"ablation-{name}", GROCERY / "train", *budget, *flags)
-        show(f"ablation, {name}", **score(model, GROCERY / "test"))
-
-
-def heads() -> None:
-    """Every few-shot head, before and after the same 30 episodes."""
-    support, index = GROCERY / "train/novel", WORK / "scratch.fv"
-    budget = ["--episodes", 30, *as_flags("train_blocks=2", "lr=1e-4", "views=1", "val_share=0")]
-    for head in FEW_SHOT_HEADS:
-        model = trained(f"heads-{head}", GROCERY / "train/base", "--head", head, *budget)
-        for state, source in (("untrained", None), ("trained", model)):
-            accuracies = {}
-            for shots in (1, 5):
-                api.Index.build(
-                    support,
-                    index,
-                    model=source,
-                    head=head,
-                    shots=shots,
-                    precision="int8",
-                    force=True,
-                )
-                accuracies[f"{shots} photos"] = api.evaluate(index, GROCERY / "test/novel")[
-                    "accuracy"
-                ]
-            show(f"{head}, {state}", **accuracies)
-
-
 if __name__ == "__main__":
-    main(domains, untrained, protonet, matching, omniglot, plates, transfg, ablation, heads)
+    main(domains, untrained, protonet, matching, omniglot, plates, transfg)

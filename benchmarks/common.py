@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 DATA = Path(os.environ.get("FEWVIT_DATA", "../shared/data")).absolute()
 GROCERY = DATA / "grocery"
+DOMAINS = ("grocery", "coffee", "hands", "clothing")
 WORK = Path(os.environ.get("FEWVIT_WORK", Path(__file__).parent / "work")).absolute()
 WORK.mkdir(parents=True, exist_ok=True)
 FEWVIT = [sys.executable, "-m", "fewvit"]
@@ -34,6 +35,10 @@ def fewvit(*arguments: object) -> Any:
     """Run a command, and return its JSON: one value, or a list for several lines."""
     values = [json.loads(line) for line in run(*FEWVIT, *arguments, "--json").output.splitlines()]
     return values[0] if len(values) == 1 else values
+
+
+def as_flags(*options: str) -> list[str]:
+    return [word for option in options for word in ("-o", option)]
 
 
 def trained(name: str, data: Path, *arguments: object) -> Path:

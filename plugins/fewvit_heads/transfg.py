@@ -1,5 +1,6 @@
 """TransFG."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -14,10 +15,11 @@ class TransFG(Head):
     He et al., TransFG: A Transformer Architecture for Fine-grained Recognition (2022). Overlapping
     patches are the `stride` setting, and `last_block=random` is the authors' start for that block.
 
-    parts: select one patch for each attention head.
+    parts: select patches for the last block. On a short run that costs accuracy.
     contrastive: add the contrastive loss to the cross-entropy.
     margin: the cosine below which two classes cost nothing.
     smoothing: label smoothing.
+    keep: how many patches each attention head selects. The paper keeps one.
     """
 
     suggests = {
@@ -34,11 +36,14 @@ class TransFG(Head):
         contrastive: bool = True,
         margin: float = 0.4,
         smoothing: float = 0.0,
+        keep: int = 1,
     ) -> None:
         super().__init__()
         if not 0 <= smoothing < 1:
             raise ValueError("smoothing must be at least 0 and below 1")
-        self.parts, self.contrastive = parts, contrastive
+        if keep < 1:
+            raise ValueError("keep must be above 0")
+        self.parts, self.contrastive, self.keep = parts, contrastive, keep
         self.margin, self.smoothing = margin, smoothing
 
     def setup(self, labels: Sequence[str], shape: Shape) -> None:
@@ -47,7 +52,11 @@ class TransFG(Head):
         self.bias = nn.Parameter(torch.zeros(len(labels)))
 
     def embed(self, tokens: Tokens) -> Tensor:
-        return tokens.last_block(rollout(tokens).argmax(-1)) if self.parts else tokens.cls
+        return tokens.last_block(self.chosen(tokens)) if self.parts else tokens.cls
+
+    def chosen(self, tokens: Tokens) -> Tensor:
+        """Return patch numbers: (images, heads x keep)."""
+        return rollout(tokens).topk(min(self.keep, math.prod(tokens.grid))).indices.flatten(1)
 
     def decode(self, embeddings: Tensor) -> Reading:
         logits = nn.functional.linear(embeddings, self.weight, self.bias)
@@ -67,11 +76,8 @@ class TransFG(Head):
     def regions(self, tokens: Tokens) -> dict[str, Tensor]:
         if not self.parts:
             return {}
-        scores = rollout(tokens)
-        chosen = torch.zeros_like(scores[:, 0], dtype=torch.bool).scatter(
-            1, scores.argmax(-1), True
-        )
-        return {"Chosen patches": chosen.unflatten(1, tokens.grid)}
+        boxes = nn.functional.one_hot(self.chosen(tokens), math.prod(tokens.grid)).any(1)
+        return {"Chosen patches": boxes.unflatten(1, tokens.grid)}
 
 
 def rollout(tokens: Tokens) -> Tensor:
