@@ -13,6 +13,7 @@ import torch
 import fewvit
 from fewvit import FewvitError, Head, Memory, class_means, episode_eval
 from helpers import TINY, TINY_FLAGS, write_classes
+from wrong_heads import Misspelt
 
 RELATIVE = {"difference", "difference_interval"}
 
@@ -157,6 +158,7 @@ def test_it_warns_of_what_flatters_or_spoils_a_figure(hard, model_folder, tmp_pa
     assert not warnings(hard, "protonet", model=model_folder)
     assert "never trained" in warnings(hard, "feat", model=model_folder, seed=3)
     assert "own `embed` is not used" in warnings(hard, "multidigit", model=model_folder)
+    assert "meant to be `score`" in warnings(hard, Misspelt, **TINY)
     assert "transductive = True" in warnings(hard, Secret, **TINY)
     assert "--base holds 84 images" in warnings(hard, "simpleshot", base=hard, **TINY)
     trained = fewvit.train(

@@ -15,6 +15,11 @@ from fewvit.authoring.conformance import broken_rules, run_rules
 from helpers import TINY_FLAGS
 
 WRONG = [
+    (wrong.Misspelt, "declarations", "meant to be `score`"),
+    (wrong.OnlyForward, "declarations", "never calls `forward`"),
+    (wrong.LayersInAList, "declarations", "ModuleList"),
+    (wrong.FourWays, "many classes", "16 classes"),
+    (wrong.EmptyAlone, "right before training", "single photo"),
     (wrong.NanLoss, "finite loss", "nan"),
     (wrong.Detached, "gradients reach the backbone", "detach"),
     (wrong.Uphill, "loss falls", "reverses the gradient"),
@@ -123,6 +128,8 @@ def test_a_bug_is_reported_once_with_its_line_and_prints_are_heard(photos, tmp_p
 def test_a_bug_on_import_or_in_setup_has_its_line_too(tmp_path, cli):
     (tmp_path / "early.py").write_text("import fewvit\nfewvit.Haed\n")
     assert "early.py:2: Attr" in cli("heads", "check", f"{tmp_path}/early.py:A", ok=False).stderr
+    with pytest.raises(fewvit.FewvitError, match="must call super"):
+        fewvit.check_head(type("Orphan", (Head,), {"__init__": lambda self: None}))
     text = "import fewvit\nclass A(fewvit.Head):\n    def setup(self, *_):\n        len(1)\n"
     (tmp_path / "late.py").write_text(text)
     assert "late.py:4: TypeError" in cli("heads", "check", f"{tmp_path}/late.py:A", ok=False).stderr

@@ -45,7 +45,7 @@ def test_pretraining_and_then_meta_training_take_two_commands(photos, strangers,
     cli("episode-train", photos, "--out", first, "--head", "transfg", *short, *TINY_FLAGS)
     command = ["episode-train", strangers, "--out", second, "--model", first, "--head", "feat"]
     assert "fixes size" in cli(*command, "-o", "size=32", ok=False).stderr
-    cli(*command, *short, "-o", "lr=1e-12")
+    assert "takes only the backbone" in cli(*command, *short, "-o", "lr=1e-12").stderr
     before, after = fewvit.Model.load(first), fewvit.Model.load(second)
     torch.testing.assert_close(weights(before.backbone), weights(after.backbone))
     assert after.spec.name == "feat" and after.settings.sampling == "episodes"

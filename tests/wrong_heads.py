@@ -192,3 +192,37 @@ class PreparesNoBuffer(Head):
     def fit(self, embeddings, labels):
         centre = torch.zeros(()) if self.centre is None else self.centre
         return Memory(class_means(embeddings, labels) - centre, metric="cosine", offset=-centre)
+
+
+class Misspelt(Head):
+    def scores(self, memory, queries):
+        return -memory.logits(queries)
+
+
+class OnlyForward(Head):
+    def forward(self, support, labels, queries):
+        return -torch.cdist(queries, class_means(support, labels))
+
+
+class LayersInAList(Head):
+    def setup(self, labels, shape):
+        self.layers = [nn.Linear(shape.width, 32)]
+
+    def embed(self, tokens):
+        return self.layers[0](tokens.cls)
+
+
+class FourWays(Head):
+    def score(self, memory, queries):
+        return memory.logits(queries)[:, :4]
+
+
+class EmptyAlone(Head):
+    transductive = True
+
+    def fit(self, embeddings, labels):
+        means = class_means(embeddings, labels)
+        return Memory(torch.zeros_like(means), extra={"means": means})
+
+    def score(self, memory, queries):
+        return Memory(memory.extra["means"]).logits(queries)

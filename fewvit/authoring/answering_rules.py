@@ -19,10 +19,16 @@ from fewvit.authoring.bench import (
 )
 from fewvit.heads import calls
 from fewvit.heads.memory import arrays_of
+from fewvit.heads.slips import slips_of
 from fewvit.index.index import Index
 from fewvit.models.model import Model
 
 PROBABILITY_TOLERANCE = 0.02
+
+
+def declarations(bench: Bench) -> None:
+    slips = list(slips_of(bench.head))
+    require(not slips, "; ".join(slips))
 
 
 @torch.no_grad()
@@ -84,6 +90,13 @@ def one_shot(bench: Bench) -> None:
 def one_class(bench: Bench) -> None:
     for rows in ([0], [0, 4, 8]):
         _require_finite(bench, rows, f"a single class of {len(rows)}")
+
+
+@torch.no_grad()
+def many_classes(bench: Bench) -> None:
+    embeddings, classes = bench.embeddings(), 4 * CLASSES
+    memory = calls.fit(bench.head, embeddings.clone(), torch.arange(len(embeddings)) % classes)
+    calls.require_finite(bench.head, calls.score(bench.head, memory, embeddings, classes))
 
 
 def _require_finite(bench: Bench, support: Rows, case: str) -> None:
@@ -150,8 +163,8 @@ def index_equals_evaluator(bench: Bench) -> None:
     require_close(
         (bench.logits() / temperature).softmax(1),
         found,
-        "an index gives other probabilities than the head in torch; it keeps only a plain "
-        "Memory's fields, so put any other rule in `score`",
+        "an index gives other probabilities than the head in torch; it scores each query alone and "
+        "keeps only a plain Memory's fields, so any other rule belongs in `score`",
         PROBABILITY_TOLERANCE + bench.randomness() / temperature,
     )
 

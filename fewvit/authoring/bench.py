@@ -19,6 +19,10 @@ TINY = {"backbone": "scratch-vit", "size": 32, "patch": 8, "width": 64, "depth":
 NAMES = ("01", "12", "20", "22")
 CLASSES, EACH = len(NAMES), 8
 NOISE = 24  # Of 255.
+NO_GRADIENT = (
+    "no gradient reaches the backbone; look for detach, no_grad or NumPy. A head that has no "
+    "gradient by nature, such as a vote, needs a `loss` of its own"
+)
 
 Rows = Sequence[int]  # Image i is of class i modulo 4.
 SUPPORT: Rows = range(3 * CLASSES)
@@ -120,7 +124,7 @@ class Bench:
     def step(self, optimizer: torch.optim.Optimizer, **episode: Any) -> float:
         optimizer.zero_grad()
         loss = self.loss(**episode)
-        require(loss.requires_grad, "the loss has no gradient; look for detach, no_grad or NumPy")
+        require(loss.requires_grad, NO_GRADIENT)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         optimizer.step()

@@ -15,6 +15,7 @@ from fewvit.heads.contract import Head
 from fewvit.heads.faults import fault_in_head
 
 RULES: dict[str, Callable[[Bench], None]] = {
+    "declarations": answering_rules.declarations,
     "return types": answering_rules.return_types,
     "right before training": learning_rules.right_before_training,
     "finite loss": learning_rules.finite_loss,
@@ -29,6 +30,7 @@ RULES: dict[str, Callable[[Bench], None]] = {
     "uneven shots": answering_rules.uneven_shots,
     "one shot": answering_rules.one_shot,
     "one class": answering_rules.one_class,
+    "many classes": answering_rules.many_classes,
     "cached = live": answering_rules.cached_equals_live,
     "index = evaluator": answering_rules.index_equals_evaluator,
     "save and load": answering_rules.save_and_load,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fewvit.answers import read_out
-from fewvit.authoring.bench import CLASSES, NAMES, QUERIES, SUPPORT, Bench, require
+from fewvit.authoring.bench import CLASSES, NAMES, NO_GRADIENT, QUERIES, SUPPORT, Bench, require
 from fewvit.heads import calls
 
 STEPS = 25
@@ -19,10 +19,10 @@ def finite_loss(bench: Bench) -> None:
 
 def gradients_reach_backbone(bench: Bench) -> None:
     loss = bench.loss(mislabelled=True)  # With the right labels, there may be nothing to learn.
-    require(loss.requires_grad, "the loss has no gradient; look for detach, no_grad or NumPy")
+    require(loss.requires_grad, NO_GRADIENT)
     loss.backward()
     gradients = [p.grad for p in bench.model.backbone.parameters() if p.grad is not None]
-    require(any(g.any() for g in gradients), "no gradient arrives; look for detach or no_grad")
+    require(any(g.any() for g in gradients), NO_GRADIENT)
     require(
         all(g.isfinite().all() for g in gradients),
         "a gradient is NaN or infinite; look for the root or the length of zero",
@@ -35,8 +35,9 @@ def loss_falls(bench: Bench) -> None:
     first, *_, last = losses = [bench.step(optimizer, mislabelled=is_solved) for _ in range(STEPS)]
     require(
         min(losses[-5:]) < first - 0.01 * abs(first) or first == last == 0,
-        f"{STEPS} steps on one episode took the loss from {first:.3g} to {last:.3g}; look for a "
-        "detach that cuts off or reverses the gradient",
+        f"{STEPS} steps on one episode took the loss from {first:.3g} to {last:.3g}; check that "
+        "`score` gives logits, that each term is one to lower, and that nothing cuts off or "
+        "reverses the gradient",
     )
 
 
@@ -77,7 +78,7 @@ def _why_wrong(bench: Bench) -> str | None:
     truths = [(bench.labels[QUERIES] + turn) % CLASSES for turn in (0, 1)]
     scores, truth = calls.require_finite(bench.head, torch.cat(logits)), torch.cat(truths)
     if _names_every_class(named := scores.argmax(1), truth):
-        return None
+        return _why_wrong_alone(bench) if bench.head.transductive else None
     embeddings = bench.embeddings()
     if embeddings.std(0).max() <= 1e-6 * embeddings.abs().max():
         cause = "`embed` gives every image the same vector in eval mode"
@@ -88,6 +89,14 @@ def _why_wrong(bench: Bench) -> str | None:
     else:
         cause = "check that each class's reference and column of scores stand at its own number"
     return f"it names {(named == truth).float().mean():.0%} of an easy task's images; {cause}"
+
+
+@torch.no_grad()
+def _why_wrong_alone(bench: Bench) -> str | None:
+    named = bench.memory(SUPPORT).logits(bench.embeddings()[QUERIES]).argmax(1)
+    if _names_every_class(named, bench.labels[QUERIES]):
+        return None
+    return "its memory alone fails an easy task, and that is how an index answers a single photo"
 
 
 def _names_every_class(named: Tensor, truth: Tensor) -> bool:

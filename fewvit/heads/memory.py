@@ -56,11 +56,16 @@ class Memory:
             raise InvalidMemoryError(
                 f"The scale must be above 0 (from {SCALES[0]} to {SCALES[1]}), not {self.scale}."
             )
-        if not isinstance(self.extra, Mapping) or not all(
-            isinstance(name, str) and (hasattr(values, "shape") or isinstance(values, Real))
-            for name, values in self.extra.items()
-        ):
+        if not isinstance(self.extra, Mapping):
             raise InvalidMemoryError("A memory's extra must map names to tensors.")
+        for name, values in self.extra.items():
+            if not (
+                isinstance(name, str) and (hasattr(values, "shape") or isinstance(values, Real))
+            ):
+                raise InvalidMemoryError(
+                    f"A memory's extra must map names to tensors, not {name!r} to a "
+                    f"{type(values).__name__}."
+                )
         _require_shapes(self)
 
     def logits(self, queries: Array) -> Array:

@@ -105,6 +105,8 @@ class HeadSpec:
             kind = self.plugin().load()
             try:
                 head = kind(**self.options)
+                if not hasattr(head, "training"):
+                    raise ValueError("its __init__ must call super().__init__()")
                 head.setup(labels, shape)
             except (TypeError, ValueError, AssertionError) as error:
                 fault = None if isinstance(error, ValueError) else fault_in_head(error)

@@ -8,7 +8,6 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from types import CodeType
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from fewvit.errors import FewvitError
 from fewvit.heads.calls import embed, seeded
 from fewvit.heads.contract import Head
 from fewvit.heads.registry import HeadSpec
+from fewvit.heads.slips import names_in
 from fewvit.models.model import Model, blank_pixels, device_of, load_weights
 
 NOT_FITTING = {"__init__", "setup", "embed", "loss", "decode", "metrics", "regions"}
@@ -108,13 +108,5 @@ def _names_read_in_fitting(head: Head) -> Iterator[str]:
     """Yield the names in `fit` and `score`, and in every method that could be their helper."""
     for kind in type(head).__mro__:
         for name, member in vars(kind).items() if issubclass(kind, Head) else ():
-            function = inspect.unwrap(getattr(member, "fget", member))
-            if name not in NOT_FITTING and inspect.isfunction(function):
-                yield from _names_in(function.__code__)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            if name not in NOT_FITTING:
+                yield from names_in(member)

@@ -13,6 +13,7 @@ from fewvit.heads.calls import is_layer, overrides
 from fewvit.heads.contract import Head
 from fewvit.heads.records import Shape
 from fewvit.heads.registry import HeadSpec
+from fewvit.heads.slips import slips_of
 from fewvit.models.effects import require_effects
 from fewvit.models.fitter import Fitter
 from fewvit.models.model import (
@@ -104,10 +105,11 @@ def _fitter(
 def doubts_about(model: Model, fitter: Fitter, seed: int = 0) -> Iterator[str]:
     """Yield what a user should know before trusting a pair that was made with this `seed`."""
     head, name = fitter.head, fitter.spec.name
+    yield from (f"In the head {name}, {slip}" for slip in slips_of(head))
     if any(_has_untrained_layers(fitter, start) for start in {model.settings.seed, seed}):
         yield (
             f"The head {name} has layers that were never trained. Train it with `fewvit "
-            f"episode-train --head {name}`, and give that --model."
+            "episode-train`, and give that --model."
         )
     if (
         name != model.spec.name

@@ -7,7 +7,7 @@ from contextlib import suppress
 from fewvit.errors import FewvitError, log
 from fewvit.heads.calls import overrides
 from fewvit.heads.registry import HeadSpec
-from fewvit.models.model import Model, load_weights, untrained
+from fewvit.models.model import Model, embeds_class_token, load_weights, untrained
 from fewvit.settings import Settings
 from fewvit.system.files import PathLike
 
@@ -36,6 +36,11 @@ def starting_model(
     model._earlier_labels = sorted({*parent.labels, *parent._earlier_labels} - {*model.labels})
     if spec.name == parent.spec.name and not _took_head_weights(model, parent):
         log.warning("The model's head was made for other labels or options, so it starts afresh.")
+    if parent.spec.name != spec.name and not embeds_class_token(parent, parent.head):
+        log.warning(
+            f"The model's head {parent.spec.name} embeds in its own way, and {spec.name} takes "
+            "only the backbone. So this run may start far below the model's accuracy."
+        )
     return model
 
 
