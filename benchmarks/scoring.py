@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-import synthetic
+import fewvit
 from common import WORK, run, show
 from fewvit.runtime.embedding import Embedded
 
@@ -17,6 +17,7 @@ PHOTOS, ANSWERS = 5, 100
 
 def build(path: Path, head: str, classes: int) -> int:
     """Enrol made-up embeddings, and return their width."""
+    import synthetic
     from fewvit.index.build import write_index
     from fewvit.index.choices import Choices
     from fewvit.index.preparation import prepare
@@ -38,10 +39,11 @@ def build(path: Path, head: str, classes: int) -> int:
 
 
 def answer(path: Path, width: int) -> None:
-    answerer, seconds = synthetic.answerer(path), []
+    """It runs in a process of its own, which imports no torch."""
+    snapshot, seconds = fewvit.Index(path, device="cpu")._live.snapshot(), []
     for vector in np.random.default_rng(1).standard_normal((ANSWERS, width), np.float32) / 20:
         began = time.perf_counter()
-        answerer([vector])
+        snapshot.answers([Embedded(None, vector=vector, build=snapshot.manifest.build.id)], 5)
         seconds.append(time.perf_counter() - began)
     print(1000 * median(seconds))
 

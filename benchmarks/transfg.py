@@ -1,5 +1,7 @@
 """What TransFG's parts are worth: python benchmarks/transfg.py [PART...]"""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -10,10 +12,10 @@ from fewvit.calibration.metrics import wilson_interval
 from fewvit.models.model import preprocess_of
 from fewvit.models.pairing import pair
 from fewvit.training.verdict import gain_interval
-from fewvit_heads.transfg import TransFG, rollout
+from fewvit_heads.transfg import rollout
 
 STEPS = 250
-WARMING = f"{__file__}:Warming"
+WARMING = f"{Path(__file__).with_name('warming.py')}:Warming"
 VARIANTS = {
     "contrastive": ("transfg", "parts=false"),
     "plain": ("transfg", "parts=false", "contrastive=false"),
@@ -22,19 +24,6 @@ VARIANTS = {
     "parts, 16 for each head": ("transfg", "parts=true", "keep=16"),
     "overlap": ("transfg", "parts=false", "stride=10"),
 }
-
-
-class Warming(TransFG):
-    """It selects parts only in the second half of training. Its runs cannot be resumed."""
-
-    progress = 0.0
-
-    def embed(self, tokens: fewvit.Tokens) -> Tensor:
-        return tokens.cls if self.training and self.progress < 0.5 else super().embed(tokens)
-
-    def loss(self, episode: fewvit.Episode) -> Tensor:
-        self.progress = episode.progress
-        return super().loss(episode)
 
 
 def ablation() -> None:

@@ -94,12 +94,13 @@ def test_alpha_tim_follows_its_formula(task):
 
 def test_ptmap_matches_easyfsl_on_positive_features(task):
     task = [normalize(side.abs()) / 4 for side in task]
-    found = ours(PTMAP(centre=False, rounds=200), *task).softmax(1)
+    found = ours(PTMAP(power=0.5, centre=False, rounds=200), *task).softmax(1)
     assert_close(found, theirs(peer.PTMAP(), *task), atol=1e-3, rtol=0)
 
 
 def test_ptmap_keeps_the_sign_of_signed_features(task):
-    assert_close(ours(PTMAP(), *task), ours(PTMAP(), *(-side for side in task)))
+    head = PTMAP(power=0.5)
+    assert_close(ours(head, *task), ours(head, *(-side for side in task)))
 
 
 def test_relation_matches_easyfsl_with_the_same_network(task):

@@ -24,7 +24,7 @@ from fewvit.runtime.compilation import NotExportableError
 from fewvit.system.tensors import pack_tensors
 
 SMALL = 2**22  # Values. Up to here, more threads would mostly wait for each other.
-SAMPLES = 6  # Photos that a traced `score` is checked on.
+SAMPLES = 16  # Photos that a traced `score` is checked on.
 
 
 @dataclass

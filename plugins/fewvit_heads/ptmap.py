@@ -13,7 +13,8 @@ class PTMAP(Head):
     Hu, Gripon and Pateux, Leveraging the Feature Distribution in Transfer-based Few-Shot Learning
     (2021). It gives every class the same number of queries, and so fails where that is untrue.
 
-    power: each value is raised to it. The paper's values are positive; here they keep their sign.
+    power: each value is raised to it, and keeps its sign. The paper's 0.5 evens out the skewed
+        values of a ReLU, and a ViT's do as well without.
     centre: subtract the mean of the support from it, and that of the queries from them.
     steps, step_size: how often the centres move, and what share of the way.
     rounds: Sinkhorn's rounds in each sharing-out.
@@ -24,7 +25,7 @@ class PTMAP(Head):
 
     def __init__(
         self,
-        power: float = 0.5,
+        power: float = 1.0,
         centre: bool = True,
         steps: int = 10,
         step_size: float = 0.2,
