@@ -120,10 +120,5 @@ def plates() -> None:
     show("plates", **score(model, DATA / "plates/test", "character_accuracy", "position_accuracy"))
 
 
-def transfg() -> None:
-    model = trained("transfg", GROCERY / "train", "--recipe", "fine-grained", "--minutes", 25)
-    show("transfg", **score(model, GROCERY / "test"))
-
-
 if __name__ == "__main__":
-    main(domains, untrained, protonet, matching, omniglot, plates, transfg)
+    main(domains, untrained, protonet, matching, omniglot, plates)

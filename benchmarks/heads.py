@@ -31,8 +31,8 @@ INDUCTIVE = (
 )
 TRANSDUCTIVE = ("bdcspn", "tim", "tim,alpha=2", "ptmap")
 LEARNED = ("relation", "feat", "frn")
-BUDGET = ("--episodes", 60, *as_flags("train_blocks=2", "lr=1e-4", "views=2", "val_share=0"))
-QUERIES, EPISODES, HEAD_STEPS, WIDTH = 15, 600, 300, 384
+BUDGET = ("--episodes", 40, *as_flags("train_blocks=2", "lr=1e-4", "views=2", "val_share=0"))
+QUERIES, EPISODES, HEAD_STEPS, WIDTH = 15, 300, 300, 384
 
 
 def photos_of(domain: str) -> Path:
@@ -66,7 +66,12 @@ def _column(domain: str, entries: Any, imbalance: float | None = None) -> dict[s
     found: dict[str, list[float]] = {}
     for shots in (1, 5):
         for row in fewvit.episode_eval(
-            photos_of(domain), shots=shots, queries=QUERIES, imbalance=imbalance, **entries
+            photos_of(domain),
+            shots=shots,
+            queries=QUERIES,
+            episodes=EPISODES,
+            imbalance=imbalance,
+            **entries,
         ):
             found.setdefault(row["title"], []).append(row["accuracy"])
     return found
@@ -85,7 +90,7 @@ def transduction() -> None:
         show(f"simpleshot, imbalance {imbalance}", accuracy=plain["accuracy"])
         for row in others:
             gains = np.subtract(row["scores"], plain["scores"])
-            show(row["title"], gain=gains.mean(), margin=1.96 * gains.std() / EPISODES**0.5)
+            show(row["title"], gain=gains.mean(), margin=1.96 * gains.std() / len(gains) ** 0.5)
 
 
 class Features:
@@ -103,7 +108,7 @@ class Features:
 
 
 def _peers(centre: Tensor) -> Iterator[tuple[str, Any]]:
-    """Each gets centred features of unit length, where that serves it better than raw ones."""
+    """All but the Euclidean ones and the convolution get centred features of unit length."""
     from easyfsl import methods
     from easyfsl.modules import MultiHeadAttention
 
@@ -149,7 +154,7 @@ def _beside(name: str, method: Any, base: Features, novel: Features) -> None:
     _train(method, their_loss, base)
     _train(head, lambda e: torch.stack(list(calls.loss_terms(head, e).values())).sum(), base)
     for shots in (1, 5):
-        draws, theirs = novel.draws(shots, QUERIES, EPISODES // 2), []
+        draws, theirs = novel.draws(shots, QUERIES, EPISODES), []
         right_answers(head, novel.vectors, draws[:2])  # The first call imports.
         began = time.perf_counter()
         for episode in map(novel.episode, draws):
