@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from fewvit.data.example import ImageLike
-from fewvit.data.folders import gather
 from fewvit.data.images import THUMBNAIL, UnreadableError, open_image, thumbnail
+from fewvit.data.inputs import only_image
 from fewvit.display import Tile, card
 from fewvit.errors import FewvitError
 from fewvit.system.arrays import log_softmax
@@ -102,9 +102,7 @@ class Answer(NamedTuple):
 def predict_one(
     many: Callable[..., Iterable[Prediction]], image: ImageLike, top: int
 ) -> Prediction:
-    if len(images := gather(image)) != 1:
-        raise FewvitError(f"predict takes one image, not {len(images)}. Use predict_many.")
-    (prediction,) = many(images, top=top)
+    (prediction,) = many([only_image(image, "predict", " For several, use predict_many.")], top=top)
     if prediction.error:
         raise FewvitError(f"Cannot read {prediction.path or 'the image'}: {prediction.error}")
     return prediction

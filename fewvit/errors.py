@@ -65,6 +65,11 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def cause_of(error: BaseException) -> str:
+    """As `first_line`, without the number and the path that a system error adds."""
+    return getattr(error, "strerror", None) or first_line(error)
+
+
 def require_format(found: object, supported: int, name: object) -> None:
     """Refuse a stored format that this release cannot read."""
     if not isinstance(found, int) or found < 1:

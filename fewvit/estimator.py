@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,8 +14,10 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from fewvit.data.example import ImageLike, clean_label, path_of
+from fewvit.data.inputs import settled
 from fewvit.errors import FewvitError
 from fewvit.index.index import Index
+from fewvit.runtime.embedding import all_readable, hashed
 from fewvit.system.files import PathLike
 
 if TYPE_CHECKING:
@@ -55,11 +57,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         options = chosen.pop("options") or {}
         for name in options.keys() & chosen.keys():
             raise FewvitError(f"{name} cannot be among the options. Give it as an argument.")
+        all_readable(list(hashed(images, decode=True)))  # No sample may be left out.
         with _Home() as home:
             data = list(zip(images, _labels(targets), strict=True))
-            self.index_ = home.give_to(
-                Index.build(data, home.file, **chosen, **{**options, "strict": True})
-            )
+            self.index_ = home.give_to(Index.build(data, home.file, **chosen, **options))
         self.classes_ = classes
         return self
 
@@ -132,7 +133,7 @@ def _samples(X: Any) -> list[ImageLike]:
         if shape[1] != 1:
             raise FewvitError(f"X has {shape[1]:,} columns. Give images, or one column of paths.")
         X = np.asarray(X)[:, 0]
-    images = list(X)
+    images = [settled(image, copy=isinstance(X, Iterator)) for image in X]
     for path in map(path_of, images):
         if path and Path(path).is_dir():
             raise FewvitError(f"X holds the folder {path}. Give one image for each sample.")

@@ -50,12 +50,12 @@ def predict(
 
     It exits with an error, after the rest, if one is unreadable.
     """
-    from fewvit.data.folders import gather
+    from fewvit.data.inputs import gather
     from fewvit.tools.piles import Sorter, sheet_at
     from fewvit.tools.subject import open_either
 
     opened, piped = open_either(source, head, device), _piped(images)
-    pile = gather([piped if image == "-" else image for image in images])
+    pile = gather([piped if image == "-" else image for image in images], strict)
     answers: Callable[..., Iterator[fewvit.Prediction]] = opened.predict_many
     if together and not isinstance(opened, fewvit.Index):
         raise FewvitError(f"--together needs an index, and {source} is a model. Drop it.")
@@ -138,7 +138,7 @@ def review(path: str, images: tuple[str, ...], strict: bool, as_json: bool, **op
 
 @click.command(cls=flags.Command)
 @source
-@click.argument("data")
+@flags.data
 @flags.unknown
 @click.option("--report", metavar="FILE.html", help="Also write a self-contained page.")
 @flags.supply_head

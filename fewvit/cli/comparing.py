@@ -12,7 +12,7 @@ from fewvit.errors import FewvitError
 
 
 @click.command("episode-eval", cls=flags.ComparingCommand)
-@click.argument("data")
+@flags.data
 @click.option("--model", multiple=True, metavar="MODEL", help="A trained model. Repeat it.")
 @click.option("--backbone", multiple=True, metavar="B", help="An untrained backbone. Repeat it.")
 @click.option(
@@ -67,6 +67,7 @@ def _command(data: str, form: str, chosen: dict[str, Any], row: dict[str, Any]) 
     """Spell out the defaults too, since some follow from the data."""
     repeated = {"--model": "model", "--backbone": "backbone", "--head": "heads", "-o": "pairs"}
     given = [(flag, value) for flag, name in repeated.items() for value in chosen[name]]
+    given += [("--label-column", chosen["label_column"])]
     given += [("--base", chosen["base"]), ("--imbalance", row["imbalance"])]
     given += [(f"--{name}", row[name]) for name in ("ways", "shots", "queries", "episodes", "seed")]
     words = [word for flag, value in given if value is not None for word in (flag, str(value))]

@@ -1,12 +1,15 @@
 """Flags that several commands share."""
 
 import inspect
+import os
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
+import fewvit
 from fewvit.errors import FewvitError, log
 from fewvit.settings.options import parse_pairs
 
@@ -29,6 +32,11 @@ backbone = click.option(
     "--backbone", metavar="B", help="A hub name, checkpoint folder or timm name."
 )
 recipe = click.option("--recipe", metavar="NAME|FILE", help="Settings from a TOML recipe.")
+label_column = click.option(
+    "--label-column",
+    metavar="NAME",
+    help="The column of a label file that holds the labels. Give none to use folder names instead.",
+)
 unknown = click.option("--unknown", metavar="DATA", help="Images of classes that are not enrolled.")
 head = click.option("--head", metavar="H", help="A head's name, FILE.py:Class or module:Class.")
 supply_head = click.option(
@@ -79,6 +87,24 @@ class ComparingCommand(Command):
         raise FewvitError(
             f"{flag} is given more than once. Only --model, --backbone and --head repeat. To "
             "compare an option's values, write --head NAME,KEY=VALUE for each."
+        )
+
+
+def data(command: Any) -> Any:
+    return click.argument("data")(label_column(command))
+
+
+def require_label(index: "fewvit.Index", label: str, photos: tuple[str, ...]) -> None:
+    """Catch a forgotten LABEL, whose place the first photo or folder has taken."""
+    from fewvit.data.images import SUFFIXES, is_image
+
+    is_photo = os.path.isfile(label) and (Path(label).suffix.lower() in SUFFIXES or is_image(label))  # noqa: PTH113
+    if not photos and not os.path.exists(label):  # noqa: PTH110
+        raise click.UsageError(f"The photos are missing. Give them after the label {label!r}.")
+    if not photos or (is_photo and not index.classes(label=label)["total"]):
+        raise FewvitError(
+            f"The label is missing: {label} is {'an image file' if is_photo else 'a path'}. Give "
+            "the class's label first, and then the photos."
         )
 
 

@@ -1,7 +1,5 @@
 """The `fewvit index ...` commands that keep a gallery up."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import click
@@ -12,7 +10,6 @@ from fewvit.cli.index import done, outlook
 from fewvit.cli.output import report, say, say_json, table
 from fewvit.errors import FewvitError, plural
 
-photos = click.argument("photos", nargs=-1, required=True, metavar="PHOTO...")
 STEPS_SHOWN = 20
 
 
@@ -25,14 +22,19 @@ def list_photos(path: str, label: str | None, head: str | None, as_json: bool) -
     """List the photos, or one class's: id, label, path and group."""
     records = fewvit.Index(path, head=head).list(label)
     if not as_json:
-        return table((r["id"], r["label"], r["path"], r["group"] or "") for r in records)
+        return table(map(_photo, records))
     for record in records:
         say_json(record)
 
 
+def _photo(record: dict[str, Any]) -> tuple[object, ...]:
+    box = f" (box {','.join(map(str, record['box']))})" if "box" in record else ""
+    return record["id"], record["label"], record["path"] + box, record["group"] or ""
+
+
 @click.command(cls=flags.Command)
 @flags.index
-@photos
+@click.argument("photos", nargs=-1, required=True, metavar="PHOTO...")
 @flags.supply_head
 @flags.as_json
 def drop(path: str, photos: tuple[str, ...], head: str | None, as_json: bool) -> None:
@@ -44,17 +46,13 @@ def drop(path: str, photos: tuple[str, ...], head: str | None, as_json: bool) ->
 @click.command(cls=flags.Command)
 @flags.index
 @click.argument("label")
-@photos
+@click.argument("photos", nargs=-1, metavar="PHOTO...")
 @flags.supply_head
 @flags.as_json
 def move(path: str, label: str, photos: tuple[str, ...], head: str | None, as_json: bool) -> None:
     """Move photos to a new or an existing class. A PHOTO is an id, or the image file."""
-    from fewvit.data.folders import SUFFIXES
-
     opened = fewvit.Index(path, head=head)
-    is_image = Path(label).suffix.lower() in SUFFIXES and os.path.isfile(label)  # noqa: PTH113
-    if is_image and not opened.classes(label=label)["total"]:
-        raise FewvitError(f"{label} is an image file. Give the label first, and then the photos.")
+    flags.require_label(opened, label, photos)
     moved = opened.move(label, photos)
     news = f"Moved {plural(moved, 'photo')} to {label}." if moved else f"{label} has them already."
     done(opened, news, as_json)
@@ -103,7 +101,7 @@ def set_data(
 
 @click.command(cls=flags.Command)
 @flags.index
-@click.argument("data")
+@flags.data
 @click.option("--prune", is_flag=True, help="Drop what DATA lacks, unless it was added by hand.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
 @flags.supply_head

@@ -25,7 +25,7 @@ def index() -> None:
 
 
 @index.command(cls=flags.Command)
-@click.argument("data")
+@flags.data
 @flags.out("INDEX")
 @flags.recipe
 @click.option("--names", is_flag=True, help="Add what the class names say. It needs SigLIP.")
@@ -61,7 +61,7 @@ def build(data: str, as_json: bool, **chosen: Any) -> None:
 @index.command(cls=flags.Command)
 @flags.index
 @click.argument("label")
-@click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
+@click.argument("images", nargs=-1, metavar="IMAGE_OR_FOLDER...")
 @flags.supply_head
 @flags.strict
 @flags.device
@@ -71,6 +71,7 @@ def add(
 ) -> None:
     """Add images to a new or an existing class."""
     opened = fewvit.Index(path, **opening)
+    flags.require_label(opened, label, images)
     added = opened.add(label, images, strict=strict)
     news = (
         f"Added {plural(added, 'image')} to {label}."
@@ -118,7 +119,7 @@ def refit(path: str, head: str | None, as_json: bool) -> None:
 
 @index.command(cls=flags.Command)
 @flags.index
-@click.argument("data")
+@flags.data
 @flags.unknown
 @click.option(
     "--keep",

@@ -33,7 +33,7 @@ def demo(out: str, force: bool, device: str, as_json: bool) -> None:
 
 
 @click.command("episode-train", cls=flags.Command)
-@click.argument("data")
+@flags.data
 @flags.out("MODEL")
 @flags.head
 @flags.backbone
@@ -95,7 +95,7 @@ FINDINGS = {
 
 
 @click.command(cls=flags.Command)
-@click.argument("data")
+@flags.data
 @click.option("--embed", is_flag=True, help="Also find near-duplicates and likely wrong labels.")
 @flags.model
 @flags.backbone

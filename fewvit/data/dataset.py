@@ -1,73 +1,92 @@
 """DATA, in any of its forms -> a list of examples."""
 
 import os
-import random
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fewvit.data import label_files
-from fewvit.data.example import Example, clean_label, path_of
-from fewvit.data.folders import gather, read_folders, walk
-from fewvit.errors import FewvitError, listing, log, plural
+from fewvit.data.discovery import NO_COLUMN, read_folder
+from fewvit.data.example import Dataset, Example, path_of
+from fewvit.data.folders import CLASS_FOLDERS, ONE_FOLDER
+from fewvit.data.inputs import gather
+from fewvit.data.layouts.finder import Finder
+from fewvit.data.layouts.reading import read_labels
+from fewvit.data.layouts.source import SUFFIXES, Source
+from fewvit.data.objects import read_object
+from fewvit.data.splits import is_container
+from fewvit.errors import FewvitError, complain, listing, log, plural
 
-# A folder or label file, {label: images}, (image, label) pairs, a torch Dataset or a Taskset.
+# A folder or label file, {label: images}, (image, label) pairs, or a data set of another library.
 Data = Any
-LABEL_FILE = "annotations.json"  # In a folder, it is read in place of the class folders.
-IDLE_TASKS = 300
+CLASSES_NAMED = 4
 
 
-def load_examples(data: Data, strict: bool = False) -> list[Example]:
-    return read(data, strict)[0]
+def load_examples(
+    data: Data, strict: bool = False, label_column: str | None = None
+) -> list[Example]:
+    return read(data, strict, label_column).examples
 
 
-def read(data: Data, strict: bool = False) -> tuple[list[Example], list[str]]:
-    """Return the examples, and the names of any empty class folders."""
-    empty: list[str] = []
-    if not isinstance(data, str | os.PathLike):
-        examples = _from_python(data)
-    elif not (path := Path(data)).exists():
-        raise FewvitError(f"There is no folder or label file {path}.")
-    elif (path / LABEL_FILE).is_file():
-        examples = label_files.read_label_file(path / LABEL_FILE)
-        with suppress(FewvitError):  # The label file needs no folder to be readable.
-            _warn_of_unlisted(path, examples)
-    elif path.is_dir():
-        examples, empty = read_folders(path, strict)
-    elif path.suffix.lower() in label_files.SUFFIXES:
-        examples = label_files.read_label_file(path)
+def read(data: Data, strict: bool = False, label_column: str | None = None) -> Dataset:
+    """Say how the data was read, and what was left out. If `strict`, stop on that."""
+    path = path_of(data)
+    if not isinstance(label_column, str | None):
+        raise FewvitError(f"--label-column takes a name, not {label_column!r}.")
+    if path is None:
+        found = read_object(data, label_column, strict)
     else:
-        raise FewvitError(f"{path} is not a folder of class folders, nor a CSV, TSV or JSON file.")
-    if not examples:
-        name = data if isinstance(data, str | os.PathLike) else "The data"
-        raise FewvitError(f"{name} holds no labelled images. Put each class's photos in a folder.")
-    return examples, empty
+        found = _read_path(Path(path), label_column)
+    _announce(path or "the data", found, strict)
+    labels = {example.label for example in found.examples}
+    if found.layout == ONE_FOLDER or (path and len(labels) == 1 and is_container(*labels)):
+        log.warning(f"{path} has no class folders or label file, so its images are one class.")
+    if label_column not in (None, NO_COLUMN) and found.layout in (ONE_FOLDER, CLASS_FOLDERS):
+        log.warning(f"--label-column does not apply to {path}, which has no label file.")
+    return found
 
 
-def _warn_of_unlisted(folder: Path, examples: list[Example]) -> None:
-    """`images/` may hold more than one label file lists, but class folders are meant to be read."""
-    listed = {example.image for example in examples}
-    filed = (i for inner, images in walk(folder) if inner != folder / "images" for i in images)
-    if unlisted := [image for image in filed if image not in listed]:
-        log.warning(
-            f"Leaving out {plural(len(unlisted), 'image')} that {folder / LABEL_FILE} does "
-            f"not list: {listing(unlisted, 5)}. List them, or delete it to read the folders."
+def _read_path(path: Path, label_column: str | None) -> Dataset:
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
+        raise FewvitError(f"There is no folder or label file {path}.")
+    if path.is_dir():
+        return read_folder(path, label_column)
+    if path.suffix.lower() not in SUFFIXES:
+        raise FewvitError(
+            f"{path} is neither a folder nor a label file that fewvit reads "
+            f"({listing(SUFFIXES)}). Unpack an archive, and save a spreadsheet as CSV."
         )
+    column = None if label_column == NO_COLUMN else label_column
+    return read_labels(Source(path, Finder(path)), column).dataset()
 
 
-def load_strangers(data: Data | None, strict: bool) -> list[Example]:
+def _announce(name: str, found: Dataset, strict: bool) -> None:
+    if not found.examples:
+        advice = " ".join(found.remarks) or "Put each class's photos in a folder of its own."
+        raise FewvitError(f"There are no labelled images in {name}. {advice}")
+    sizes = Counter(example.label for example in found.examples)
+    classes = listing([f"{label[:40]}: {size:,}" for label, size in sizes.items()], CLASSES_NAMED)
+    log.info(
+        f"Read {name} as {found.layout}: {plural(len(found.examples), 'image')} in "
+        f"{plural(len(sizes), 'class')} ({classes})."
+    )
+    for remark in found.remarks:
+        complain(remark, strict)
+
+
+def load_strangers(data: Data | None, strict: bool, label_column: str | None) -> list[Example]:
     """Load images of no enrolled class. They need no labels, so a flat folder or a list will do."""
     if data is None:
         return []
-    if isinstance(data, str | os.PathLike):
-        unlabelled = Path(data).is_dir() and not Path(data, LABEL_FILE).is_file()
-    else:
-        unlabelled = isinstance(data, list) and not any(isinstance(item, tuple) for item in data)
-    if not unlabelled:
-        return load_examples(data, strict)
-    return [Example(image, Path(path_of(image) or "").parent.name) for image in gather(data)]
+    if (path := path_of(data)) and Path(path).is_dir():
+        found = read_folder(Path(path), label_column, beside=False)
+        if not found.layout.startswith((CLASS_FOLDERS, ONE_FOLDER)):
+            _announce(path, found, strict)
+            return found.examples
+    elif not isinstance(data, list) or any(isinstance(item, tuple) for item in data):
+        return load_examples(data, strict, label_column)
+    images = gather(data, strict)
+    log.info(f"Read {path or 'the list'} as {plural(len(images), 'image')} of other classes.")
+    return [Example(image, Path(path_of(image) or "").parent.name) for image in images]
 
 
 def first_of_each(examples: list[Example], shots: int) -> list[Example]:
@@ -78,39 +97,3 @@ def first_of_each(examples: list[Example], shots: int) -> list[Example]:
         if seen[example.label] <= shots:
             kept.append(example)
     return kept
-
-
-def _from_python(data: Data) -> list[Example]:
-    items: Iterable[Any]
-    if isinstance(data, Mapping):
-        items = ((image, label) for label, images in data.items() for image in gather(images))
-    elif hasattr(data, "sample_task_description"):
-        items = (data.dataset[i] for i in _reachable(data))
-    elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):
-        items = (data[i] for i in range(len(data)))
-    else:
-        items = data
-    names = getattr(data, "classes", None)  # As torchvision's data sets name their numbers.
-    examples = []
-    try:
-        for image, label in items:
-            value = label.item() if hasattr(label, "item") else label
-            name = names[value] if names is not None and isinstance(value, int) else value
-            examples.append(Example(image, clean_label(name)))
-    except (TypeError, ValueError) as error:
-        raise FewvitError(f"The data must give (image, label) pairs: {error}") from error
-    return examples
-
-
-def _reachable(taskset: Any) -> list[int]:
-    """List the images that a learn2learn Taskset can draw, which honours its label filters."""
-    state, seen, idle = random.getstate(), set[int](), 0
-    random.seed(0)  # learn2learn draws from the global generator.
-    try:
-        while idle < IDLE_TASKS and len(seen) < len(taskset.dataset):
-            before = len(seen)
-            seen.update(item.index for item in taskset.sample_task_description())
-            idle = idle + 1 if len(seen) == before else 0
-    finally:
-        random.setstate(state)
-    return sorted(seen)

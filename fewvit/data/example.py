@@ -1,11 +1,14 @@
 """An image with its label."""
 
+import math
 import os
 import unicodedata
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from fewvit.errors import FewvitError
 
@@ -19,6 +22,48 @@ class Example:
     image: ImageLike
     label: str
     group: str | None = None  # Images of one group, such as one object, stay on one side.
+
+
+@dataclass
+class Dataset:
+    """Examples, and how they were read."""
+
+    examples: list[Example]
+    layout: str  # In a user's words, such as "one folder per class".
+    remarks: list[str] = field(default_factory=list)  # What was left out or merged.
+    empty: list[str] = field(default_factory=list)  # Class folders with no images.
+
+
+class Box(NamedTuple):
+    """Pixels of the upright picture. The right and bottom edges lie just outside it."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Box":
+        return cls(*map(int, text.split(",")))
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+
+class Crop(NamedTuple):
+    """A part of an image file, which counts as a photo of its own."""
+
+    file: Path
+    box: Box
+
+
+def cropped(file: Path, box: str) -> Path | Crop:
+    """The reverse of `path_of` and `box_of`."""
+    return Crop(file, Box.parse(box)) if box else file
+
+
+def box_of(image: ImageLike) -> str:
+    return str(image.box) if isinstance(image, Crop) else ""
 
 
 class FileContent(bytes):
@@ -41,11 +86,14 @@ def content_of(file: IO[bytes]) -> FileContent:
 
 def caption_of(image: ImageLike) -> str | None:
     """Return what to call an image: its path, or the name of the file that it was read from."""
+    if isinstance(image, Crop):
+        return f"{image.file} (box {image.box})"
     return image.name if isinstance(image, FileContent) else path_of(image)
 
 
 def path_of(image: ImageLike) -> str | None:
-    return os.fspath(image) if isinstance(image, str | os.PathLike) else None
+    file = image.file if isinstance(image, Crop) else image
+    return str(os.fspath(file)) if isinstance(file, str | os.PathLike) else None
 
 
 def printable(text: str | Path) -> str:
@@ -58,7 +106,7 @@ def printable(text: str | Path) -> str:
 
 def clean_label(label: object) -> str:
     """Return a label's one spelling: composed, and without padding."""
-    text = unicodedata.normalize("NFC", str(label)).strip()
+    text = unicodedata.normalize("NFC", str(plain_label(label))).strip()
     if not text:
         raise FewvitError("A label is empty. Give every class a name.")
     if len(text) > MAX_LABEL_LENGTH:
@@ -71,6 +119,39 @@ def clean_label(label: object) -> str:
     except UnicodeEncodeError:
         raise FewvitError(f"The label {text!a} is not valid Unicode. Rename it.") from None
     return text
+
+
+def plain_label(label: Any) -> Any:
+    """Take a label out of its array or tensor, and refuse what names no single class."""
+    if isinstance(label, str):
+        return label
+    if hasattr(label, "item") and math.prod(getattr(label, "shape", ())) == 1:
+        label = label.item()
+    if isinstance(label, bytes):
+        return label.decode(errors="surrogateescape")
+    is_missing = label is None or type(label).__name__ in ("NAType", "NaTType")  # Of pandas.
+    if is_missing or (isinstance(label, float) and not math.isfinite(label)):
+        raise FewvitError(f"A label is {label}. Give every image a class, or leave it out.")
+    is_numbers = isinstance(label, tuple) and all(isinstance(part, Real) for part in label)
+    if is_numbers or isinstance(label, list | Set | Mapping) or len(getattr(label, "shape", ())):
+        raise FewvitError(
+            f"The label {' '.join(str(label).split())[:60]} holds several values. Give each image "
+            "one name or number. For one-hot labels, take the argmax."
+        )
+    return label
+
+
+def merged_spellings(spellings: Iterable[str]) -> list[str]:
+    """Remark on the names that differ as they are written, and are one label once cleaned."""
+    by_label = defaultdict(list)
+    for spelling in sorted(set(spellings)):
+        by_label[clean_label(spelling)].append(ascii(spelling))
+    return [
+        f"Reading {' and '.join(written)} as one class, since they differ only in outer spaces or "
+        "in how accents are stored. Spell them alike, or rename one."
+        for written in by_label.values()
+        if len(written) > 1
+    ]
 
 
 def clean_data(data: Mapping[str, str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path, PurePath
 
-from fewvit.data.folders import CLUTTER
+from fewvit.data.tree import CLUTTER
 from fewvit.system.files import explaining_writes
 
 LONGEST_NAME = 200  # Bytes. File systems allow 255, and a number may follow.
@@ -71,7 +71,7 @@ class Cabinet:
 def _safe(name: str) -> str:
     """Escape as a URL does, so that different names stay different."""
     text = UNSAFE.sub(lambda match: _escaped(match[0]), name)
-    if DEVICE.match(text) or text in CLUTTER:
+    if DEVICE.match(text) or CLUTTER.fullmatch(text):
         text = _escaped(text[0]) + text[1:]
     if len(encoded := text.encode()) <= LONGEST_NAME:
         return text

@@ -2,24 +2,38 @@
 
 import hashlib
 import io
-import stat
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
-from fewvit.data.example import ImageLike, path_of
-from fewvit.data.folders import SUFFIXES
-from fewvit.errors import FewvitError, first_line
-from fewvit.system.files import PathLike
+from fewvit.data.depth import eight_bits
+from fewvit.data.example import Crop, ImageLike, content_of, path_of
+from fewvit.errors import FewvitError, cause_of
+from fewvit.system.files import PathLike, open_ordinary
 
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp"}
+    | {".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".pbm"}
+)
 MAX_PIXELS = 300_000_000
 THUMBNAIL = 96
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 CHANGED = "it changed while it was being read"
+UNDERSHOOT = 0.05  # Resampling leaves values this far below zero, as a share of the peak.
+TURNS = {  # What makes a picture upright, by its EXIF orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Pillow's own limit is global, and lower than a phone's photos.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -38,33 +52,58 @@ def content_hash(image: ImageLike) -> str:
     """Return the SHA-256 of a file's bytes, or of the pixels of an image in memory."""
     if isinstance(image, bytes):
         return hashlib.sha256(image).hexdigest()
+    if isinstance(image, Crop):
+        return content_hash(f"{content_hash(image.file)} {image.box}".encode())
     if (path := path_of(image)) is None:
         picture = open_image(image)
         return hashlib.sha256(str(picture.size).encode() + picture.tobytes()).hexdigest()
-    try:
-        if not stat.S_ISREG(Path(path).stat().st_mode):
-            raise UnreadableError("not an ordinary file")
-        with Path(path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except (OSError, ValueError) as error:
-        raise UnreadableError(getattr(error, "strerror", None) or first_line(error)) from None
+    with _explaining(), open_ordinary(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def verified_bytes(file: PathLike | bytes, content: str) -> bytes:
-    """Read a file whose hash was taken earlier."""
-    try:
-        data = file if isinstance(file, bytes) else Path(file).read_bytes()
-    except OSError as error:
-        raise UnreadableError(error.strerror or first_line(error)) from None
-    if content_hash(data) != content:
+def verified_bytes(file: PathLike | Crop | bytes, content: str) -> bytes:
+    """Read a file whose hash was taken earlier. A crop comes as a PNG."""
+    if isinstance(file, Crop):
+        data = encoded(open_image(file), "PNG")
+    else:
+        with _explaining(), _stream_of(file) as stream:
+            data = stream.read()
+    if content_hash(file if isinstance(file, Crop) else data) != content:
         raise UnreadableError(CHANGED)
     return data
 
 
 def open_image(image: ImageLike, at_least: int | None = None) -> Image.Image:
     """Decode an image. A JPEG is decoded smaller, but with sides of `at_least` pixels."""
+    if isinstance(image, Crop):
+        return _cut_out(image, at_least)
     with _opened(image, at_least) as picture:
         return _as_shown(picture)
+
+
+def upright_size(file: PathLike) -> tuple[int, int]:
+    """Return the width and height that a viewer would show."""
+    with _opened(file) as picture:
+        # Pillow turns a TIFF by itself, and gives its size as turned.
+        on_its_side = picture.format != "TIFF" and _orientation(picture) > 4
+        return (picture.height, picture.width) if on_its_side else picture.size
+
+
+def _cut_out(crop: Crop, at_least: int | None) -> Image.Image:
+    (width, height), (left, top, right, bottom) = upright_size(crop.file), crop.box
+    if at_least:
+        at_least = math.ceil(at_least * min(width, height) / min(right - left, bottom - top))
+    whole = open_image(crop.file, at_least)
+    across, down = whole.width / width, whole.height / height
+    return whole.crop((left * across, top * down, right * across, bottom * down))
+
+
+def is_image(file: PathLike) -> bool:
+    """Judge by the file's first bytes, whatever its name."""
+    try:
+        return bool(count_pixels(file))
+    except UnreadableError:
+        return False
 
 
 def count_pixels(image: ImageLike) -> int:
@@ -75,17 +114,34 @@ def count_pixels(image: ImageLike) -> int:
 
 @contextmanager
 def _opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Image]:
-    try:
+    with _explaining():
+        if hasattr(image, "read"):
+            image = content_of(image)
         if path_of(image) is None and not isinstance(image, bytes):
-            yield image if isinstance(image, Image.Image) else _from_array(image)
+            picture = image if isinstance(image, Image.Image) else _from_array(image)
+            if 0 in picture.size:
+                raise UnreadableError(f"it has no pixels: {picture.width} x {picture.height}")
+            yield picture
             return
-        with io.BytesIO(image) if isinstance(image, bytes) else Path(image).open("rb") as file:
-            picture = Image.open(file, formats=_formats(file.read(12)))
+        with _stream_of(image) as file:
+            if not (start := file.read(12)):
+                raise UnreadableError("it is empty")
+            picture = Image.open(file, formats=_formats(start))
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if at_least:
                 picture.draft(None, (at_least, at_least))
             yield picture
+
+
+def _stream_of(file: PathLike | bytes) -> IO[bytes]:
+    return io.BytesIO(file) if isinstance(file, bytes) else open_ordinary(file)
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
     except UnreadableError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -93,7 +149,7 @@ def _opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Ima
     except UnidentifiedImageError:
         raise UnreadableError("not an image, or in a format that fewvit does not read") from None
     except Exception as error:  # Decoders raise many kinds on damaged files.
-        raise UnreadableError(getattr(error, "strerror", None) or first_line(error)) from None
+        raise UnreadableError(cause_of(error)) from None
 
 
 def suffix_of(image: bytes, given: str = "") -> str:
@@ -137,7 +193,10 @@ def _formats(start: bytes) -> list[str]:
 
 def _from_array(image: ImageLike) -> Image.Image:
     is_tensor = hasattr(image, "detach")
-    array = np.asarray(image.detach().cpu() if is_tensor else image)
+    if is_tensor:  # NumPy has no bfloat16.
+        image = image.detach().cpu()
+        image = image.float() if image.is_floating_point() else image
+    array = np.asarray(image)
     channels = (1, 3, 4)
     if array.ndim == 3 and array.shape[0] in channels and (is_tensor or array.shape[2] > 4):
         array = array.transpose(1, 2, 0)
@@ -146,30 +205,28 @@ def _from_array(image: ImageLike) -> Image.Image:
     shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in channels)
     if not shaped or not array.size or array.dtype.kind not in "buif":
         raise UnreadableError(f"not an image: a {type(image).__name__} of shape {array.shape}")
-    if not array.min() >= 0:
+    if not float(array.min()) >= -UNDERSHOOT * float(array.max()):
         raise UnreadableError("it has negative or NaN values; pass pixels that are not normalised")
-    return Image.fromarray(_eight_bits(array))
+    return Image.fromarray(eight_bits(array))
 
 
-def _eight_bits(array: np.ndarray) -> np.ndarray:
-    """Scale deep pixels by the smallest usual range that holds them: files rarely state it."""
-    if array.dtype == np.uint8:
-        return array
-    values = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0, copy=False)
-    peak = float(values.max())
-    if array.dtype.kind in "fb" and peak < 2:
-        white = 1.0
-    else:
-        white = next((top for top in (255, 4095, 65535) if peak <= top), peak)
-    return (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+def _orientation(picture: Image.Image) -> int:
+    """`ImageOps.exif_transpose` also writes the EXIF back, and fails on any odd tag in it."""
+    with suppress(Exception):  # A viewer shows a photo whose EXIF is beyond reading too.
+        if (value := picture.getexif().get(ExifTags.Base.Orientation)) in TURNS:
+            return int(value)
+    return 1
 
 
 def _as_shown(picture: Image.Image) -> Image.Image:
     picture.load()
-    profile = picture.info.get("icc_profile")
-    picture = ImageOps.exif_transpose(picture)
+    profile, is_jpeg = picture.info.get("icc_profile"), picture.format in ("JPEG", "MPO")
+    turn = TURNS.get(_orientation(picture))
+    picture = picture.copy() if turn is None else picture.transpose(turn)
     if picture.mode.startswith(("I", "F")):
-        picture = Image.fromarray(_eight_bits(np.asarray(picture)))
+        picture = Image.fromarray(eight_bits(np.asarray(picture)))
+    if not is_jpeg and picture.mode in ("L", "RGB") and np.max(picture.getextrema()) == 1:
+        picture = picture.point(lambda value: 255 * value)  # A mask of 0 and 1.
     if picture.has_transparency_data:
         layer = picture.convert("RGBA")
         picture = Image.new("RGB", layer.size, "white")

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fewvit.data.example import Box
 from fewvit.data.images import THUMBNAIL, open_image, thumbnail
 from fewvit.display import Tile, card
 from fewvit.errors import MissingError, plural
@@ -61,7 +62,8 @@ def list_photos(reader: Reader, label: str | None) -> list[dict[str, Any]]:
 
 def record_of(photo: Photo, labels: Mapping[int, str]) -> dict[str, Any]:
     label = labels[photo.class_id or 0]
-    return {"id": photo.id, "label": label, "path": photo.path, "group": photo.group}
+    record = {"id": photo.id, "label": label, "path": photo.path, "group": photo.group}
+    return record | ({"box": list(Box.parse(photo.box))} if photo.box else {})
 
 
 def page_of_classes(

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fewvit.errors import FewvitError, listing, log, plural
+from fewvit.errors import FewvitError, complain, listing, log, plural
 from fewvit.index.changes import Change, make
 from fewvit.index.draft import Draft
 from fewvit.index.lookup import Wanted, find_photos
@@ -16,7 +16,7 @@ from fewvit.index.storage.records import ClassRow, Photo
 from fewvit.runtime.embedding import Embedded
 
 
-def add(path: Path, label: str, images: Sequence[Embedded]) -> int:
+def add(path: Path, label: str, images: Sequence[Embedded], strict: bool = False) -> int:
     namer, hashes = Namer(path, [label]), {image.hash for image in images}
 
     def plan(reader: Reader) -> Change:
@@ -27,9 +27,10 @@ def add(path: Path, label: str, images: Sequence[Embedded]) -> int:
         for image in images:
             holders = {photo.class_id or 0 for photo in reader.photos_with(image.hash)}
             for other in reader.classes_numbered(holders - {owner.id})[:1]:
-                log.warning(
+                complain(
                     f"{image.caption or 'An image'} is also enrolled as {other.label!r}. If that "
-                    "is wrong, drop it there."
+                    "is wrong, drop it there.",
+                    strict,
                 )
             if owner.id not in holders:
                 new.setdefault(image.hash, image)

@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from fewvit.data.dataset import LABEL_FILE
+from fewvit.data.discovery import LABEL_FILE
+from fewvit.data.example import Crop, caption_of
 from fewvit.data.filing import Cabinet
 from fewvit.data.images import UnreadableError, suffix_of, verified_bytes
 from fewvit.errors import FewvitError, log
@@ -41,12 +42,12 @@ def extract(index: Path, out: Path) -> int:
     return len(photos)
 
 
-def _image_of(index: Path, photo: Photo, originals: dict[str, Path]) -> bytes:
+def _image_of(index: Path, photo: Photo, originals: dict[str, Path | Crop]) -> bytes:
     if place := originals.get(photo.hash):
         try:
             return verified_bytes(place, photo.hash)
         except UnreadableError as error:
-            raise FewvitError(f"Cannot read {place}: {error}. Extract again.") from None
+            raise FewvitError(f"Cannot read {caption_of(place)}: {error}. Extract again.") from None
     ((_, copy),) = kept_copies(index, [photo])
     if copy is None:
         raise FewvitError(f"Photo {photo.id} was erased from {index} meanwhile. Extract again.")

@@ -85,7 +85,7 @@ def support_of(
 
     def embeddings() -> Iterator[bytes]:
         for photo in photos:
-            hashes.append(photo.hash + photo.box)
+            hashes.append(photo.hash)
             class_ids.append(photo.class_id)
             groups.append(photo.group)
             if build.extra_views:
@@ -225,8 +225,8 @@ def _warn_if_blind(gallery: Gallery, support: Support) -> None:
 
 def _not_enrolled(probes: Iterable[Photo], support: Support) -> list[Photo]:
     ordered = sorted(probes, key=lambda probe: probe.hash)
-    enrolled = {probe.hash + probe.box for probe in ordered}.intersection(support.hashes)
-    return [probe for probe in ordered if probe.hash + probe.box not in enrolled]
+    enrolled = {probe.hash for probe in ordered}.intersection(support.hashes)
+    return [probe for probe in ordered if probe.hash not in enrolled]
 
 
 def _enrolment_rule(memory: Memory, support: Support) -> Rule | None:

@@ -15,8 +15,8 @@ from fewvit.answers import Prediction, predict_one
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
 from fewvit.data.dataset import Data, first_of_each, load_examples, load_strangers
 from fewvit.data.example import Example, ImageLike, clean_data, clean_label
-from fewvit.data.folders import gather, stream
 from fewvit.data.images import THUMBNAIL
+from fewvit.data.inputs import gather, stream
 from fewvit.errors import FewvitError, log
 from fewvit.heads import registry
 from fewvit.index import browsing, edits, inbox, probes, undoing
@@ -66,6 +66,7 @@ class Index:
         data: Data,
         out: PathLike,
         *,
+        label_column: str | None = None,
         recipe: PathLike | None = None,
         names: bool = False,
         tune: bool = False,
@@ -91,7 +92,7 @@ class Index:
         shots = None if shots is None else whole_number("shots", shots, 1)
         budget = {} if minutes is None else {"minutes": minutes}
         with claim_file(out, force, is_index) as output:
-            examples = load_examples(data, strict)
+            examples = load_examples(data, strict, label_column)
             examples = first_of_each(examples, shots) if shots else examples
             from fewvit.index.build import build
             from fewvit.index.choices import choose
@@ -180,7 +181,7 @@ class Index:
         """
         from fewvit.index.review import review
 
-        return review(self._live, gather(images), strict)
+        return review(self._live, gather(images, strict), strict)
 
     def inbox(self) -> builtins.list[dict[str, Any]]:
         """Group the collected photos as `review` does, with their `ids` in place of positions."""
@@ -207,12 +208,11 @@ class Index:
         `keep_photos` stores copies even if the index usually keeps none.
         """
         label = clean_label(label)
-        if not (examples := [Example(image, label) for image in gather(images)]):
+        if not (examples := [Example(image, label) for image in gather(images, strict)]):
             raise FewvitError(f"There are no images to add to {label!r}.")
         with intake(self._live, len(examples), enrolling=True, keep_photos=keep_photos) as take_in:
-            return edits.add(
-                self._live.path, label, list(labelled(examples, take_in(examples), strict))
-            )
+            readable = list(labelled(examples, take_in(examples), strict))
+            return edits.add(self._live.path, label, readable, strict)
 
     def list(self, label: str | None = None) -> builtins.list[dict[str, Any]]:
         """Return the `id`, `label`, `path` and `group` of every photo, or of one class's."""
@@ -274,7 +274,13 @@ class Index:
         return edits.set_data(self._live.path, clean_label(label), clean_data(data))
 
     def sync(
-        self, data: Data, *, prune: bool = False, dry_run: bool = False, strict: bool = False
+        self,
+        data: Data,
+        *,
+        label_column: str | None = None,
+        prune: bool = False,
+        dry_run: bool = False,
+        strict: bool = False,
     ) -> dict[str, Any]:
         """Add the new photos of `data`, and move those that it has under another label.
 
@@ -282,7 +288,7 @@ class Index:
         """
         from fewvit.index.sync import sync
 
-        return sync(self._live, load_examples(data, strict), prune, dry_run, strict)
+        return sync(self._live, load_examples(data, strict, label_column), prune, dry_run, strict)
 
     def undo(self, *, edit: int | None = None) -> str:
         """Take back the last edit that still stands, and say what it was.
@@ -342,6 +348,7 @@ class Index:
         data: Data,
         *,
         unknown: Data | None = None,
+        label_column: str | None = None,
         keep: float = DEFAULT_KEEP,
         coverage: float = DEFAULT_COVERAGE,
         strict: bool = False,
@@ -352,7 +359,10 @@ class Index:
         shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
         """
         rates = Rates(share("keep", keep), share("coverage", coverage))
-        parts = load_examples(data, strict), load_strangers(unknown, strict)
+        parts = (
+            load_examples(data, strict, label_column),
+            load_strangers(unknown, strict, label_column),
+        )
         with intake(self._live, sum(map(len, parts)), enrolling=False) as take_in:
             known, strangers = (list(labelled(part, take_in(part), strict)) for part in parts)
             probes.calibrate(self._live.path, known, strangers, rates, strict)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fewvit.data.example import ImageLike
-from fewvit.data.folders import gather
+from fewvit.data.inputs import gather
 from fewvit.errors import FewvitError, MissingError, listing
 from fewvit.index.photos import storable
 from fewvit.index.storage.reader import Reader

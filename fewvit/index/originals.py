@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from fewvit.data.example import Crop, cropped
 from fewvit.errors import FewvitError, listing, plural
 from fewvit.index.photos import file_at
 from fewvit.index.storage.connection import reading
@@ -16,15 +17,15 @@ COPIES_AT_ONCE = 32  # Reading holds off writers.
 MOST_NAMED = 100
 
 
-def find_originals(index: Path, photos: Sequence[Photo]) -> dict[str, Path]:
-    """Return, by hash, the files that still have the content that was enrolled."""
+def find_originals(index: Path, photos: Sequence[Photo]) -> dict[str, Path | Crop]:
+    """Return, by hash, the files or boxes that still have the content that was enrolled."""
 
-    def find(photo: Photo) -> tuple[str, Path | None]:
+    def find(photo: Photo) -> tuple[str, Path | Crop | None]:
         places = [file_at(photo.location)] if photo.location else []
         # The path as it was given serves if the folder has moved, with or without the index.
         for place in dict.fromkeys([*places, Path(photo.path), index.parent / photo.path]):
-            if hash_of(place).hash == photo.hash:
-                return photo.hash, place
+            if hash_of(image := cropped(place, photo.box)).hash == photo.hash:
+                return photo.hash, image
         return photo.hash, None
 
     found = in_threads(find, counted("Finding the photos", photos))

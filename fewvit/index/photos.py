@@ -22,7 +22,7 @@ def photo_of(
         id=photo_id,
         class_id=class_id,
         hash=image.hash,
-        box="",
+        box=image.box,
         path=storable(image.path or image.caption or f"sha256:{short(image.hash)}"),
         location=location_of(image.path) if image.path else None,
         group=storable(image.group) if image.group else None,
@@ -49,11 +49,11 @@ def file_at(location: str) -> Path:
 
 def pictures_of(image: Embedded, thumbnails: bool) -> Iterator[Picture]:
     if thumbnails:
-        yield Picture(image.hash, "", "thumbnail", image.thumbnail)
+        yield Picture(image.hash, image.box, "thumbnail", image.thumbnail)
     if image.copy:
-        yield Picture(image.hash, "", "copy", copy := image.copy())
+        yield Picture(image.hash, image.box, "copy", copy := image.copy())
         if (alias := content_hash(copy)) != image.hash:
-            yield Picture(image.hash, "", "alias", alias.encode())
+            yield Picture(image.hash, image.box, "alias", alias.encode())
 
 
 def storable(text: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fewvit.calibration.exposure import Exposure
-from fewvit.data.example import Example
+from fewvit.data.example import Crop, Example
 from fewvit.data.images import CHANGED, content_hash, short
 from fewvit.errors import FewvitError, complain, listing, log, plural
 from fewvit.index import collecting, fitting
@@ -64,7 +64,7 @@ class Sources:
 
     def __init__(self, index: Path, scratch: Path, strict: bool) -> None:
         self._index, self._scratch, self._strict = index, scratch, strict
-        self.files: dict[str, Path] = {}  # By the photo's hash.
+        self.files: dict[str, Path | Crop] = {}  # By the photo's hash.
         self.contents: dict[str, str] = {}  # The hash of that file, which a smaller copy changes.
         self._lost: set[str] = set()
 
@@ -162,7 +162,7 @@ class Renewal:
         ):
             if result.error or result.hash != self._sources.contents[photo.hash]:
                 errors.append(f"{photo.id}  {photo.path}: {result.error or CHANGED}")
-            done[photo.hash] = replace(result, hash=photo.hash, thumbnail=b"")
+            done[photo.hash] = replace(result, hash=photo.hash, box=photo.box, thumbnail=b"")
         if errors:
             lines = listing(errors, 100, "\n  ")
             raise FewvitError(f"{self._path} is unchanged, since these cannot be read:\n  {lines}")

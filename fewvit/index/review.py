@@ -10,6 +10,7 @@ from scipy.spatial.distance import pdist, squareform
 
 from fewvit.answers import Answer
 from fewvit.data.example import Example, ImageLike
+from fewvit.data.faults import report_unreadable
 from fewvit.errors import log
 from fewvit.heads.ranking import locate
 from fewvit.index.grouping import look_alikes, most_useful_first, typical_first
@@ -17,7 +18,7 @@ from fewvit.index.live import Job, LiveIndex
 from fewvit.index.snapshot import Snapshot, rebuilt
 from fewvit.index.storage.connection import reading
 from fewvit.index.storage.records import from_blobs
-from fewvit.runtime.embedding import Embedded, embed, report_unreadable, vectors_of
+from fewvit.runtime.embedding import Embedded, embed, vectors_of
 from fewvit_episodes.sampler import positions
 
 AT_ONCE = 256  # Photos. A large index is read for them, which holds off writers.

@@ -25,7 +25,7 @@ def suspects(path: Path) -> list[dict[str, Any]]:
         support, ids = support_of(photos, reader.manifest.build, classes.values())
     from fewvit.calibration.suspects import find_suspects
 
-    by_content = {(photo.hash + photo.box, photo.class_id): photo for photo in photos}
+    by_content = {(photo.hash, photo.class_id): photo for photo in photos}
     records = []
     for row, likely, probability, _ in find_suspects(make_fitter(), support, trials):
         owner = classes[ids[support.classes[row]]]

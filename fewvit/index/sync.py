@@ -1,11 +1,13 @@
 """Making an index follow a folder or a label file."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fewvit.data.example import Example, path_of
+from fewvit.data.faults import report_conflicts, report_unreadable
 from fewvit.data.images import CHANGED
 from fewvit.errors import listing, log, plural
 from fewvit.index.changes import Change, make
@@ -20,7 +22,7 @@ from fewvit.index.snapshot import require_build
 from fewvit.index.storage.connection import MovedError, reading
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import ClassRow, Photo
-from fewvit.runtime.embedding import Embedded, hashed, report_unreadable
+from fewvit.runtime.embedding import Embedded, hashed
 
 
 def sync(
@@ -58,7 +60,10 @@ class Survey:
             else:
                 self.embedded[file.hash] = result
         self._errors |= {n: failed[f.hash] for n, f in enumerate(self._files) if f.hash in failed}
-        report_unreadable([file.example for file in self._files], self._errors, strict)
+        examples = [file.example for file in self._files]
+        report_unreadable(examples, self._errors, strict)
+        hashes = {n: file.hash for n, file in enumerate(self._files) if n not in self._errors}
+        report_conflicts(examples, hashes, strict)
 
     def files(self, readable: bool) -> list[File]:
         return [file for n, file in enumerate(self._files) if (n not in self._errors) == readable]
@@ -79,7 +84,7 @@ class Agenda:
             for photo in self.found.absent
             if photo.origin in ("build", "sync")
             and photo.location not in out_of_reach
-            and not _is_unmounted(photo)
+            and not _is_out_of_reach(photo)
         ]
         self.pruned = self.gone if prune else []
         self.updated = [m for m in self.found.staying if m.file.describing(m.photo) != m.photo]
@@ -191,10 +196,19 @@ def _renamed(classes: Mapping[int, ClassRow], found: Differences) -> dict[int, s
     return renamed
 
 
-def _is_unmounted(photo: Photo) -> bool:
-    """A link to a disk that is not mounted leads nowhere, or to an empty folder."""
-    folders = file_at(photo.location).parents if photo.location else []
-    return any(folder.is_symlink() and not any(folder.glob("*")) for folder in folders)
+def _is_out_of_reach(photo: Photo) -> bool:
+    """Its folder may be closed to us, or be a link to a disk that is not mounted."""
+    for folder in file_at(photo.location).parents if photo.location else []:
+        try:
+            with os.scandir(folder) as entries:
+                if folder.is_symlink() and not any(entries):
+                    return True
+        except (FileNotFoundError, NotADirectoryError):
+            if folder.is_symlink():
+                return True
+        except OSError:
+            return True
+    return False
 
 
 def _name(file: File) -> str:

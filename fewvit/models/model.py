@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from fewvit.answers import Prediction, Thumbnails, illustrated, predict_one, read_out
 from fewvit.data.example import ImageLike
-from fewvit.data.folders import gather, stream
+from fewvit.data.inputs import gather, stream
 from fewvit.data.pixels import Preprocess
 from fewvit.errors import FewvitError, first_line, require_format
 from fewvit.heads import calls, registry

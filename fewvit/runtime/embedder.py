@@ -9,7 +9,7 @@ import numpy as np
 from fewvit.data.pixels import Preprocess
 from fewvit.runtime.cache import digest
 
-DECODER_VERSION = 1  # Raise it when the same file would give other pixels.
+DECODER_VERSION = 2  # Raise it when the same file would give other pixels.
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from fewvit.data.example import Example, FileContent, ImageLike, caption_of, path_of
+from fewvit.data.example import Example, FileContent, ImageLike, box_of, caption_of, path_of
+from fewvit.data.faults import report_conflicts, report_unreadable
 from fewvit.data.images import UnreadableError, content_hash, open_image, thumbnail
 from fewvit.data.views import views_of
-from fewvit.errors import FewvitError, complain, listing, plural
+from fewvit.errors import FewvitError
 from fewvit.runtime.cache import Cache, digest
 from fewvit.runtime.embedder import Embedder
 from fewvit.system.progress import counted
@@ -36,6 +37,7 @@ class Embedded:
     views: np.ndarray | None = None  # (extra views, width), if the embedder makes any.
     copy: Callable[[], bytes] | None = None  # Reads the copy that an index is to keep.
     caption: str | None = None  # Its path, or else the name of the open file that it came from.
+    box: str = ""  # If it is a part of that file.
 
 
 def embed(embedder: Embedder, images: Iterable[ImageLike], keep: bool = True) -> Iterator[Embedded]:
@@ -75,7 +77,8 @@ def embed_in_batches(
 
     def start(image: ImageLike) -> tuple[Embedded, np.ndarray | None]:
         """Return the result, and its pixels if they must wait for a batch."""
-        result = Embedded(path_of(image), build=embedder.build, caption=caption_of(image))
+        result = _unembedded(image)
+        result.build = embedder.build
         try:
             result.hash = content_hash(image)
             if cache and (entry := cache.get(digest(embedder_key, result.hash))):
@@ -111,12 +114,18 @@ def hashed(images: Sequence[ImageLike], decode: bool = False) -> Iterator[Embedd
 
 def hash_of(image: ImageLike, decode: bool = False) -> Embedded:
     """Return an image's hash or error, and no vector. `decode` finds damaged files too."""
+    result = _unembedded(image)
     try:
         if decode:
             open_image(image, at_least=32)
-        return Embedded(path_of(image), content_hash(image))
+        result.hash = content_hash(image)
     except UnreadableError as error:
-        return Embedded(path_of(image), error=str(error))
+        result.error = str(error)
+    return result
+
+
+def _unembedded(image: ImageLike) -> Embedded:
+    return Embedded(path_of(image), caption=caption_of(image), box=box_of(image))
 
 
 def embed_examples(embedder: Embedder, examples: Sequence[Example], strict: bool) -> list[Embedded]:
@@ -128,29 +137,16 @@ def embed_examples(embedder: Embedder, examples: Sequence[Example], strict: bool
 def labelled(
     examples: Sequence[Example], results: Iterable[Embedded], strict: bool
 ) -> Iterator[Embedded]:
-    errors = {}
+    errors, hashes = {}, {}
     for number, result in enumerate(results):
         result.label, result.group = examples[number].label, examples[number].group
         if result.error is None:
+            hashes[number] = result.hash
             yield result
         else:
             errors[number] = result.error
     report_unreadable(examples, errors, strict)
-
-
-def report_unreadable(examples: Sequence[Example], errors: dict[int, str], strict: bool) -> None:
-    if not errors:
-        return
-    lines = [f"{caption_of(examples[i].image) or f'image {i}'}: {why}" for i, why in errors.items()]
-    named = "\n  " + listing(lines, 1000, "\n  ")
-    if len(errors) == len(examples):
-        raise FewvitError(f"None of the images can be read:{named}")
-    kept = {example.label for i, example in enumerate(examples) if i not in errors}
-    lost = sorted({examples[i].label for i in errors} - kept - {""})
-    classes = f", which leaves none for {listing(lost)}" if lost else ""
-    complain(
-        f"Cannot read:{named}\nSkipping {plural(len(errors), 'unreadable image')}{classes}.", strict
-    )
+    report_conflicts(examples, hashes, strict)
 
 
 def all_readable(results: Sequence[Embedded]) -> Sequence[Embedded]:
@@ -161,6 +157,8 @@ def all_readable(results: Sequence[Embedded]) -> Sequence[Embedded]:
 
 
 def vectors_of(results: Sequence[Embedded]) -> np.ndarray:
+    if not results:
+        raise FewvitError("There are no images to embed.")
     return np.stack([result.vector for result in results])
 
 

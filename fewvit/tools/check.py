@@ -30,6 +30,7 @@ NEAR_DUPLICATE = 0.98  # Cosine.
 def check(
     data: Data,
     *,
+    label_column: str | None = None,
     embed: bool = False,
     model: Model | PathLike | None = None,
     head: str | type[Head] | None = None,
@@ -39,7 +40,8 @@ def check(
     """Read every image once. With `embed`, also look for near-duplicates and wrong labels."""
     if not embed and (model is not None or head or options):
         raise FewvitError("--model, --backbone, --head and -o apply only with --embed.")
-    examples, empty = read(data)
+    found = read(data, label_column=label_column)
+    examples = found.examples
     if embed:
         from fewvit.index.choices import Choices
         from fewvit.index.preparation import prepare
@@ -49,7 +51,7 @@ def check(
     else:
         results = list(hashed([example.image for example in examples], decode=True))
     for number, (example, result) in enumerate(zip(examples, results, strict=True)):
-        result.label, result.path = example.label, result.path or f"image {number}"
+        result.label, result.path = example.label, result.caption or f"image {number}"
     good = [result for result in results if not result.error]
     sizes = Counter(result.label for result in good)
     labels = sorted({example.label for example in examples})
@@ -58,11 +60,12 @@ def check(
         for rows in positions(r.hash for r in good).values()
         if len(rows) > 1
     ]
-    spellings = positions(re.sub(r"[\s_-]", "", label).casefold() for label in labels).values()
+    spellings = positions(map(_as_seen, labels)).values()
     ranked = sizes.most_common()
     problems = {
+        "warnings": found.remarks,
         "unreadable": [{"path": r.path, "error": r.error} for r in results if r.error],
-        "empty_classes": empty + [label for label in labels if not sizes[label]],
+        "empty_classes": found.empty + [label for label in labels if not sizes[label]],
         "small_classes": {label: n for label, n in sorted(sizes.items()) if n < SMALL_CLASS},
         "imbalance": dict([ranked[0], ranked[-1]])
         if good and ranked[0][1] >= IMBALANCE * ranked[-1][1]
@@ -81,9 +84,15 @@ def check(
     return {
         "images": len(good),
         "classes": len(sizes),
+        "labels": dict(sorted(sizes.items())),
         "ok": not any(problems.values()),
         **problems,
     }
+
+
+def _as_seen(label: str) -> str:
+    """Drop what a reader overlooks: case, spacing and invisible characters."""
+    return "".join(filter(str.isprintable, re.sub(r"[\s_-]", "", label))).casefold()
 
 
 def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:

@@ -32,6 +32,7 @@ def evaluate(
     data: Data,
     *,
     unknown: Data | None = None,
+    label_column: str | None = None,
     report: PathLike | None = None,
     head: str | type[Head] | None = None,
     force: bool = False,
@@ -40,7 +41,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score labelled images, and optionally `unknown` strangers. `report` names an HTML page."""
     with nullcontext() if report is None else claim_file(report, force, html.is_report) as page:
-        trial = run_trial(open_either(source, head, device), data, unknown, strict)
+        trial = run_trial(open_either(source, head, device), data, unknown, strict, label_column)
         figures = _figures(trial)
         if page:
             text = html.render(trial, figures)

@@ -15,6 +15,7 @@ from PIL import Image
 from fewvit.answers import Prediction
 from fewvit.backbone.vit import ViTTokens
 from fewvit.data.example import ImageLike, path_of, printable
+from fewvit.data.inputs import only_image
 from fewvit.errors import FewvitError
 from fewvit.models.model import Model, device_of, preprocess_of
 from fewvit.runtime.embedding import embed
@@ -48,7 +49,8 @@ def explain(
 ) -> Prediction | None:
     """Draw a PNG for one image. Return the answer, unless the model has no classes to give."""
     with claim_file(out, force, _is_explanation) as output:
-        prediction, picture = _explain(subject_of(open_either(source, head, device), 1), image)
+        subject = subject_of(open_either(source, head, device), 1)
+        prediction, picture = _explain(subject, only_image(image, "explain"))
         output.require_free()
         write_whole(output.path, picture)
     return prediction

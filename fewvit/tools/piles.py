@@ -10,8 +10,7 @@ from pathlib import Path
 
 from fewvit.answers import Prediction
 from fewvit.data.filing import Cabinet
-from fewvit.data.folders import SUFFIXES
-from fewvit.data.images import suffix_of
+from fewvit.data.images import SUFFIXES, suffix_of
 from fewvit.errors import FewvitError
 from fewvit.system.files import PathLike, write_whole
 from fewvit.system.outputs import begins_with, claim_file

@@ -43,7 +43,9 @@ class Trial:
         return [case for case in self.cases if case.image.label not in missing]
 
 
-def run_trial(source: Index | Model, data: Data, unknown: Data | None, strict: bool) -> Trial:
+def run_trial(
+    source: Index | Model, data: Data, unknown: Data | None, strict: bool, label_column: str | None
+) -> Trial:
     if not isinstance(source, Index):
         from fewvit.models.model import require_reader
 
@@ -52,7 +54,8 @@ def run_trial(source: Index | Model, data: Data, unknown: Data | None, strict: b
                 "--unknown needs an index. Make one with `fewvit index build --model`."
             )
         require_reader(source)
-    examples, others = load_examples(data, strict), load_strangers(unknown, strict)
+    examples = load_examples(data, strict, label_column)
+    others = load_strangers(unknown, strict, label_column)
     total = len(examples) + len(others)
     subject = subject_of(source, total)
     embedder = subject.embedder()

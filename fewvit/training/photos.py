@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fewvit.data.dataset import Data, load_examples
 from fewvit.data.example import Example
+from fewvit.data.faults import report_conflicts, report_unreadable
 from fewvit.data.images import UnreadableError, content_hash
 from fewvit.data.pixels import Preprocess
 from fewvit.runtime.cache import digest
-from fewvit.runtime.embedding import report_unreadable
 from fewvit.settings import Settings
 from fewvit.system.progress import counted
 from fewvit.system.threads import in_threads
@@ -47,12 +46,15 @@ class Photos:
 
 
 def read_photos(
-    data: Data, val: Data | None, settings: Settings, strict: bool, folder: Path | None
+    own: Sequence[Example],
+    held: Sequence[Example],
+    settings: Settings,
+    strict: bool,
+    folder: Path | None,
 ) -> Photos:
-    own = load_examples(data, strict)
-    held = [] if val is None else load_examples(val, strict)
     photos = decode(own, held, Preprocess(settings.size, settings.fit), folder)
     report_unreadable(photos.examples, photos.errors, strict)
+    report_conflicts(photos.examples, photos.hashes, strict)
     return photos
 
 

@@ -48,6 +48,7 @@ def episode_eval(
     heads: Sequence[HeadChoice] = (),
     model: ModelChoice | Sequence[ModelChoice] | None = None,
     base: Data | None = None,
+    label_column: str | None = None,
     ways: int | str | None = None,
     shots: int | str = 1,
     queries: int | None = None,
@@ -69,10 +70,12 @@ def episode_eval(
     queries = None if queries is None else whole_number("queries", queries, 1)
     if (imbalance := coerce("imbalance", imbalance, float | None)) is not None and imbalance <= 0:
         raise FewvitError(f"--imbalance must be above 0, not {imbalance}. The usual value is 2.")
-    examples = load_examples(data, strict)
+    examples = load_examples(data, strict, label_column)
     entries = list_entries(heads, model, options, device)
     field = Field.of(examples, strict)
-    base_field = None if base is None else Field.of(load_examples(base, strict), strict)
+    base_field = None
+    if base is not None:
+        base_field = Field.of(load_examples(base, strict, label_column), strict)
     span, support, queries = _fitted_to(field, ways, shots, queries, strict)
     protocol = Protocol(str(span), str(support), queries, episodes, seed, imbalance)
     try:

@@ -10,7 +10,7 @@ from fewvit.data.example import Example, caption_of
 from fewvit.data.images import short
 from fewvit.errors import FewvitError, listing, plural
 from fewvit.models.model import Model, embedder_of
-from fewvit.runtime.embedding import embed, hashed, report_unreadable, vectors_of
+from fewvit.runtime.embedding import embed, hashed, labelled, vectors_of
 from fewvit.tools.overlap import shared_labels
 
 
@@ -25,9 +25,8 @@ class Field:
     @classmethod
     def of(cls, examples: Sequence[Example], strict: bool) -> "Field":
         results = list(hashed([example.image for example in examples], decode=True))
-        report_unreadable(examples, {i: r.error for i, r in enumerate(results) if r.error}, strict)
-        readable = [i for i, result in enumerate(results) if not result.error]
-        return cls([examples[i] for i in readable], [results[i].hash for i in readable])
+        hashes = [result.hash for result in labelled(examples, results, strict)]
+        return cls([e for e, r in zip(examples, results, strict=True) if not r.error], hashes)
 
     @property
     def labels(self) -> list[str]:

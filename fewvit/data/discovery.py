@@ -1,0 +1,116 @@
+"""Reading a folder: by the label file that it holds, or else by its class folders."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from fewvit.data.example import Dataset, path_of
+from fewvit.data.folders import names_classes, read_folders
+from fewvit.data.layouts.columns import CLASS_NAMES, key_of
+from fewvit.data.layouts.finder import Finder, absolute
+from fewvit.data.layouts.reading import read_labels
+from fewvit.data.layouts.source import Source
+from fewvit.data.nearby import Candidate, Survey
+from fewvit.data.splits import is_container, split_of
+from fewvit.data.tree import Tree, walk
+from fewvit.errors import FewvitError, listing, log, plural
+
+LABEL_FILE = "annotations.json"  # At the top of a folder, it wins over all else.
+NO_COLUMN = "none"
+USE_FOLDERS = f"To take the classes from the folders instead, add --label-column {NO_COLUMN}."
+
+
+def read_folder(root: Path, label_column: str | None, beside: bool = True) -> Dataset:
+    """`beside` also looks for label files in the folder above."""
+    tree = walk(root)
+    folders = read_folders(tree)
+    if label_column == NO_COLUMN:
+        return folders
+    found = list(Survey(tree, folders, label_column).candidates(beside))
+    if (top := root / LABEL_FILE).is_file():
+        labels = read_labels(Source(top, Finder(top, tree.images)), label_column)
+        return _by_files([Candidate(top, True, True, labels)], found, tree)
+    rivals = [candidate for candidate in found if not candidate.agrees]
+    binding = [each for each in rivals if each.is_sure or not names_classes(folders)]
+    if not binding:
+        return _by_folders(folders, found)
+    inside = [each for each in binding if each.is_inside and not each.is_sidecar]
+    chosen = _usable(inside or binding[:1], root)
+    if names_classes(folders) and not label_column:
+        _require_plain(chosen[0])
+    return _by_files(chosen, found, tree)
+
+
+def _usable(candidates: list[Candidate], root: Path) -> list[Candidate]:
+    paths = [candidate.path for candidate in candidates]
+    # One metadata.csv in each folder is one data set, unless the folders are its splits.
+    splits = {split_of(part) for path in paths for part in path.parent.parts if is_container(part)}
+    if len({path.name for path in paths}) > 1 or len(splits - {None}) > 1:
+        raise FewvitError(
+            f"{root} holds {len(paths)} label files: {listing(paths, 5)}. Give one of them in "
+            f"place of the folder. {USE_FOLDERS}"
+        )
+    for candidate in candidates:
+        if candidate.error:
+            raise FewvitError(f"{candidate.error}\n{USE_FOLDERS}")
+        if not candidate.is_inside:
+            raise FewvitError(
+                f"{candidate.path} labels the images in {root}. Give that file in place of the "
+                f"folder. {USE_FOLDERS}"
+            )
+    return candidates
+
+
+def _require_plain(candidate: Candidate) -> None:
+    """Class folders do not give way to a guessed column, nor to captions."""
+    if (labels := candidate.labels) and (column := labels.listing.column):
+        are_captions = len({e.label for e in labels.examples}) == len(labels.examples)
+        if not labels.listing.is_explicit or (are_captions and key_of(column) not in CLASS_NAMES):
+            raise FewvitError(
+                f"The column {column!r} of {labels.path} disagrees with the class folders. To use "
+                f"that column, add --label-column {shlex.quote(column)}. {USE_FOLDERS}"
+            )
+
+
+def _by_folders(folders: Dataset, found: list[Candidate]) -> Dataset:
+    """A file that agrees with the folders may still give groups."""
+    agreeing = [each.labels for each in found if each.agrees and each.is_inside and each.labels]
+    groups = {absolute(e.image): e.group for labels in agreeing for e in labels.examples if e.group}
+    if groups:
+        folders.examples = [
+            replace(e, group=groups.get(absolute(e.image))) for e in folders.examples
+        ]
+    if confirming := [each.path for each in found if each.agrees]:
+        folders.layout += f", which {listing(confirming, 2)} confirms"
+    folders.remarks += [_unused(each) for each in found if not each.agrees]
+    return folders
+
+
+def _by_files(chosen: list[Candidate], found: list[Candidate], tree: Tree) -> Dataset:
+    parts = [candidate.labels.dataset() for candidate in chosen if candidate.labels]
+    paths = [candidate.path for candidate in chosen]
+    examples = [example for part in parts for example in part.examples]
+    remarks = [remark for part in parts for remark in part.remarks]
+    remarks += [_unused(each) for each in found if each.path not in paths]
+    listed = {absolute(Path(path_of(example.image) or "")) for example in examples}
+    unlisted = [image for image in tree.images if absolute(image) not in listed]
+    tests = {image for image in unlisted if _is_for_testing(image.relative_to(tree.root))}
+    if tests:
+        log.info(f"Leaving out {plural(len(tests), 'unlabelled test image')}.")
+    if unlisted := [image for image in unlisted if image not in tests]:
+        remarks.append(
+            f"Leaving out {plural(len(unlisted), 'image')} that {listing(paths, 2)} does not "
+            f"label: {listing(unlisted, 5)}. Label them, or give that file in place of the folder."
+        )
+    names = listing([path.relative_to(tree.root).as_posix() for path in paths], 2)
+    return Dataset(examples, f"{names} ({parts[0].layout})", remarks)
+
+
+def _is_for_testing(image: Path) -> bool:
+    return any(is_container(part) and split_of(part) == "test" for part in image.parent.parts)
+
+
+def _unused(candidate: Candidate) -> str:
+    if candidate.error:
+        return f"Not using {candidate.path}. {candidate.error}"
+    return f"Not using {candidate.path}, which may hold labels. To use it, give it as DATA."

@@ -1,0 +1,32 @@
+"""Tables with one column of 0 and 1 for each class, as Roboflow writes them."""
+
+from collections.abc import Iterator
+
+from fewvit.data.layouts import columns as names
+from fewvit.data.layouts.columns import key_of
+from fewvit.data.layouts.table import Table, flag_of
+from fewvit.errors import listing
+
+
+def class_columns(table: Table, rest: list[str]) -> list[str]:
+    """A class may have any name, so columns that mark each row once are taken at their word."""
+    binary = [name for name in rest if table.holds_flags(name)]
+    likely = names.likely_labels(rest)
+    if len(binary) < 2 or not table.places or not set(likely) <= set(binary):
+        return []
+    if any(key_of(name) in names.PLAINLY_LABEL for name in binary):
+        return []
+    if not any(problem for _, problem in labels_of(table, binary)):
+        return binary
+    return likely if len(likely) > 1 else []
+
+
+def labels_of(table: Table, flags: list[str]) -> Iterator[tuple[str, str]]:
+    """Yield each row's label and its problem."""
+    for cells in zip(*(table.columns[name] for name in flags), strict=True):
+        marked = [name for name, cell in zip(flags, cells, strict=True) if flag_of(cell)]
+        if len(marked) == 1:
+            yield marked[0], ""
+        else:
+            classes = listing(marked, 5, " and ") or "no class"
+            yield "", f"it marks {classes}. Mark one, or choose a column with --label-column."
