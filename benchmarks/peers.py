@@ -22,7 +22,8 @@ from fewvit.models.model import Model, preprocess_of
 from fewvit.models.tracing import compiler_for
 from fewvit.runtime.graph import trace
 from fewvit.runtime.session import graph_runner, load_onnxruntime
-from fewvit.system.threads import cores, in_threads
+from fewvit.system.cpus import cores
+from fewvit.system.threads import in_threads
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 IMAGES, BATCH = 32, 8

@@ -2,6 +2,9 @@
 
 import atexit
 import gc
+import os
+
+from fewvit.system.cpus import cores, quota
 
 
 def launch() -> None:
@@ -9,6 +12,8 @@ def launch() -> None:
     # and once more on the way out, is a large part of a short command.
     gc.set_threshold(2000, 10, 1000)
     atexit.register(gc.freeze)
+    if quota():  # torch and NumPy would start a thread for every core of the host.
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores()))
     from fewvit.cli import main
 
     main()

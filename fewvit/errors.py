@@ -5,6 +5,17 @@ import logging
 from collections.abc import Iterable, Sequence
 
 log = logging.getLogger("fewvit")
+# What code raises on JSON of the wrong shape, when torch and timm are among its readers.
+MALFORMED = (
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    AssertionError,
+)
 
 
 class FewvitError(Exception):

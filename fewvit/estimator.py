@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from fewvit.data.example import ImageLike, clean_label, path_of
-from fewvit.data.inputs import settled
+from fewvit.data.images import settled
 from fewvit.errors import FewvitError
 from fewvit.index.index import Index
 from fewvit.runtime.embedding import all_readable, hashed
@@ -50,6 +50,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         images, targets = _samples(X), column_or_1d(y, warn=True)
         if len(images) != len(targets):
             raise FewvitError(f"X has {len(images):,} images, and y {len(targets):,} labels.")
+        if not images:
+            raise FewvitError("X has no images.")
         classes = _classes_of(targets)
         if len(set(_labels(classes))) < len(classes):
             raise FewvitError("Two labels of y differ only in spaces or accents. Spell them alike.")

@@ -76,3 +76,10 @@ def state_of(index, queries):
 def cells(path, query):
     with closing(sqlite3.connect(path)) as database:
         return [value for (value,) in database.execute(query)]
+
+
+def capped(*arguments, ok, megabytes=900, seconds=120):
+    """Run a command under caps on its memory and its CPU time."""
+    limits = f"ulimit -v {megabytes * 1000} && ulimit -t {seconds}"
+    script = f'{limits} && OPENBLAS_NUM_THREADS=1 MALLOC_ARENA_MAX=1 exec "$@"'
+    return process("sh", "-c", script, "sh", *FEWVIT, *arguments, ok=ok)

@@ -122,8 +122,8 @@ def test_json_in_its_usual_shapes(text, encoding, folder):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"x/0.png,cat\n", "Add a header"),
-        ("a.csv", b"file,label,class\n", "line 1: 'label' and 'class'"),
+        ("a.csv", b"apples,pears\n", "Add a header"),
+        ("a.csv", b"file,label,class\nx/0.png,a,b\n", "line 1: 'label' and 'class'"),
         ("a.csv", b"file,label\nx/0.png,a,b\n", "line 2 has more cells"),
         ("a.csv", b'file,label\nx/0.png,"a\nx/1.png,b\n', "quote"),
         ("a.csv", b"file,label\nx/0.png,caf\xe9\n", "line 2 is not UTF-8"),

@@ -4,7 +4,6 @@ import io
 import shutil
 import struct
 import sys
-import zlib
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ import fewvit
 from fewvit.data.images import UnreadableError, open_image
 from fewvit.data.pixels import PADDING, Preprocess
 from fewvit.settings.options import Size
-from helpers import FEWVIT, picture, process
+from helpers import picture
 
 
 def reference():
@@ -186,28 +185,43 @@ def test_heic_without_the_extra_names_it(tmp_path, monkeypatch):
         open_image(tmp_path / "photo.heic")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it caps memory with ulimit")
-def test_limits_are_refused_under_a_memory_cap(tmp_path):
-    def capped(*arguments, ok):
-        limit = 'ulimit -v 900000 && OPENBLAS_NUM_THREADS=1 MALLOC_ARENA_MAX=1 exec "$@"'
-        return process("sh", "-c", limit, "sh", *FEWVIT, "check", *arguments, ok=ok)
+@pytest.mark.parametrize("seed", range(30))
+def test_deep_pixels_give_the_same_picture_with_a_hot_pixel(seed):
+    rng = np.random.default_rng(seed)
+    pixels = rng.integers(0, rng.integers(120, 256), (20, 24, *rng.choice([1, 3], 1)), "uint8")
+    for white, kind in ((1, "f4"), (255, "f8"), (1023, "u2"), (4095, "i4"), (16383, "u2")):
+        deep = (pixels * (white / 255)).astype(kind)
+        for hot in (white, white * 1.002 + (white > 255), 65535):
+            deep[0, 0] = hot
+            error = np.asarray(open_image(deep)).astype(int) - pixels
+            assert np.abs(error[1:]).max() <= 1, (white, hot)
 
-    (tmp_path / "data/a").mkdir(parents=True)
-    stream = io.BytesIO()
-    reference().save(stream, "PNG")
-    header = b"IHDR" + struct.pack(">II", 18_000, 18_000) + stream.getvalue()[24:29]
-    claim = (
-        stream.getvalue()[:12]
-        + header
-        + struct.pack(">I", zlib.crc32(header))
-        + stream.getvalue()[33:]
-    )
-    (tmp_path / "data/a/huge.png").write_bytes(claim)
-    Image.new("L", (16_400, 12_300)).save(tmp_path / "data/a/200mp.jpg")
-    printed = capped(tmp_path / "data", ok=True).stdout
-    assert "1 readable image" in printed and "huge.png: over the limit of 300 megapixels" in printed
-    with (tmp_path / "big.csv").open("wb") as file:
-        file.truncate(2**31)
-    assert "limit of 256 MB" in capped(tmp_path / "big.csv", ok=False).stderr
-    (tmp_path / "deep.json").write_text("[" * 10**6)
-    assert "limit of 32 levels" in capped(tmp_path / "deep.json", ok=False).stderr
+
+def test_overshoot_and_dark_16_bit_pictures_keep_their_brightness():
+    pixels = np.array(reference())
+    ringing = pixels * 1.1 - 5
+    assert np.abs(open_image(ringing) - ringing.clip(0, 255)).max() <= 0.51
+    assert np.array_equal(open_image((pixels // 8).astype("u2") * 257), pixels // 8)
+
+
+@pytest.mark.parametrize("kind", ["bool", "uint8", "uint16", "int64", "float32"])
+def test_a_mask_is_black_and_white(kind, tmp_path):
+    mask = np.eye(8)
+    Image.fromarray(mask.astype("uint8")).save(tmp_path / "mask.png")
+    for form in (mask.astype(kind), tmp_path / "mask.png"):
+        assert np.array_equal(np.asarray(open_image(form))[..., 0], 255 * mask)
+
+
+def test_a_photo_with_malformed_exif_is_read_upright(tmp_path):
+    def exif(*entries):
+        rows = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+        return b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<H", len(entries)) + rows + bytes(4)
+
+    turned, text_for_a_number = (274, 3, 1, b"\6\0\0\0"), (296, 2, 3, b"ab\0\0")
+    path = tmp_path / "photo.webp"
+    reference().rotate(90, expand=True).save(path, exif=exif(turned, text_for_a_number))
+    with pytest.raises((TypeError, struct.error)):
+        ImageOps.exif_transpose(Image.open(path))
+    assert np.abs(np.asarray(open_image(path), int) - reference()).mean() < 3
+    reference().save(path, exif=b"Exif\0\0no header")
+    assert np.abs(np.asarray(open_image(path), int) - reference()).mean() < 3

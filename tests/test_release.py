@@ -114,7 +114,7 @@ def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli
     assert keys("index", "extract", index.path, "--out", tmp_path / "out") >= these("images out")
     assert keys("review", index.path, image) >= these("paths positions suggestion confidence")
     assert keys("heads", "list") >= these("name provider summary options error")
-    assert keys("check", photos) >= these("images classes ok unreadable")
+    assert keys("check", photos) >= these("images classes labels ok unreadable warnings")
     assert keys("recipes") >= these("name head description")
 
 

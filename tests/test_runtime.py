@@ -16,7 +16,8 @@ from fewvit.runtime import embedding
 from fewvit.runtime.cache import Cache, digest
 from fewvit.runtime.embedder import EmbedderSpec
 from fewvit.settings.options import Size
-from fewvit.system.threads import WAIT_SECONDS, cores
+from fewvit.system.cpus import cores
+from fewvit.system.threads import WAIT_SECONDS
 from helpers import TINY, picture, probabilities
 
 

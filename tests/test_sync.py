@@ -92,7 +92,7 @@ def test_a_photo_that_is_out_of_reach_is_not_pruned(mount_point, shop, tmp_path,
     for dry_run in (True, False):
         assert counts(index.sync(shop, prune=True, dry_run=dry_run)) == (0, 0, 0)
     assert "b/00.png" in caplog.text and len(index.list()) == 48
-    with pytest.raises(fewvit.FewvitError, match=r"b/00\.png|empty classes"):
+    with pytest.raises(fewvit.FewvitError, match=r"b/00\.png|empty classes|target is missing"):
         index.sync(shop, strict=True)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from fewvit.errors import FewvitError, first_line, log
+from fewvit.errors import MALFORMED, FewvitError, first_line, log
+from fewvit.system.files import read_up_to
 
 LARGE = 10**7  # Bytes. A download of this size is announced.
 
@@ -31,7 +32,11 @@ class Checkpoint:
         return _download(self.name, file) if self.on_hub else Path(self.name, file)
 
     def json(self, file: str) -> dict[str, Any]:
-        return json.loads(self.path(file).read_bytes())
+        return json.loads(read_up_to(self.path(file), megabytes=16))
+
+    def optional_json(self, file: str) -> dict[str, Any]:
+        is_there = _hub_has(self.name, file) if self.on_hub else Path(self.name, file).exists()
+        return self.json(file) if is_there else {}
 
     def tensors(self, without: tuple[str, ...] = ()) -> dict[str, Any]:
         """Read the weights, apart from those whose names begin so."""
@@ -43,11 +48,30 @@ class Checkpoint:
     def loading(self, part: str, needs: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        except (*MALFORMED, SafetensorError) as error:
             raise FewvitError(
                 f"Cannot load the {part} {self.name}, which needs {needs}: "
                 f"{' '.join(str(error).split())[:300]}"
             ) from error
+
+
+def _hub_has(repository: str, file: str) -> bool:
+    """The cache remembers a missing file too. Offline, one that was never asked for is unknown."""
+    import huggingface_hub as hub
+
+    if (cached := hub.try_to_load_from_cache(repository, file)) is not None:
+        return isinstance(cached, str)
+    try:
+        hub.hf_hub_download(repository, file)
+    except hub.errors.LocalEntryNotFoundError:
+        log.warning(
+            f"The hub is out of reach, and {file} of {repository} is not in the cache. Taking the "
+            f"usual values, which may be wrong. Run `hf download {repository}` to be sure."
+        )
+        return False
+    except hub.errors.EntryNotFoundError:
+        return False
+    return True
 
 
 def _download(repository: str, file: str) -> Path:
@@ -63,8 +87,6 @@ def _download(repository: str, file: str) -> Path:
                 log.info(f"Downloading {file} of {repository}, once: {size / 1e6:,.0f} MB.")
         return Path(hub.hf_hub_download(repository, file))
     except Exception as error:
-        if file == "preprocessor_config.json" and isinstance(error, hub.errors.EntryNotFoundError):
-            return Path(repository, file)  # It is optional.
         raise FewvitError(
             f"Cannot download the backbone {repository!r}: its {file} ({first_line(error)}). Check "
             f"the name and the network. To work offline, run `hf download {repository}` where "

@@ -5,11 +5,11 @@ An *architecture* is a JSON value from which `assemble` makes the same empty net
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from fewvit.errors import FewvitError, first_line, listing
 from fewvit.settings import SCRATCH_BACKBONES, Settings
 from fewvit.system.tensors import hash_tensors
 
+PROCESSOR = "preprocessor_config.json"
 HALF = [0.5, 0.5, 0.5]
 
 
@@ -62,7 +63,7 @@ def assemble(architecture: dict[str, Any]) -> Any:
         return timm.create_model(architecture["timm"], num_classes=0, **architecture["arguments"])
     return timm.models.VisionTransformer(
         num_classes=0,
-        norm_layer=partial(nn.LayerNorm, eps=architecture["eps"]),
+        norm_layer=partial(nn.LayerNorm, eps=float(architecture["eps"])),
         embed_layer=ConvStem if architecture.get("hybrid") else timm.layers.PatchEmbed,
         **architecture["arguments"],
     )
@@ -91,6 +92,7 @@ def _from_scratch(settings: Settings) -> Source:
         raise FewvitError(f"Option patch must be a power of 2 here, not {settings.patch}.")
     if min(settings.size) < settings.patch:
         raise FewvitError(f"Option size must be at least one patch ({settings.patch} pixels).")
+    settings.require_few_patches(settings.patch)
     arguments = {
         "img_size": list(settings.size),
         "patch_size": settings.patch,
@@ -128,10 +130,7 @@ def _from_transformers(checkpoint: Checkpoint) -> Source:
     with checkpoint.loading("backbone", "a config.json and a matching model.safetensors"):
         config = checkpoint.json("config.json")
         architecture = transformers_format.architecture(config, checkpoint.name)
-        processor = checkpoint.path("preprocessor_config.json")
-        if processor.exists():
-            stated = json.loads(processor.read_bytes())
-            architecture |= {k: stated.get(f"image_{k}", architecture[k]) for k in ("mean", "std")}
+        architecture |= _statistics(checkpoint.optional_json(PROCESSOR), architecture)
         stored = checkpoint.tensors(without=siglip_format.TEXT_TENSORS)
         with torch.device("meta"):
             network = assemble(architecture)
@@ -139,3 +138,13 @@ def _from_transformers(checkpoint: Checkpoint) -> Source:
         network.load_state_dict(weights, strict=True, assign=True)
     pinned = hash_tensors(network.state_dict()) if checkpoint.on_hub else None
     return Source(network, architecture, pinned)
+
+
+def _statistics(processor: dict[str, Any], usual: dict[str, Any]) -> dict[str, list[float]]:
+    """Return the mean and deviation, for pixels from 0 to 1, that do as the processor does."""
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    white = round(255 * factor, 9)
+    stated = {key: processor.get(f"image_{key}") or usual[key] for key in ("mean", "std")}
+    if not processor.get("do_normalize", True):
+        stated = {"mean": 0.0, "std": 1.0}
+    return {key: (np.broadcast_to(value, 3) / white).tolist() for key, value in stated.items()}

@@ -56,6 +56,7 @@ class ViT(Backbone):
                 f"{settings.backbone} has {patch}-pixel patches, so stride must be at most {patch} "
                 f"and size at least {patch}."
             )
+        settings.require_few_patches(stride)
         rows, columns = ((side - patch) // stride + 1 for side in settings.size)
         if network.pos_embed is not None and (rows, columns) != self.grid:
             resampled = timm.layers.resample_abs_pos_embed(

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import sys
 from typing import Any
 
@@ -13,6 +14,10 @@ from fewvit.cli.output import lines_of
 from fewvit.errors import FewvitError, log
 from fewvit.heads.faults import fault_in_head
 from fewvit.system import ranks
+from fewvit.system.files import REMEDIES
+
+# As torch and ONNX Runtime say it.
+OUT_OF_MEMORY = re.compile(r"out of memory|(can't|[Ff]ailed to) allocate memory|bad_alloc")
 
 
 class Commands(click.Group):
@@ -24,10 +29,16 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise click.ClickException(f"{error}. Check the path and its permissions.") from None
+            remedy = f" {REMEDIES[error.errno]}." if error.errno in REMEDIES else ""
+            raise click.ClickException(lines_of(f"{error}.{remedy}")) from None
         except KeyboardInterrupt:
             ctx.exit(130)
         except Exception as error:
+            if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+                raise click.ClickException(
+                    "Out of memory. Use a smaller --backbone or -o size, or for training a lower "
+                    "-o chunk."
+                ) from None
             if fault := fault_in_head(error):
                 raise click.ClickException(lines_of(fault)) from None
             raise

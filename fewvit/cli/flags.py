@@ -104,7 +104,7 @@ def require_label(index: "fewvit.Index", label: str, photos: tuple[str, ...]) ->
     if not photos or (is_photo and not index.classes(label=label)["total"]):
         raise FewvitError(
             f"The label is missing: {label} is {'an image file' if is_photo else 'a path'}. Give "
-            "the class's label first, and then the photos."
+            "the label first, and then the photos."
         )
 
 

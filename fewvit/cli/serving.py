@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from fewvit.cli import flags
+from fewvit.system.cpus import cores
 
 
 @click.command(cls=flags.Command)
@@ -32,4 +33,4 @@ def serve(path: str, host: str, port: int, **chosen: Any) -> None:
     from fewvit.server.settings import Settings
 
     token = os.environ.get("FEWVIT_TOKEN", "").strip() or None
-    running.serve(Settings(Path(path), token=token, **chosen), host, port)
+    running.serve(Settings(Path(path), token=token, cores=cores(), **chosen), host, port)

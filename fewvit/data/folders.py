@@ -1,6 +1,7 @@
 """One folder per class."""
 
 from collections import defaultdict
+from itertools import filterfalse
 from pathlib import Path
 
 from fewvit.data.example import Dataset, Example, clean_label, merged_spellings
@@ -40,9 +41,9 @@ def read_folders(tree: Tree) -> Dataset:
 
 
 def names_classes(folders: Dataset) -> bool:
-    """Whether the folders have names of their own, unlike images/ or train/."""
-    parts = {part for example in folders.examples for part in example.label.split("/")}
-    return folders.layout == CLASS_FOLDERS and not all(map(is_container, parts))
+    """Whether several folders have names of their own, unlike images/ or train/."""
+    paths = (label.split("/") for label in {example.label for example in folders.examples})
+    return len({tuple(filterfalse(is_container, parts)) for parts in paths} - {()}) > 1
 
 
 def _training_folder(tree: Tree) -> Path | None:

@@ -5,7 +5,7 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
+from typing import IO, cast
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -46,6 +46,19 @@ class UnreadableError(FewvitError):
 
 class OversizedError(UnreadableError):
     kind = "too large"
+
+
+def settled(image: ImageLike, copy: bool = True) -> ImageLike:
+    """Read an open file now. `copy` pixels too, since a generator may refill or close them."""
+    if hasattr(image, "read"):
+        return content_of(cast(IO[bytes], image))
+    is_buffer = isinstance(image, np.ndarray) and image.ndim == 1 and image.dtype == np.uint8
+    if is_buffer or isinstance(image, bytearray | memoryview):  # An encoded file.
+        return bytes(image)
+    if copy and isinstance(image, np.ndarray | Image.Image):
+        with suppress(Exception):  # Decoders raise many kinds. Its own answer will say which.
+            return image.copy()
+    return image.clone() if copy and hasattr(image, "clone") else image
 
 
 def content_hash(image: ImageLike) -> str:
@@ -108,15 +121,13 @@ def is_image(file: PathLike) -> bool:
 
 def count_pixels(image: ImageLike) -> int:
     """Read only a file's header, so that a program can refuse a large image before decoding it."""
-    with _opened(image) as picture:
+    with _opened(settled(image, copy=False)) as picture:
         return picture.width * picture.height
 
 
 @contextmanager
 def _opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Image]:
     with _explaining():
-        if hasattr(image, "read"):
-            image = content_of(image)
         if path_of(image) is None and not isinstance(image, bytes):
             picture = image if isinstance(image, Image.Image) else _from_array(image)
             if 0 in picture.size:

@@ -2,15 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import IO, cast
 
 import numpy as np
-from PIL import Image
 
-from fewvit.data.example import ImageLike, content_of, path_of
+from fewvit.data.example import ImageLike, path_of
+from fewvit.data.images import settled
 from fewvit.data.tree import walk
 from fewvit.errors import FewvitError, complain
 
@@ -39,19 +37,6 @@ def only_image(images: Images, function: str, advice: str = "") -> ImageLike:
     if len(found := gather(images)) != 1:
         raise FewvitError(f"{function} takes one image, not {len(found):,}.{advice}")
     return found[0]
-
-
-def settled(image: ImageLike, copy: bool = True) -> ImageLike:
-    """Read an open file now. `copy` pixels too, since a generator may refill or close them."""
-    if hasattr(image, "read"):
-        return content_of(cast(IO[bytes], image))
-    is_buffer = isinstance(image, np.ndarray) and image.ndim == 1 and image.dtype == np.uint8
-    if is_buffer or isinstance(image, bytearray | memoryview):  # An encoded file.
-        return bytes(image)
-    if copy and isinstance(image, np.ndarray | Image.Image):
-        with suppress(Exception):  # Decoders raise many kinds. Its own answer will say which.
-            return image.copy()
-    return image.clone() if copy and hasattr(image, "clone") else image
 
 
 def _is_several(images: Images) -> bool:

@@ -13,8 +13,9 @@ from fewvit.data.example import (
     merged_spellings,
     plain_label,
 )
-from fewvit.data.inputs import gather, settled
-from fewvit.data.layouts.columns import choose_label, image_columns
+from fewvit.data.images import settled
+from fewvit.data.inputs import gather
+from fewvit.data.layouts.columns import image_columns, likely_labels, named_column, only_label
 from fewvit.errors import FewvitError, listing
 
 IDLE_TASKS = 300
@@ -23,7 +24,7 @@ Pair = tuple[ImageLike, Any]  # An image and its label.
 
 
 def read_object(data: Any, label_column: str | None, strict: bool) -> Dataset:
-    if hasattr(data, "column_names") or hasattr(data, "iloc"):
+    if hasattr(data, "column_names") or hasattr(data, "itertuples"):
         pairs, layout = _from_columns(data, label_column)
     elif isinstance(data, Mapping):
         layout = "a mapping of labels to images"
@@ -98,13 +99,16 @@ def _from_columns(data: Any, wanted: str | None) -> tuple[Iterator[Pair], str]:
     if isinstance(data, Mapping):
         raise FewvitError(f"The data holds the splits {listing(list(data))}. Give one of them.")
     features = getattr(data, "features", None) or {}
-    header = [str(name) for name in getattr(data, "column_names", None) or data.keys()]
+    header = list(map(str, data.columns if hasattr(data, "iloc") else data.column_names or []))
     images = [name for name in header if type(features.get(name)).__name__ == "Image"]
     if len(images := images or image_columns(header)) != 1:
         raise FewvitError(f"The data must have one image column, and has: {listing(header)}.")
     classed = [name for name in header if hasattr(features.get(name), "names")]
-    others = [name for name in header if name not in images]
-    label = classed[0] if len(classed) == 1 and not wanted else choose_label(others, wanted)
+    likely = classed or likely_labels([name for name in header if name not in images])
+    try:
+        label = named_column(header, wanted) if wanted else only_label(likely, header)
+    except ValueError as error:
+        raise FewvitError(f"Cannot read the data: {error}") from None
     names = getattr(features.get(label), "names", None)
     rows = data.rename(columns=str).to_dict("records") if hasattr(data, "iloc") else data
     pairs = (_named((_decodable(row[images[0]]), row[label]), names, copy=False) for row in rows)

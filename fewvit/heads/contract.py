@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from fewvit.errors import FewvitError
 from fewvit.heads import calls
 from fewvit.heads.memory import Memory, class_count
 from fewvit.heads.records import Episode, Reading, Shape
@@ -57,6 +58,12 @@ class Head(nn.Module):
 
     def loss(self, episode: Episode) -> Tensor | Mapping[str, Tensor]:
         """Return the scalar that training minimises, or named terms to sum."""
+        if not len(episode.support):
+            raise FewvitError(
+                f"The head {type(self).__name__} compares queries with a support set, and only "
+                "-o sampling=episodes draws one. Use that, or a head with a `loss` for batches, "
+                "such as metric or transfg."
+            )
         memory = calls.fit(self, episode.support, episode.support_labels)
         logits = calls.score(self, memory, episode.query, class_count(episode.support_labels))
         return nn.functional.cross_entropy(logits, episode.query_labels)

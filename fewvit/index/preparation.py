@@ -126,7 +126,8 @@ def tuned(
     elif (rest := _compile(branch_alone(result.branch), examples, precision, ranks, timed)).graph:
         # The untuned graph stays as it is, so its vectors need not be computed again.
         compiled = compiled.followed_by(rest)
-        shortcut = Shortcut(prepared.embedder.spec.key, graph_runner(rest.graph))
+        if compiled.graph:
+            shortcut = Shortcut(prepared.embedder.spec.key, graph_runner(rest.graph))
     else:
         compiled = rest  # No graph: the whole model runs in torch.
     embedder = replace(_embedder(model, compiled), shortcut=shortcut)

@@ -7,6 +7,7 @@ import inspect
 import json
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,9 +21,10 @@ from fewvit.answers import Prediction, Thumbnails, illustrated, predict_one, rea
 from fewvit.data.example import ImageLike
 from fewvit.data.inputs import gather, stream
 from fewvit.data.pixels import Preprocess
-from fewvit.errors import FewvitError, first_line, require_format
+from fewvit.errors import MALFORMED, FewvitError, first_line, require_format
 from fewvit.heads import calls, registry
 from fewvit.heads.contract import Head
+from fewvit.heads.faults import fault_in_head
 from fewvit.heads.records import Reading, Shape
 from fewvit.heads.registry import HeadSpec
 from fewvit.runtime.cache import digest
@@ -31,7 +33,7 @@ from fewvit.runtime.embedding import Embedded, all_readable, embed, vectors_of
 from fewvit.settings import BACKBONE_SETTINGS, Settings
 from fewvit.settings.options import whole_number
 from fewvit.system.devices import autocast, choose_device, half_precision
-from fewvit.system.files import PathLike, write_whole
+from fewvit.system.files import PathLike, open_ordinary, read_up_to, write_whole
 from fewvit.system.outputs import claim_folder, is_json_of_kind
 from fewvit.system.tensors import hash_tensors, pack_tensors
 
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MANIFEST = "model.json"
+MANIFEST_MEGABYTES = 256
 MARK = "fewvit model"
 TOKENS_A_BATCH = {"cpu": 2048, "gpu": 32768}
 
@@ -82,12 +85,14 @@ class Model(nn.Module):
                 "Make one with episode-train, adding --resume if that was interrupted."
             )
         try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
+            manifest = json.loads(read_up_to(folder / MANIFEST, MANIFEST_MEGABYTES))
             require_format(manifest.get("format"), FORMAT, folder)
             registry.require_among(supplied, [manifest["head"]["name"]], folder)
-            weights = (folder / _weights_name(manifest["sha256"])).read_bytes()
-            return unpack(manifest, weights).to(target)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            with open_ordinary(folder / _weights_name(manifest["sha256"])) as file:
+                return unpack(manifest, file.read()).to(target)
+        except MALFORMED as error:
+            if fault_in_head(error):
+                raise
             raise FewvitError(
                 f"The model {folder} is damaged ({first_line(error)}). Restore it or train again."
             ) from error
@@ -321,6 +326,7 @@ def unpack(manifest: dict[str, Any], weights: bytes) -> Model:
 
     if hashlib.sha256(weights).hexdigest() != manifest["sha256"]:
         raise ValueError("its weights do not match their checksum")
+    _require_types(manifest)
     settings, spec = Settings.parse(manifest["settings"]), HeadSpec(**manifest["head"])
     spec.plugin()
     if pinned := manifest["pinned"]:
@@ -341,6 +347,17 @@ def unpack(manifest: dict[str, Any], weights: bytes) -> Model:
     return model
 
 
+def _require_types(manifest: dict[str, Any]) -> None:
+    """The other keys fail as they are read. These would only when they are used."""
+    for key in ("labels", "trained_on", "tuned_on", "earlier_labels"):
+        texts = manifest.get(key, [])
+        if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
+            raise TypeError(f"its {key} are not a list of text")
+    for key in ("summary", "asked"):
+        if not isinstance(manifest.get(key) or {}, dict):
+            raise TypeError(f"its {key} is not an object")
+
+
 def _stored_part(model: Model, pinned: str | None) -> nn.Module:
     if pinned and model._branch:
         return nn.ModuleDict({"head": model.head, "_branch": model._branch})
@@ -359,7 +376,8 @@ def write_model(model: Model, folder: Path) -> None:
     write_whole(folder / MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False).encode())
     for old in folder.glob(f"weights-{'[0-9a-f]' * 12}.safetensors"):
         if old.name != name:
-            old.unlink()
+            with suppress(PermissionError):  # On Windows it may be open. The next save takes it.
+                old.unlink()
 
 
 def _weights_name(sha256: str) -> str:

@@ -17,7 +17,7 @@ from fewvit.data.images import UnreadableError
 from fewvit.data.pixels import Preprocess
 from fewvit.errors import FewvitError, log
 from fewvit.runtime.cache import GIGABYTE, Cache, digest
-from fewvit.runtime.graph import side_by_side
+from fewvit.runtime.graph import MOST_BYTES, side_by_side
 from fewvit.runtime.quantization import SCHEMES, Scheme, quantize
 from fewvit.runtime.session import graph_runner
 from fewvit.system.threads import in_threads
@@ -43,8 +43,14 @@ class Compiled:
 
     def followed_by(self, other: "Compiled") -> "Compiled":
         """Join the two embeddings. It counts as int8 if either graph is."""
+        if len(self.graph) + len(other.graph) > MOST_BYTES:
+            log.warning("The tuned model is over 2 GB, so the index will need torch to predict.")
+            return NO_GRAPH
         inexact = other if self.precision == "fp32" else self
         return replace(inexact, graph=side_by_side(self.graph, other.graph))
+
+
+NO_GRAPH = Compiled(b"", "fp32", "the model does not export to ONNX")
 
 
 @dataclass(frozen=True)
@@ -81,10 +87,12 @@ class Compiler:
             if precision == "int8":
                 raise
             log.warning(f"{error} The index will need torch and the head to predict.")
-            return Compiled(b"", "fp32", "the model does not export to ONNX")
+            return NO_GRAPH
 
     def graph(self, scheme: Scheme | None = None) -> bytes:
         """Without a scheme, it is the fp32 one."""
+        if 4 * self._model.parameters > MOST_BYTES:
+            raise NotExportableError("The model is over 2 GB, which one ONNX graph cannot hold.")
         if scheme not in self._graphs:
             key = digest(self._identity, scheme)
             if (graph := self._cache.get(key)) is None:

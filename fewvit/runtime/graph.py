@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import io
 import warnings
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
 
 OPSET = 20  # The first with GELU as one operator.
+MOST_BYTES = 2 * 10**9  # Protobuf's limit on one graph.
 
 
 def trace(
@@ -18,21 +20,43 @@ def trace(
     takes: str | list[str],
     gives: str,
 ) -> bytes:
-    """Export for the example's shape. The tracing exporter is many times quicker than dynamo's."""
+    """Export for the example's shape.
+
+    torch has deprecated its tracing exporter, but that is many times quicker than the one built on
+    `torch.export`, and every edit of an index may need it. So it serves for as long as it exists.
+    """
+    import torch
+
+    inputs = example if isinstance(example, tuple) else (example,)
+    options: dict[str, Any] = {
+        "input_names": [takes] if isinstance(takes, str) else takes,
+        "output_names": [gives],
+        "opset_version": OPSET,
+    }
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        if can_trace():
+            return _traced(module.eval(), inputs, options)
+        program = torch.onnx.export(module.eval(), inputs, dynamo=True, verbose=False, **options)
+        assert program
+        return program.model_proto.SerializeToString()
+
+
+@cache
+def can_trace() -> bool:
+    import torch
+
+    try:
+        return bool(_traced(torch.nn.ReLU(), (torch.zeros(1),), {}))
+    except Exception:  # How a later torch will refuse is not known.
+        return False
+
+
+def _traced(module: torch.nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> bytes:
     import torch
 
     stream = io.BytesIO()
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            module.eval(),
-            example if isinstance(example, tuple) else (example,),
-            stream,  # type: ignore[arg-type]
-            input_names=[takes] if isinstance(takes, str) else takes,
-            output_names=[gives],
-            opset_version=OPSET,
-            dynamo=False,
-        )
+    torch.onnx.export(module, inputs, stream, dynamo=False, **options)  # type: ignore[arg-type]
     return stream.getvalue()
 
 

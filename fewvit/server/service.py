@@ -1,7 +1,6 @@
 """The open index, and the threads and processes that work on it."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -27,7 +26,7 @@ class Service:
         self.settings, self.index, self.tuner = settings, open_index(settings), Tuner(settings)
         self.admission = Admission(settings.limits)
         self.metrics = Metrics(self.admission)
-        self._predicting = ThreadPoolExecutor(_cores() + 1)  # One may wait for a lock.
+        self._predicting = ThreadPoolExecutor(settings.cores + 1)  # One may wait for a lock.
         self._editing, self._editor = ThreadPoolExecutor(1), Worker(settings)
         if self.index.status()["classes"]:  # So that the first client waits for no loading.
             self.index.predict(ONE_PIXEL)
@@ -84,10 +83,6 @@ class Service:
 
 def _add(label: str, uploads: list[Upload], index: fewvit.Index) -> int:
     return index.add(label, [upload.open() for upload in uploads], keep_photos=True)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 async def _service_of(request: Request) -> Service:

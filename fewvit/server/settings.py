@@ -27,3 +27,4 @@ class Settings:
     device: str = "auto"
     token: str | None = field(default=None, repr=False)
     limits: Limits = Limits()
+    cores: int = 1

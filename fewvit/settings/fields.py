@@ -8,6 +8,7 @@ from fewvit.errors import FewvitError, suggest
 from fewvit.settings.options import Size, Span, coerce
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
+MAX_PATCHES = 16_384  # Attention takes their square in memory, for each head.
 SCRATCH_BACKBONES = ("scratch-vit", "scratch-hybrid")
 FROM_SCRATCH = {"size": 32, "train_blocks": "all", "lr": 1e-3, "episodes": 2000}
 
@@ -21,16 +22,16 @@ class Settings:
     """Resolved settings. The reference page is generated from these fields."""
 
     backbone: str = setting(DEFAULT_BACKBONE, "A hub name, folder, timm name or scratch ViT")
-    size: Size = setting(Size(224, 224), "Input height x width")
+    size: Size = setting(Size(224, 224), "Input height x width", 1, 4096)
     fit: Literal["stretch", "pad", "crop", "ink"] = setting(
         "stretch", "How a photo fills the input"
     )
-    depth: int | None = setting(None, "Keep only the first so many blocks", 1)
+    depth: int | None = setting(None, "Keep only the first so many blocks", 1, 128)
     stride: int | None = setting(None, "Patch stride; below the patch size, patches overlap", 1)
     train_blocks: int | Literal["all"] = setting(4, "How many of the last blocks train", 0)
     last_block: Literal["pretrained", "random"] = setting("pretrained", "The last block's start")
-    width: int = setting(128, "Token width of a scratch ViT, a multiple of 32", 32)
-    patch: int = setting(8, "Patch size of a scratch ViT", 1)
+    width: int = setting(128, "Token width of a scratch ViT, a multiple of 32", 32, 4096)
+    patch: int = setting(8, "Patch size of a scratch ViT", 1, 256)
 
     sampling: Literal["episodes", "pairs", "batches"] = setting("episodes", "What a step draws")
     split: Literal["classes", "images", "labels"] = setting("classes", "What validation holds out")
@@ -38,7 +39,7 @@ class Settings:
     ways: Span = setting(Span(20, 20), "Classes an episode")
     shots: Span = setting(Span(1, 1), "Support images a class")
     queries: int = setting(2, "Query images a class", 1)
-    batch: int = setting(16, "Images a step, for pairs and batches", 1)
+    batch: int = setting(16, "Images a step, for pairs and batches", 1, 100_000)
 
     crop: float = setting(0.4, "The smallest share of the area that a random crop keeps", 0.01, 1)
     rotate: float = setting(0.0, "The largest random rotation, in degrees", 0, 180)
@@ -51,7 +52,9 @@ class Settings:
     mirror: bool = setting(True, "Mirror half of the images")
     turns: bool = setting(False, "Treat quarter turns and mirror images as new classes")
     join: float = setting(0.0, "The chance that two classes are joined into a new one", 0, 1)
-    views: int = setting(8, "Cached views an image under a frozen trunk; 0 augments afresh", 0)
+    views: int = setting(
+        8, "Cached views an image under a frozen trunk; 0 augments afresh", 0, 1000
+    )
 
     episodes: int = setting(120, "The budget in episodes (or batches)", 1)
     minutes: float | None = setting(None, "The budget in minutes, instead", 0.001)
@@ -78,11 +81,19 @@ class Settings:
                 raise FewvitError(f"Unknown option {name!r}. {suggest(name, known)}")
             value = parsed[name] = coerce(name, raw, known[name].type)
             low, high = known[name].metadata["low"], known[name].metadata["high"]
-            if isinstance(value, int | float) and low is not None and value < low:
+            number = max(value) if isinstance(value, Size) else value
+            if isinstance(number, int | float) and low is not None and number < low:
                 raise FewvitError(f"Option {name} must be at least {low}, not {value}.")
-            if isinstance(value, int | float) and high is not None and value > high:
+            if isinstance(number, int | float) and high is not None and number > high:
                 raise FewvitError(f"Option {name} must be at most {high}, not {value}.")
         return cls(**parsed)
+
+    def require_few_patches(self, stride: int) -> None:
+        if (count := (self.size.height // stride) * (self.size.width // stride)) > MAX_PATCHES:
+            raise FewvitError(
+                f"Option size={self.size} makes {count:,} patches at a stride of {stride}, over "
+                f"the limit of {MAX_PATCHES:,}. Lower size, or raise patch or stride."
+            )
 
     def to_json(self) -> dict[str, Any]:
         return {k: str(v) if isinstance(v, Size | Span) else v for k, v in vars(self).items()}

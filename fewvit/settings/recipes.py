@@ -1,13 +1,14 @@
 """Recipes: TOML files that bundle a head with its settings."""
 
+import os
 import tomllib
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from fewvit.errors import FewvitError, suggest
-from fewvit.system.files import PathLike
+from fewvit.errors import FewvitError, cause_of, suggest
+from fewvit.system.files import PathLike, read_up_to
 
 INDEX_KEYS = ("extra_views", "names", "tune_backbone")  # Only `index build` reads these.
 
@@ -28,12 +29,12 @@ def read_recipe(recipe: PathLike) -> dict[str, Any]:
     """Return a recipe's keys: `description`, `head`, and any settings and head options."""
     built_in = recipe_files()
     path = built_in.get(str(recipe), Path(recipe))
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a long name)
         raise FewvitError(f"No recipe or file {str(recipe)!r}. {suggest(str(recipe), built_in)}")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise FewvitError(f"Cannot read the recipe {path}: {error}") from None
+        return tomllib.loads(read_up_to(path, megabytes=1).decode("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise FewvitError(f"Cannot read the recipe {path}: {cause_of(error)}") from None
 
 
 def load_recipe(recipe: PathLike) -> Recipe:

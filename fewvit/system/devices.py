@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import importlib.util
 import os
 import platform
-import shutil
+import sys
 from typing import TYPE_CHECKING
 
 from fewvit.errors import FewvitError
@@ -15,8 +17,21 @@ if TYPE_CHECKING:
 
 def gpu_likely() -> bool:
     """Guess without importing torch, which takes seconds."""
+    if importlib.util.find_spec("torch") is None:
+        return False
     apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
-    return apple or shutil.which("nvidia-smi") is not None
+    return apple or _cuda_devices() > 0
+
+
+def _cuda_devices() -> int:
+    """Ask NVIDIA's driver, which knows of CUDA_VISIBLE_DEVICES and of a container's share."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
 
 
 def choose_device(name: str = "auto") -> torch.device:

@@ -4,6 +4,8 @@ import errno
 import os
 import re
 import stat
+import sys
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,12 +17,14 @@ from fewvit.errors import FewvitError, cause_of
 PathLike = str | os.PathLike[str]
 PARTIAL = ".fewvit-partial"
 PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.fewvit-partial")
+WINDOWS_PAUSES = (0.05, 0.1, 0.25, 0.5, 1, 2)  # Seconds.
 REMEDIES = {
     errno.ENOSPC: "Free some space, or choose another place",
     errno.EDQUOT: "Free some of your quota, or choose another place",
-    errno.EFBIG: "Choose a place that takes larger files",
+    errno.EFBIG: "The place is full, or takes no file this large. Choose another",
     errno.EACCES: "Check its permissions and its folder's, and that no program has it open",
     errno.EPERM: "Check its permissions and its folder's",
+    errno.EROFS: "Choose a place that can be written to",
     errno.ENAMETOOLONG: "Choose a shorter name",
 }
 
@@ -49,12 +53,19 @@ def scratch_beside(path: Path) -> Iterator[Path]:
     """Yield an unused name in the folder of `path`, and remove it afterwards."""
     scratch = partial_beside(path)
     with explaining_writes(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         try:
             yield scratch
         finally:
             if scratch.exists():
                 scratch.unlink()
+
+
+def make_folder(folder: Path) -> None:
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        _sync_folder(each.parent)
 
 
 @contextmanager
@@ -80,17 +91,35 @@ def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
             with scratches[name].open("wb") as file:
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())
+                _sync(file.fileno())
         for name, scratch in scratches.items():
-            scratch.replace(folder / name)
-    sync_folder(folder)
+            put_in_place(scratch, folder / name)
 
 
-def sync_folder(folder: Path) -> None:
-    """Put a folder's new names on the disk, or a power cut could undo a rename."""
+def put_in_place(scratch: Path, path: Path) -> None:
+    """Rename a file over another, so that not even a power cut undoes it."""
+    for pause in WINDOWS_PAUSES if sys.platform == "win32" else ():
+        with suppress(PermissionError):  # A virus scanner or a viewer has one of them open.
+            scratch.replace(path)
+            return
+        time.sleep(pause)
+    scratch.replace(path)
+    _sync_folder(path.parent)
+
+
+def _sync(handle: int) -> None:
+    os.fsync(handle)
+    if sys.platform == "darwin":  # There, fsync stops at the drive's own cache.
+        import fcntl
+
+        with suppress(OSError):  # Not every file system offers more.
+            fcntl.fcntl(handle, fcntl.F_FULLFSYNC)
+
+
+def _sync_folder(folder: Path) -> None:
     with suppress(OSError):  # Windows and some network disks cannot.
         handle = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(handle)
+            _sync(handle)
         finally:
             os.close(handle)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fewvit.errors import FewvitError
 from fewvit.system import ranks
-from fewvit.system.files import PARTIAL, PathLike, explaining_writes
+from fewvit.system.files import PARTIAL, PathLike, explaining_writes, make_folder, read_up_to
 
 LOCK = ".fewvit-lock"
 Recogniser = Callable[[Path], bool]  # Says, by its structure, whether this command wrote it.
@@ -67,7 +67,7 @@ def locked(path: Path) -> Iterator[None]:
     file = _lock_file(path)
     lock = filelock.FileLock(file, blocking=False)
     with explaining_writes(path):
-        file.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(file.parent)
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -113,6 +113,6 @@ def is_json_of_kind(path: Path, kind: str) -> bool:
     if begins_with(path, f'{{\n "kind": "{kind}",'.encode()):
         return True
     try:
-        return path.is_file() and json.loads(path.read_bytes())["kind"] == kind
-    except (ValueError, KeyError, TypeError, RecursionError):
+        return json.loads(read_up_to(path, megabytes=16))["kind"] == kind
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return False

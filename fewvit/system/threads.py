@@ -1,7 +1,6 @@
 """Spreading work that releases the GIL over the cores."""
 
 import math
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,13 +8,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from typing import TypeVar
 
+from fewvit.system.cpus import cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 WAIT_SECONDS = 0.02  # Longer than a busy thread waits for its turn.
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

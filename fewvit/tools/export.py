@@ -25,7 +25,7 @@ from fewvit.index.storage.connection import reading
 from fewvit.index.storage.memories import read_whole_memory
 from fewvit.models.model import Model, blank_pixels, preprocess_of
 from fewvit.models.tracing import compiler_for
-from fewvit.runtime.graph import chained, trace
+from fewvit.runtime.graph import MOST_BYTES, chained, trace
 from fewvit.runtime.session import graph_runner, open_session, score_runner
 from fewvit.system.arrays import log_softmax
 from fewvit.system.files import PathLike, write_together
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
 
 MARK = "fewvit export"
 TOLERANCE = 1e-3
-MOST_BYTES = 2 * 10**9  # Protobuf's limit on one file.
 
 
 @dataclass

@@ -169,6 +169,11 @@ class Loop:
         terms = self.step(self.feed.augmented(draw, episode), draw, progress)
         if not any(term.requires_grad for term in terms.values()):
             raise learns_nothing("no trainable weight affects the loss")
+        if not self.run.episode and not _total(terms).isfinite():
+            remedy = "Check the head's options, or try -o amp=false."
+            if not len(draw.support):
+                remedy = "If the head needs a support set, give -o sampling=episodes."
+            raise FewvitError(f"Training stopped: the loss is NaN before any update. {remedy}")
         return terms
 
     def _log_loss(self) -> None:

@@ -19,8 +19,18 @@ def make_optimizer(model: Model) -> torch.optim.Optimizer:
                 groups.append({"params": chosen, "lr": peak, "peak": peak, "weight_decay": decay})
     fused = device_of(model).type != "mps"
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=settings.momentum, fused=fused)
+        return _with_momentum_at_zero(
+            torch.optim.SGD(groups, momentum=settings.momentum, fused=fused)
+        )
     return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), fused=fused)
+
+
+def _with_momentum_at_zero(optimizer: torch.optim.SGD) -> torch.optim.SGD:
+    """Fused SGD leaves its first step to fill the buffers, and a gradient scaler may skip that."""
+    for group in optimizer.param_groups:
+        for weight in group["params"] if group["momentum"] else []:
+            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return optimizer
 
 
 def rate_at(progress: float, settings: Settings) -> float:

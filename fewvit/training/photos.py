@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fewvit.data.dataset import Data, load_examples
 from fewvit.data.example import Example
 from fewvit.data.faults import report_conflicts, report_unreadable
 from fewvit.data.images import UnreadableError, content_hash
@@ -46,12 +47,15 @@ class Photos:
 
 
 def read_photos(
-    own: Sequence[Example],
-    held: Sequence[Example],
+    data: Data,
+    val: Data | None,
     settings: Settings,
     strict: bool,
     folder: Path | None,
+    label_column: str | None = None,
 ) -> Photos:
+    own = load_examples(data, strict, label_column)
+    held = [] if val is None else load_examples(val, strict, label_column)
     photos = decode(own, held, Preprocess(settings.size, settings.fit), folder)
     report_unreadable(photos.examples, photos.errors, strict)
     report_conflicts(photos.examples, photos.hashes, strict)

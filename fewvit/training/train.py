@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fewvit.data.dataset import Data, load_examples
+from fewvit.data.dataset import Data
 from fewvit.data.images import short
 from fewvit.errors import log, plural
 from fewvit.heads import registry
@@ -82,9 +82,8 @@ def train(
         parent = open_parent(model)
         spec, settings = choose(head, recipe, options, earlier, parent)
         chosen = earlier.chosen if earlier else sorted(options)
-        own = load_examples(data, strict, label_column)
-        held = [] if val is None else load_examples(val, strict, label_column)
-        photos = read_photos(own, held, settings, strict, output.path if output else None)
+        folder = output.path if output else None
+        photos = read_photos(data, val, settings, strict, folder, label_column)
         if earlier:
             require_same_photos(photos, earlier, finished)
         if finished:

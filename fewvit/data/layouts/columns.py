@@ -97,7 +97,3 @@ def only_label(candidates: Sequence[str], header: Sequence[str], where: str = ""
             "or name it with --label-column."
         )
     return candidates[0]
-
-
-def choose_label(header: Sequence[str], wanted: str | None) -> str:
-    return named_column(header, wanted) if wanted else only_label(likely_labels(header), header)

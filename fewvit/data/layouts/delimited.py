@@ -43,6 +43,7 @@ def read(source: Source, label_column: str | None) -> Listing | None:
         return None
     lines = io.StringIO(source.text, newline="")
     start = _find_start([line[:10_000] for line in islice(lines, HEADER_WITHIN)], source.finder)
+    require_few_values(source.text.count(start.delimiter))
     lines.seek(0)
     body = enumerate(islice(lines, start.skipped, None), start.skipped + 1)
     rows = _words(body, start.header) if start.delimiter == SPACES else _records(body, start)
@@ -55,6 +56,7 @@ def _find_start(lines: list[str], finder: Finder) -> Start:
         Split(number, delimiter, [cell.strip() for cell in cells])
         for (number, line), delimiter in product(enumerate(lines), DELIMITERS)
         if sum(map(bool, cells := _split(line, delimiter))) > 1
+        and not (delimiter == SPACES and is_image_name(line) and finder.knows(line.strip()))
     ]
     for split in splits:
         if any(map(is_image_name, split.cells)):

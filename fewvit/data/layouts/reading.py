@@ -14,7 +14,6 @@ from fewvit.data.example import (
     box_of,
     clean_label,
     merged_spellings,
-    path_of,
 )
 from fewvit.data.images import UnreadableError, upright_size
 from fewvit.data.layouts import coco, delimited, fiftyone, label_studio, records
@@ -126,8 +125,9 @@ def _example(row: Row, file: Path, size_of: Callable[[Path], tuple[int, int]]) -
     return Example(image, clean_label(row.label), row.group or None)
 
 
-def _order(example: Example) -> tuple[str, Path, str]:
-    return example.label, Path(path_of(example.image) or ""), box_of(example.image)
+def _order(example: Example) -> tuple[str, Path, tuple[int, ...]]:
+    image = example.image
+    return (example.label, *image) if isinstance(image, Crop) else (example.label, image, ())
 
 
 def _doubts_about_files(files: dict[str, list[Path]]) -> Iterator[str]:

@@ -20,6 +20,7 @@ SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES)
 MAX_MEGABYTES = 256
 MAX_VALUES = 10_000_000  # Each takes some 60 bytes once it is parsed, however short it is.
 MAX_NESTING = 32
+VALUE_MARKS = {".json": ",[{", ".jsonl": ",[{\n", ".ndjson": ",[{\n"}  # Each brings one value.
 
 
 class NoLabelsError(ValueError):
@@ -57,7 +58,8 @@ class Source:
     @cached_property
     def text(self) -> str:
         text = _decode(read_up_to(self.path, MAX_MEGABYTES))
-        require_few_values(sum(map(text.count, ",[{" if self.is_json else ",;\t|\n\r")))
+        marks = VALUE_MARKS.get(self.path.suffix.lower(), ",;\t|\n\r")
+        require_few_values(sum(map(text.count, marks)))
         return text
 
     @property

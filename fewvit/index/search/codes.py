@@ -1,6 +1,7 @@
 """FAISS: compressed references, which propose candidates in a large index."""
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -10,7 +11,7 @@ import safetensors.numpy
 
 from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import searchable
-from fewvit.system.threads import cores
+from fewvit.system.cpus import cores
 
 TRAINING_VECTORS = 20_000
 VECTORS_AT_ONCE = 2**15
@@ -29,8 +30,7 @@ class Codes:
     @classmethod
     def build(cls, memory: Memory) -> "Codes":
         """Compress the `searchable` references. Reference i is found as i."""
-        import faiss
-
+        faiss = _faiss()
         vectors = memory.references
         width = vectors.shape[1]
         codes = -(-width // (2 * DIMENSIONS_A_CODE)) * 2
@@ -51,14 +51,12 @@ class Codes:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Codes":
-        import faiss
-
+        faiss = _faiss()
         parts = safetensors.numpy.load(data)
         return cls([faiss.deserialize_index(parts[str(i)]) for i in range(len(parts))])
 
     def to_bytes(self) -> bytes:
-        import faiss
-
+        faiss = _faiss()
         parts = map(faiss.serialize_index, self._shards)
         return safetensors.numpy.save({str(i): part for i, part in enumerate(parts)})
 
@@ -93,6 +91,15 @@ def could_miss(estimates: dict[int, float], exact: dict[int, float]) -> bool:
 @cache
 def _scanners(process: int) -> ThreadPoolExecutor:
     """Return threads that outlive a query. A forked process inherits none, so it gets its own."""
+    return ThreadPoolExecutor(cores(), initializer=_faiss().omp_set_num_threads, initargs=(1,))
+
+
+def _faiss() -> Any:
+    """On macOS it brings a second OpenMP runtime beside torch's, and crashes on several threads."""
+    if sys.platform == "darwin":
+        os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "TRUE")
     import faiss
 
-    return ThreadPoolExecutor(cores(), initializer=faiss.omp_set_num_threads, initargs=(1,))
+    if sys.platform == "darwin":
+        faiss.omp_set_num_threads(1)
+    return faiss

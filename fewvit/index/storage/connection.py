@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from fewvit.errors import StaleError, StateError, require_format
 from fewvit.index.storage import schema
@@ -14,11 +14,12 @@ from fewvit.index.storage.migrations import migrate
 from fewvit.index.storage.reader import Reader
 from fewvit.index.storage.records import DamageError
 from fewvit.index.storage.writer import Writer
-from fewvit.system.files import scratch_beside
+from fewvit.system.files import put_in_place, scratch_beside
 from fewvit.system.outputs import Output
 
 BUSY_SECONDS = 600
 WRITER_CACHE_KB = 2**17  # Hashes arrive in no order, so inserts touch all of their B-trees.
+UNWRITABLE = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
 READERS: dict[int, type[Reader]] = {1: Format1Reader, 2: Reader}
 
 LazyReader = Callable[[], Reader]
@@ -110,8 +111,8 @@ def creating(output: Output, manifest: Manifest) -> Iterator[Writer]:
             if _copy_over(connection, path):
                 return
         # A journal from a crashed writer would be played back into the new file.
-        path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
-        scratch.replace(path)
+        _journal_of(path).unlink(missing_ok=True)
+        put_in_place(scratch, path)
 
 
 def compact(path: Path) -> None:
@@ -124,7 +125,7 @@ def compact(path: Path) -> None:
 def is_index(path: Path) -> bool:
     """Ask SQLite, since closing a plain handle would drop this process's locks on the file."""
     try:
-        uri = f"{path.absolute().as_uri()}?immutable=1&mode=ro"
+        uri = f"{uri_of(path.absolute())}?immutable=1&mode=ro"
         with closing(sqlite3.connect(uri, uri=True)) as connection:
             connection.execute("PRAGMA writable_schema = ON")  # So that a cut file opens too.
             return _pragma(connection, "application_id") == schema.APPLICATION_ID
@@ -149,13 +150,22 @@ def _copy_over(new: sqlite3.Connection, path: Path) -> bool:
 def _connect(path: Path, patience: float = BUSY_SECONDS) -> sqlite3.Connection:
     if not path.is_file():
         raise StateError(f"There is no index file {path}. Make one with `fewvit index build`.")
-    uri = f"{path.absolute().as_uri()}?mode=rw"  # This falls back to reading a read-only file.
+    uri = f"{uri_of(path.absolute())}?mode=rw"  # This falls back to reading a read-only file.
     return sqlite3.connect(uri, uri=True, timeout=patience, isolation_level=None)
+
+
+def uri_of(path: PurePath) -> str:
+    """SQLite takes no host in a URI, so a Windows share's goes into the path."""
+    uri = path.as_uri()
+    return uri if uri.startswith("file:///") else uri.replace("file://", "file:////", 1)
 
 
 def _begin_writing(connection: sqlite3.Connection) -> None:
     # EXTRA also syncs the folder, without which a power cut could undo the last commit.
     connection.execute("PRAGMA synchronous = EXTRA")
+    connection.execute(
+        "PRAGMA fullfsync = ON"
+    )  # On macOS, a plain sync stops at the drive's cache.
     # A deleted row has a valid checksum, so damage must not be able to bring one back.
     connection.execute("PRAGMA secure_delete = ON")
     connection.execute(f"PRAGMA cache_size = -{WRITER_CACHE_KB}")
@@ -173,6 +183,10 @@ def _reader(connection: sqlite3.Connection, path: Path, at: str | None) -> Reade
     if at is not None and reader.revision != at:
         raise MovedError(f"{path} was changed meanwhile. Try again.")
     return reader
+
+
+def _journal_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}-journal")
 
 
 def _pragma(connection: sqlite3.Connection, name: str) -> int:
@@ -200,5 +214,10 @@ def _explaining(path: Path) -> Iterator[None]:
         }
         code = _code(error)
         remedy = remedies.get(code, "is damaged. Restore a copy, or build it again with --force")
+        if code in UNWRITABLE and (journal := _journal_of(path)).exists():
+            remedy = (
+                f"holds an interrupted edit, which cannot be undone where it cannot be written. "
+                f"Copy it and {journal.name} to a writable folder, and open it there"
+            )
         kind = BusyError if code == sqlite3.SQLITE_BUSY else StateError
         raise kind(f"{path} {remedy}. ({error})") from error

@@ -1,0 +1,215 @@
+"""What a folder holds besides its classes. Nothing is left out or merged without a word."""
+
+import itertools
+import os
+import shutil
+from collections import Counter
+
+import pytest
+
+import fewvit
+from fewvit import FewvitError
+from fewvit.data.dataset import load_examples
+from helpers import TINY, TINY_FLAGS, picture, write_classes
+from layouts import table
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_classes(tmp_path / "data", "ab", 3)
+
+
+def sizes(data, **how):
+    return dict(Counter(example.label for example in load_examples(data, **how)))
+
+
+def rows_for(data, label, above=None):
+    paths = sorted(data.glob("*/*.png"))
+    return [(path.relative_to(above or data), label(path)) for path in paths]
+
+
+def deep(data):
+    folder = data / "b"
+    for _ in range(400):
+        (folder := folder / "d").mkdir()
+    picture("d").save(folder / "00.png")
+
+
+ODDITIES = {
+    "link.*target is missing.*c": lambda data: (data / "c").symlink_to(data.parent / "unmounted"),
+    r"hidden image.*\.22LR": lambda data: write_classes(data, [".22LR"], 1),
+    r"hidden image.*a/\.new\.png": lambda data: picture("a", 9).save(data / "a/.new.png"),
+    r"extension.*a/x\.jpg_large": lambda data: picture("a", 9).save(data / "a/x.jpg_large", "JPEG"),
+    r"extension.*a/x\.CR3": lambda data: (data / "a/x.CR3").write_text("raw"),
+    "link to a folder that is read already": lambda data: (data / "0").symlink_to(data / "b"),
+    "limit of 64 levels": deep,
+    r"Not using .*cameras\.csv": lambda data: table(
+        data / "cameras.csv", [("file", "camera"), *rows_for(data, lambda path: path.stem)]
+    ),
+    "named after the images": lambda data: [
+        p.with_suffix(".xml").touch() for p in data.glob("*/*")
+    ],
+}
+
+
+@pytest.mark.parametrize("remark", ODDITIES)
+def test_what_is_left_out_is_named_and_stops_a_strict_command(remark, data, cli):
+    ODDITIES[remark](data)
+    (found,) = cli("check", data, "--json").records
+    assert found["labels"] == {"a": 3, "b": 3} and len(found["warnings"]) == 1 and not found["ok"]
+    cli("check", data, "--strict", ok=False)
+    with pytest.raises(FewvitError, match=remark):
+        load_examples(data, strict=True)
+
+
+def test_a_pile_to_predict_has_the_same_remarks(index, data, cli):
+    write_classes(data, [".22LR"], 1)
+    assert ".22LR" in cli("predict", index.path, data).stderr
+    for command in (["predict", index.path], ["index", "add", index.path, "new"]):
+        assert ".22LR" in cli(*command, data, "--strict", ok=False).stderr
+
+
+def test_clutter_and_models_are_no_classes_and_need_no_remark(data, photos):
+    fewvit.train(photos, data / "model", episodes=1, **TINY)
+    fewvit.export(data / "model", data / "exported")
+    write_classes(data, ["lost+found", ".git", ".thumbnails"], 1)
+    picture("a", 7).save(data / "a/no extension", "PNG")
+    (data / "a/README").write_text("00.png is blurred")
+    (data / "notes.txt").write_text("a/00.png is blurred\nRetake it soon")
+    (data / "labels.txt").write_text("a\nb\n")
+    (data / "metadata.json").write_text('{"version": 2, "tags": ["shop"]}')
+    (data / "a/00.CR3").write_text("raw")
+    table(data / "sources.csv", [("path", "upstream"), *rows_for(data, lambda path: path.name)])
+    assert sizes(data, strict=True) == {"a": 4, "b": 3}
+
+
+def test_answers_never_pass_for_labels(index, data, cli):
+    answers = cli("predict", index.path, data, "--json", "--csv", data / "labels.csv").stdout
+    (data.parent / "test.jsonl").write_text(answers.replace('"label": "a"', '"label": "z"'))
+    assert sizes(data, strict=True) == {"a": 3, "b": 3}
+
+
+def test_folders_that_link_to_each_other_are_read_once(tmp_path):
+    data = write_classes(tmp_path / "data", "abcd", 1)
+    for one, other in itertools.permutations("abcd", 2):
+        (data / one / other).symlink_to(data / other)
+    assert sizes(data) == dict.fromkeys("abcd", 1)
+
+
+def test_a_class_may_link_into_a_hidden_store(data):
+    (data / "c").symlink_to(write_classes(data / ".store", "c", 2) / "c")
+    assert sizes(data, strict=True) == {"a": 3, "b": 3, "c": 2}
+
+
+def test_a_closed_folder_is_named_and_a_sync_keeps_its_photos(data, tmp_path, monkeypatch):
+    index, scandir = fewvit.Index.build(data, tmp_path / "i.fv", **TINY), os.scandir
+
+    def guarded(path):
+        if path == data / "b":
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", guarded)
+    with pytest.raises(FewvitError, match=r"folder that cannot be read.*data/b"):
+        load_examples(data, strict=True)
+    assert index.sync(data, prune=True)["removed"] == 0
+
+
+@pytest.mark.parametrize("splits", [("train", "test"), ("x/Training", "x/valid_images")])
+def test_flat_splits_get_the_warning_of_nested_ones(splits, tmp_path):
+    with pytest.raises(FewvitError, match="holds train and test folders"):
+        load_examples(write_classes(tmp_path, splits, 1), strict=True)
+
+
+def test_folders_that_merge_are_named(data):
+    assert sizes(write_classes(data, ["a "], 1)) == {"a": 4, "b": 3}
+    with pytest.raises(FewvitError, match="'a' and 'a ' as one class"):
+        load_examples(data, strict=True)
+
+
+def test_one_photo_under_two_labels(index, shop, tmp_path, cli):
+    shutil.copy(shop / "a/00.png", shop / "b/copy.png")
+    for command in (
+        ["index", "build", shop, "--out", tmp_path / "i.fv", *TINY_FLAGS],
+        ["episode-train", shop, "--out", tmp_path / "model", "--episodes", 1, *TINY_FLAGS],
+        ["episode-eval", shop, "--episodes", 2, *TINY_FLAGS],
+        ["evaluate", index.path, shop],
+        ["index", "sync", index.path, shop],
+    ):
+        for result in (cli(*command, "--strict", ok=False), cli(*command)):
+            assert "00.png as 'a' and" in result.stderr and "copy.png as 'b'" in result.stderr
+    cli("index", "add", index.path, "c", shop / "d/00.png", "--strict", ok=False)
+
+
+def test_a_forgotten_label_is_no_class(index, photos, cli):
+    before, a, b = index.list(), photos / "a/00.png", photos / "b/00.png"
+    for command, rest in itertools.product(("add", "move"), ([a, b], [a], [a.parent])):
+        assert "label is missing" in cli("index", command, index.path, *rest, ok=False).stderr
+    assert "photos are missing" in cli("index", "add", index.path, "tea", ok=False).stderr
+    assert index.list() == before
+
+
+def test_a_label_file_that_agrees_with_the_folders_adds_its_groups(data):
+    rows = [(*row, row[0].stem) for row in rows_for(data, lambda path: path.parent.name.upper())]
+    table(data / "labels.csv", [("file", "label", "group"), *rows[1:], ("a/gone.png", "A", "")])
+    examples = load_examples(data, strict=True)
+    assert [(e.label, e.group) for e in examples][:2] == [("a", None), ("a", "01")]
+
+
+def test_folders_stay_where_a_file_numbers_them_or_one_rival_names_them(data):
+    numbered = rows_for(data, lambda path: ord(path.parent.name), above=data.parent)
+    table(data.parent / "train.csv", [("file", "label"), *numbered])
+    rivals = [(*row, "Aves") for row in rows_for(data, lambda path: path.parent.name)]
+    table(data / "metadata.csv", [("file", "species", "class"), *rivals])
+    assert sizes(data, strict=True) == {"a": 3, "b": 3}
+
+
+def beside(data):
+    rows = rows_for(data, lambda path: path.stem, above=data.parent)
+    table(data.parent / "export.csv", [("file", "label"), *rows])
+
+
+def two_files(data):
+    for name in ("train.csv", "val.csv"):
+        table(data / name, [("file", "label"), *rows_for(data, lambda path: path.stem)])
+
+
+def captions(data):
+    table(data / "metadata.csv", [("file_name", "text"), *rows_for(data, str)])
+
+
+STOPS = {
+    r"export\.csv labels the images": beside,
+    r"2 label files.*train\.csv.*val\.csv": two_files,
+    "'text' of .*metadata.csv disagrees with the class folders": captions,
+    r"labels\.xlsx may hold labels": lambda data: (data / "labels.xlsx").touch(),
+    r"labels\.csv: line 2 is not UTF-8": lambda data: (data / "labels.csv").write_bytes(
+        b"file,label\na/00.png,caf\xe9"
+    ),
+}
+
+
+@pytest.mark.parametrize("message", STOPS)
+def test_a_label_file_that_cannot_be_used_stops_it(message, data):
+    STOPS[message](data)
+    with pytest.raises(FewvitError, match=f"(?s){message}.*--label-column none"):
+        load_examples(data)
+    assert sizes(data, label_column="none", strict=True) == {"a": 3, "b": 3}
+
+
+def test_one_file_for_each_image_is_named(tmp_path):
+    write_classes(tmp_path / "yolo", ["images"], 2)
+    (tmp_path / "yolo/labels").mkdir()
+    for name in ("00", "01"):
+        (tmp_path / f"yolo/labels/{name}.txt").write_text("0 0.5 0.5 0.2 0.2")
+    for folder in ("yolo", "yolo/images"):
+        with pytest.raises(FewvitError, match=r"00\.txt is one of 2 files.*COCO or CSV"):
+            load_examples(tmp_path / folder)
+
+
+def test_images_that_a_label_file_misses_are_named(tmp_path):
+    write_classes(tmp_path, ["images"], 3)
+    table(tmp_path / "mine.csv", [("file", "plate"), ("00.png", "AB1")])
+    assert sizes(tmp_path) == sizes(tmp_path / "mine.csv", strict=True) == {"AB1": 1}
+    with pytest.raises(FewvitError, match=r"2 images that .*mine\.csv does not label"):
+        load_examples(tmp_path, strict=True)
