@@ -41,6 +41,7 @@ def test_everything_carries_over_to_another_model_with_the_originals_gone(
     fresh = lived_in(
         fewvit.Index.build(labels, tmp_path / "f.fv", model=model_folder, keep_photos=True)
     )
+    fresh.refit()  # `calibrate` scores the classes in another order, which can round otherwise.
     shutil.rmtree(shop), shutil.rmtree(probes)
     result = cli("index", "rebuild", index.path, "--model", model_folder, "--json")
     assert state_of(index, QUERIES) == state_of(fresh, QUERIES)
