@@ -112,7 +112,7 @@ def test_confused_classes_are_named_and_follow_edits(large, tmp_path, monkeypatc
 def test_the_next_step_fits_the_index(tmp_path, monkeypatch):
     thin, good = scattered(tmp_path, 3, 1.5), scattered(tmp_path, 6, 0.6)
     good.remove("1")
-    assert "6 classes with under 5 photos" in thin.info()["estimate"]["next_step"]
+    assert "6 classes with fewer than 5" in thin.info()["estimate"]["next_step"]
     assert "index calibrate" in good.info()["estimate"]["next_step"]
     monkeypatch.setattr(advice, "DEFAULT_BACKBONE", TINY["backbone"])
     assert "--recipe accurate" in thin.info()["estimate"]["next_step"]

@@ -213,3 +213,10 @@ def test_images_that_a_label_file_misses_are_named(tmp_path):
     assert sizes(tmp_path) == sizes(tmp_path / "mine.csv", strict=True) == {"AB1": 1}
     with pytest.raises(FewvitError, match=r"2 images that .*mine\.csv does not label"):
         load_examples(tmp_path, strict=True)
+
+
+@pytest.mark.parametrize("text", ["", "filename\n00.png", "filename,plate\n00.png,"])
+def test_a_label_file_with_no_labels_is_named(text, tmp_path):
+    (write_classes(tmp_path, ["images"], 1) / "labels.csv").write_text(text)
+    with pytest.raises(FewvitError, match=r"label file .*labels\.csv"):
+        load_examples(tmp_path)

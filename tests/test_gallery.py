@@ -41,7 +41,7 @@ def test_the_commands_edit_by_id_and_by_content_and_undo_in_turn(index, photos, 
     ("edit", "message"),
     [
         (["drop", 1, 490], "no photo 490. The nearest by id is photo 48 (PHOTOS/f/07.png, in 'f')"),
-        (["drop", 1, "9" * 30], "is no id, and cannot be read"),
+        (["drop", 1, "9" * 30], "is not an id, and cannot be read"),
         (["move", "a", 9, "LATER/b/01.png"], "by path is photo 10 (PHOTOS/b/01.png"),
         (["drop", "PHOTOS/c/01.pgn"], "by path is photo 18 (PHOTOS/c/01.png"),
         (["drop", "a"], "'a' is a class"),

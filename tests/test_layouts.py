@@ -65,6 +65,7 @@ def read(tmp_path):
         ("file,label,upstream / a.png,cat,b.png / b.png,dog,c.png", "cat dog"),
         ("filename,cat,dog,fold / a.png,1.0,0.0,1 / b.png,0.0,1.0,1", "cat dog"),
         ("file,left,top,right,bottom / a.png,1,0,0,0 / b.png,0,0,0,1", "left bottom"),
+        ("filename,cat,dog,camera / a.png,1,,north / b.png,,1,south", "cat dog"),
         ("a.png 0 / b.png 1", "0 1"),
         ("cat a.png / dog b.png", "cat dog"),
         ("a,pug / b,collie", "pug collie"),
@@ -143,6 +144,12 @@ def test_doubtful_rows_are_remarked_on(text, remark, read, caplog):
     assert read(text) and remark in caplog.text
     with pytest.raises(FewvitError, match=remark):
         read(text, strict=True)
+
+
+@pytest.mark.parametrize("other", ["PUG", "pug.", "ｐｕｇ", "pug\u200b"])
+def test_nearly_equal_labels_get_a_warning(other, read, caplog):
+    assert read(f"file,label / a.png,pug / b.png,{other}") == f"pug {other}"
+    assert "nearly the same" in caplog.text
 
 
 def test_a_name_that_matches_two_files(read, tmp_path):

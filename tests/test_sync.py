@@ -131,7 +131,9 @@ def test_it_says_what_becomes_of_a_class_before_it_happens(index, shop, caplog):
         (shop / "x").rename(shop / "d"),
     )
     index.sync(shop, dry_run=True)
-    assert "calibration photos: 'a'." in caplog.text and caplog.text.count("give way") == 2
+    assert (
+        "calibration photos: 'a'." in caplog.text and caplog.text.count("replaced by others") == 2
+    )
 
 
 def test_it_says_when_it_takes_back_a_correction(index, shop, caplog):

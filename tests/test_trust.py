@@ -188,7 +188,7 @@ def test_evaluate_warns_of_all_that_flatters(model_folder, tmp_path):
         "duplicate enrolled",
         "duplicate training",
         "are not new",
-        "no strangers",
+        "not unknown",
         "unreliable",
     ):
         assert phrase in warnings

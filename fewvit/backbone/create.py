@@ -50,7 +50,7 @@ def _leave_out_vit_settings(settings: Settings, chosen: Collection[str]) -> None
     idle = {name for name in VIT_SETTINGS if getattr(settings, name) != getattr(usual, name)}
     _refuse(idle, chosen, f"needs a plain ViT, which {settings.backbone} is not")
     if idle:
-        log.warning(f"{settings.backbone} is no plain ViT: ignoring {listing(sorted(idle))}.")
+        log.warning(f"{settings.backbone} is not a plain ViT: ignoring {listing(sorted(idle))}.")
 
 
 def _refuse(idle: set[str], chosen: Collection[str], why: str) -> None:

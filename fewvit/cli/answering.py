@@ -22,11 +22,13 @@ MOST_PIPED = 256 * 2**20  # Bytes.
 @click.command(cls=flags.Command)
 @source
 @click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
-@click.option("--top", type=click.IntRange(min=1), metavar="K", help="Show the K best labels.")
+@click.option(
+    "--top", type=click.IntRange(min=1), metavar="K", help="Show the K most likely labels."
+)
 @click.option("--csv", "sheet", metavar="FILE", help="Also write the answers as a spreadsheet.")
 @click.option("--sort-into", metavar="DIR", help="Also copy the photos into one folder per label.")
 @click.option(
-    "--together", is_flag=True, help="Let a transductive head see all the photos at once."
+    "--together", is_flag=True, help="Answer for all photos together. It needs a head such as tim."
 )
 @flags.supply_head
 @flags.force
@@ -46,9 +48,10 @@ def predict(
     device: str,
     as_json: bool,
 ) -> None:
-    """Name images. An IMAGE of - is standard input.
+    """Say which class each image shows.
 
-    It exits with an error, after the rest, if one is unreadable.
+    Give - as the IMAGE to read standard input. If an image is unreadable, the command answers for
+    the others and then exits with an error.
     """
     from fewvit.data.inputs import gather
     from fewvit.tools.piles import Sorter, sheet_at
@@ -58,7 +61,9 @@ def predict(
     pile = gather([piped if image == "-" else image for image in images], strict)
     answers: Callable[..., Iterator[fewvit.Prediction]] = opened.predict_many
     if together and not isinstance(opened, fewvit.Index):
-        raise FewvitError(f"--together needs an index, and {source} is a model. Drop it.")
+        raise FewvitError(
+            f"--together needs an index, and {source} is a model. Leave out --together."
+        )
     if together:
         answers = partial(answers, together=True)
     unreadable, uncalibrated = 0, False
@@ -123,7 +128,7 @@ def _print_answer(answer: "fewvit.Prediction", top: int) -> None:
 @flags.device
 @flags.as_json
 def review(path: str, images: tuple[str, ...], strict: bool, as_json: bool, **opening: Any) -> None:
-    """Group a pile's look-alikes: likely new classes first, then doubtful answers."""
+    """Group unlabelled photos by likeness, with the most useful to label first."""
     for number, group in enumerate(fewvit.Index(path, **opening).review(images, strict=strict), 1):
         if as_json:
             say_json(group)
@@ -140,7 +145,9 @@ def review(path: str, images: tuple[str, ...], strict: bool, as_json: bool, **op
 @source
 @flags.data
 @flags.unknown
-@click.option("--report", metavar="FILE.html", help="Also write a self-contained page.")
+@click.option(
+    "--report", metavar="FILE.html", help="Also write a report with charts, as one HTML file."
+)
 @flags.supply_head
 @flags.force
 @flags.strict
@@ -179,7 +186,7 @@ def evaluate(source: str, data: str, as_json: bool, **chosen: Any) -> None:
 @flags.device
 @flags.as_json
 def explain(source: str, image: str, as_json: bool, **chosen: Any) -> None:
-    """Draw where the model looked, and an index's nearest enrolled photos."""
+    """Draw where the model looked in an image, and the most similar enrolled photos."""
     answer = flags.call(fewvit.explain, source, image, **chosen)
     record = (answer.to_json() if answer else {"path": image}) | {"picture": chosen["out"]}
     report(
@@ -197,7 +204,7 @@ def explain(source: str, image: str, as_json: bool, **chosen: Any) -> None:
 @flags.device
 @flags.as_json
 def export(source: str, device: str, as_json: bool, **chosen: Any) -> None:
-    """Write ONNX with its preprocessing, labels and memory, and verify it on the CPU."""
+    """Export to ONNX, with the labels and preprocessing, and check the result."""
     from fewvit.system.devices import choose_device
 
     choose_device(device)
@@ -205,7 +212,8 @@ def export(source: str, device: str, as_json: bool, **chosen: Any) -> None:
     report(
         as_json,
         config,
-        f"Wrote {chosen['out']}. It matches fewvit to {config['largest_difference']:.1g}.",
+        f"Wrote {chosen['out']}. Its results differ from fewvit's by at most "
+        f"{config['largest_difference']:.1g}.",
     )
 
 

@@ -54,10 +54,13 @@ class Stderr(logging.Handler):
 @click.group("fewvit", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(fewvit.__version__, prog_name="fewvit")
 def main() -> None:
-    """Few-shot image recognition. Start with `fewvit demo`.
+    """Recognise images from a few photos of each class.
 
-    DATA is a folder of class folders, a folder with annotations.json and images/, or a CSV, TSV or
-    JSON label file.
+    `fewvit index build DATA --out INDEX` makes a recogniser, and `fewvit predict INDEX IMAGE` uses
+    it. To try it with no photos of your own, run `fewvit demo`.
+
+    DATA is a folder with one subfolder per class, or a label file (CSV, TSV, text or JSON), or a
+    folder that holds one. INDEX is the file that a recogniser is kept in.
     """
     log.handlers, log.propagate = [Stderr()], False
     log.setLevel(logging.INFO if ranks.current().leads else logging.ERROR)

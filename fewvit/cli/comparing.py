@@ -13,16 +13,25 @@ from fewvit.errors import FewvitError
 
 @click.command("episode-eval", cls=flags.ComparingCommand)
 @flags.data
-@click.option("--model", multiple=True, metavar="MODEL", help="A trained model. Repeat it.")
-@click.option("--backbone", multiple=True, metavar="B", help="An untrained backbone. Repeat it.")
+@click.option(
+    "--model", multiple=True, metavar="MODEL", help="A trained model to compare. May be repeated."
+)
+@click.option(
+    "--backbone",
+    multiple=True,
+    metavar="B",
+    help="A pretrained backbone to compare. May be repeated.",
+)
 @click.option(
     "--head",
     "heads",
     multiple=True,
     metavar="H[,KEY=VALUE...]",
-    help="A head with its own options, tried on each model and backbone. Repeat it.",
+    help="A head and its options, to try on each model and backbone. May be repeated.",
 )
-@click.option("--base", metavar="DATA", help="Base classes, for heads that keep their statistics.")
+@click.option(
+    "--base", metavar="DATA", help="Photos of other classes, for heads that use their statistics."
+)
 @flags.ways
 @flags.shots
 @flags.queries
@@ -30,7 +39,7 @@ from fewvit.errors import FewvitError
     "--imbalance",
     type=float,
     metavar="A",
-    help="Share the queries out by a Dirichlet. Lower is more uneven, and 2 is usual.",
+    help="Give classes uneven numbers of queries. Lower is more uneven, and 2 is usual.",
 )
 @click.option("--episodes", type=int, metavar="N", help="How many episodes.  [default: 600]")
 @flags.seed
@@ -45,7 +54,11 @@ from fewvit.errors import FewvitError
 @flags.device
 @flags.as_json
 def episode_eval(data: str, form: str | None, as_json: bool, **chosen: Any) -> None:
-    """Compare heads, models and backbones on the same seeded episodes, 5-way 1-shot by default."""
+    """Compare heads, models and backbones on the same episodes.
+
+    An episode is a small task: name some photos, given a few labelled ones. By default it has 5
+    classes, with 1 labelled photo each.
+    """
     from fewvit.tools.comparison import tables
 
     if form and as_json:

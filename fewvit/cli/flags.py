@@ -14,46 +14,78 @@ from fewvit.errors import FewvitError, log
 from fewvit.settings.options import parse_pairs
 
 device = click.option(
-    "--device", default="auto", show_default=True, help="auto, cpu, cuda, cuda:N or mps."
+    "--device",
+    default="auto",
+    show_default=True,
+    help="Where to compute: auto, cpu, cuda, cuda:N or mps.",
 )
-force = click.option("--force", is_flag=True, help="Replace what fewvit wrote there before.")
-strict = click.option("--strict", is_flag=True, help="Stop instead of leaving anything out.")
+force = click.option("--force", is_flag=True, help="Replace an earlier output of this command.")
+strict = click.option(
+    "--strict", is_flag=True, help="Stop with an error instead of leaving out or merging any data."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 seed = click.option(
-    "--seed", type=click.IntRange(min=0), help="Seeds everything random.  [default: 0]"
+    "--seed", type=click.IntRange(min=0), help="The seed of all random choices.  [default: 0]"
 )
-ways = click.option("--ways", metavar="N", help="Classes an episode, or a range such as 5-20.")
-shots = click.option("--shots", metavar="K", help="Support images a class, or a range.")
+ways = click.option(
+    "--ways", metavar="N", help="Classes per episode: a number, or a range such as 5-20."
+)
+shots = click.option(
+    "--shots", metavar="K", help="Labelled images per class in an episode: a number or a range."
+)
 queries = click.option(
-    "--queries", type=click.IntRange(min=1), metavar="Q", help="Query images a class."
+    "--queries",
+    type=click.IntRange(min=1),
+    metavar="Q",
+    help="Images to name per class in an episode.",
 )
-model = click.option("--model", metavar="MODEL", help="Embed with this trained model.")
+model = click.option(
+    "--model", metavar="MODEL", help="Use this model from episode-train in place of a backbone."
+)
 backbone = click.option(
-    "--backbone", metavar="B", help="A hub name, checkpoint folder or timm name."
+    "--backbone",
+    metavar="B",
+    help="The pretrained network: a Hugging Face name, a checkpoint folder or a timm name.",
 )
-recipe = click.option("--recipe", metavar="NAME|FILE", help="Settings from a TOML recipe.")
+recipe = click.option(
+    "--recipe",
+    metavar="NAME|FILE",
+    help="Take settings from a built-in recipe (see `fewvit recipes`) or a TOML file.",
+)
 label_column = click.option(
     "--label-column",
     metavar="NAME",
-    help="The column of a label file that holds the labels. Give none to use folder names instead.",
+    help="The label file's column of labels. The word none ignores label files in a folder.",
 )
-unknown = click.option("--unknown", metavar="DATA", help="Images of classes that are not enrolled.")
-head = click.option("--head", metavar="H", help="A head's name, FILE.py:Class or module:Class.")
+unknown = click.option(
+    "--unknown", metavar="DATA", help="Photos of classes that the index does not have."
+)
+head = click.option(
+    "--head",
+    metavar="H",
+    help="The few-shot method: a name from `fewvit heads list`, FILE.py:Class or module:Class.",
+)
 supply_head = click.option(
-    "--head", metavar="FILE.py:Class", help="Supply a head that is not installed."
+    "--head", metavar="FILE.py:Class", help="The code of the file's head, if that is not installed."
 )
 options = click.option(
-    "-o", "pairs", multiple=True, metavar="KEY=VALUE", help="A setting or a head's option."
+    "-o",
+    "pairs",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Set a setting, or an option of the head. May be repeated.",
 )
 index = click.argument("path", metavar="INDEX")
-tune = click.option("--tune", is_flag=True, help="Learn from these photos too, if that helps.")
+tune = click.option(
+    "--tune", is_flag=True, help="Train on these photos, and keep the result if it helps."
+)
 minutes = click.option(
-    "--minutes", type=float, metavar="M", help="The most that --tune takes.  [default: 5]"
+    "--minutes", type=float, metavar="M", help="The time limit of --tune.  [default: 5]"
 )
 precision = click.option(
     "--precision",
     type=click.Choice(["auto", "fp32", "int8"]),
-    help="auto takes int8 if it agrees with fp32 and is faster.",
+    help="The number format of the network. auto picks int8 if that is accurate and faster.",
 )
 keep_photos = click.option(
     "--keep-photos",

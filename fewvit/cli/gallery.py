@@ -38,7 +38,7 @@ def _photo(record: dict[str, Any]) -> tuple[object, ...]:
 @flags.supply_head
 @flags.as_json
 def drop(path: str, photos: tuple[str, ...], head: str | None, as_json: bool) -> None:
-    """Take photos out. A PHOTO is an id from `index list`, or the image file."""
+    """Remove photos. A PHOTO is an id from `index list`, or the image file."""
     opened = fewvit.Index(path, head=head)
     done(opened, f"Dropped {plural(opened.drop(photos), 'photo')}.", as_json)
 
@@ -80,9 +80,9 @@ def merge(path: str, source: str, target: str, head: str | None, as_json: bool) 
 def set_data(
     path: str, label: str, pairs: tuple[str, ...], head: str | None, as_json: bool
 ) -> None:
-    """Keep text on a class, for `predict` to return. KEY= takes a key away.
+    """Attach text to a class, for `predict` to return. KEY= removes a key.
 
-    Under --names, the key `description` stands in for the label.
+    Under --names, the key `description` is read in place of the label.
     """
     data: dict[str, str] = {}
     for pair in pairs:
@@ -102,14 +102,18 @@ def set_data(
 @click.command(cls=flags.Command)
 @flags.index
 @flags.data
-@click.option("--prune", is_flag=True, help="Drop what DATA lacks, unless it was added by hand.")
+@click.option(
+    "--prune",
+    is_flag=True,
+    help="Also remove photos that DATA no longer has, except those from `index add`.",
+)
 @click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
 @flags.supply_head
 @flags.strict
 @flags.device
 @flags.as_json
 def sync(path: str, data: str, head: str | None, device: str, as_json: bool, **chosen: Any) -> None:
-    """Follow a folder or a label file: add its new photos, and move those that moved."""
+    """Update the index from DATA: add new photos, and follow changes of class."""
     opened = fewvit.Index(path, head=head, device=device)
     result = opened.sync(data, **chosen)
     if as_json:
@@ -140,7 +144,7 @@ def _step(step: dict[str, Any]) -> tuple[str, str, str]:
 @flags.supply_head
 @flags.as_json
 def undo(path: str, head: str | None, as_json: bool) -> None:
-    """Take back the last edit. Repeat it to go further back."""
+    """Undo the last edit. Run it again to go further back."""
     opened = fewvit.Index(path, head=head)
     done(opened, f"Took back: {opened.undo()}.", as_json)
 
@@ -150,7 +154,7 @@ def undo(path: str, head: str | None, as_json: bool) -> None:
 @flags.supply_head
 @flags.as_json
 def forget(path: str, head: str | None, as_json: bool) -> None:
-    """Erase the dropped photos for good. No edit so far can be undone after it."""
+    """Permanently erase removed photos. Earlier edits can then not be undone."""
     opened = fewvit.Index(path, head=head)
     done(opened, f"Erased the history, and {plural(opened.forget(), 'dropped photo')}.", as_json)
 
@@ -158,7 +162,9 @@ def forget(path: str, head: str | None, as_json: bool) -> None:
 @click.command(cls=flags.Command)
 @flags.index
 @flags.recipe
-@click.option("--names/--no-names", default=None, help="Add what the class names say, or do not.")
+@click.option(
+    "--names/--no-names", default=None, help="Whether to use the meaning of the class names too."
+)
 @flags.tune
 @flags.minutes
 @flags.model
@@ -171,7 +177,7 @@ def forget(path: str, head: str | None, as_json: bool) -> None:
 @flags.device
 @flags.as_json
 def rebuild(path: str, device: str, as_json: bool, **chosen: Any) -> None:
-    """Embed the photos again, with another recipe or model, or tune again.
+    """Process all photos again, with another recipe or model, or with new tuning.
 
     Without --recipe, --model or --backbone, it keeps the index's own model. It cannot be undone.
     """

@@ -13,7 +13,7 @@ from fewvit.settings.options import describe
 
 @click.group()
 def heads() -> None:
-    """List, start and check heads."""
+    """List, create and check heads, the plugins that hold few-shot methods."""
 
 
 @heads.command("list", cls=flags.Command)
@@ -21,7 +21,7 @@ def heads() -> None:
 @flags.supply_head
 @flags.as_json
 def list_heads(with_options: bool, head: str | None, as_json: bool) -> None:
-    """Show each head's provider and summary."""
+    """List the installed heads, with the package and summary of each."""
     if head:
         registry.find(head)
     rows: list[tuple[str, ...]] = []
@@ -79,7 +79,7 @@ def new(name: str, out: str, force: bool, as_json: bool) -> None:
 @flags.options
 @flags.as_json
 def check(name: str, pairs: tuple[str, ...], as_json: bool) -> None:
-    """Run the conformance suite on NAME, FILE.py:Class or module:Class."""
+    """Test that a head follows the contract. NAME may also be FILE.py:Class or module:Class."""
     from fewvit.authoring.conformance import broken_rules, run_rules
 
     results = flags.call(run_rules, name, pairs=pairs)

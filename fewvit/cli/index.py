@@ -21,26 +21,35 @@ CONFUSED_SHOWN = 3
 
 @click.group()
 def index() -> None:
-    """Build and edit an index of enrolled classes."""
+    """Build and edit an index, the file that holds a recogniser."""
 
 
 @index.command(cls=flags.Command)
 @flags.data
 @flags.out("INDEX")
 @flags.recipe
-@click.option("--names", is_flag=True, help="Add what the class names say. It needs SigLIP.")
+@click.option(
+    "--names",
+    is_flag=True,
+    help="Use the meaning of the class names too. It needs --recipe accurate.",
+)
 @flags.tune
 @flags.minutes
 @flags.model
 @flags.backbone
 @flags.head
 @click.option(
-    "--shots", type=int, metavar="K", help="Take the first K images of each class, by name."
+    "--shots",
+    type=int,
+    metavar="K",
+    help="Use only the first K images of each class, in order of file name.",
 )
 @flags.precision
 @flags.keep_photos
 @click.option(
-    "--thumbnails/--no-thumbnails", default=True, help="Keep small copies, for explain and reports."
+    "--thumbnails/--no-thumbnails",
+    default=True,
+    help="Store thumbnails, for `explain`, reports and the page.",
 )
 @flags.options
 @flags.force
@@ -48,7 +57,7 @@ def index() -> None:
 @flags.device
 @flags.as_json
 def build(data: str, as_json: bool, **chosen: Any) -> None:
-    """Enrol classes, with the whitened head by default. It needs no training.
+    """Make a recogniser from labelled photos. It needs no training.
 
     For the best answers, give --recipe accurate --tune.
     """
@@ -111,7 +120,7 @@ def rename(path: str, old: str, new: str, head: str | None, as_json: bool) -> No
 @flags.supply_head
 @flags.as_json
 def refit(path: str, head: str | None, as_json: bool) -> None:
-    """Fit a large index's metric, codes and calibration again after edits."""
+    """Recompute the search structure and calibration of a large index after many edits."""
     opened = fewvit.Index(path, head=head)
     opened.refit()
     done(opened, "Refitted.", as_json)
@@ -126,14 +135,14 @@ def refit(path: str, head: str | None, as_json: bool) -> None:
     type=float,
     default=0.95,
     show_default=True,
-    help="Share of known images not to call unknown.",
+    help="The share of photos of enrolled classes that must not be called unknown.",
 )
 @click.option(
     "--coverage",
     type=float,
     default=0.9,
     show_default=True,
-    help="Share of shortlists that hold the truth.",
+    help="The share of shortlists that must contain the right label.",
 )
 @flags.supply_head
 @flags.strict
@@ -142,7 +151,10 @@ def refit(path: str, head: str | None, as_json: bool) -> None:
 def calibrate(
     path: str, data: str, head: str | None, device: str, as_json: bool, **chosen: Any
 ) -> None:
-    """Calibrate on photos that are not enrolled, and start giving shortlists."""
+    """Set the confidence and "unknown" from labelled photos that are not enrolled.
+
+    Afterwards, answers also have a shortlist of likely labels.
+    """
     result = fewvit.Index(path, head=head, device=device).calibrate(data, **chosen)
     report(as_json, result, f"Calibrated {_calibration(result)}.")
 
@@ -152,7 +164,7 @@ def calibrate(
 @flags.supply_head
 @flags.as_json
 def info(path: str, head: str | None, as_json: bool) -> None:
-    """Show the classes, the model and the calibration in force."""
+    """Show the classes, the model, the calibration and the accuracy to expect."""
     facts = fewvit.Index(path, head=head).info()
     if as_json:
         return say_json(facts)
@@ -214,7 +226,7 @@ def _tuning(found: dict[str, Any]) -> str:
         return f"left out, since it did not help on {plural(found['held_out'], 'held-out photo')}"
     return (
         f"{found['before']:.0%} expected before and {found['after']:.0%} after, from "
-        f"{plural(found['photos'], 'photo')}; {found['added_since']:,} came after it"
+        f"{plural(found['photos'], 'photo')}; {found['added_since']:,} added since"
     )
 
 
@@ -228,7 +240,7 @@ def _calibration(state: dict[str, Any]) -> str:
         "of known images"
     )
     if state["kind"] == "enrolled":
-        return f"{text} (enrolled photos flatter: see `index calibrate`)"
+        return f"{text} (`index calibrate` on other photos is more exact)"
     text += f" and cover {state['coverage']:.0%}"
     if state["unknown_rejected"] is not None:
         text += f"; that rejects {state['unknown_rejected']:.0%} of the strangers"

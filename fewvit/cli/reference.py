@@ -12,8 +12,8 @@ from fewvit.settings.options import describe
 INTRODUCTION = """\
 # Command and settings reference
 
-`make reference` generates this page. Results go to stdout, and progress and warnings to stderr.
-[Deployment](deployment.md#json) lists the JSON keys.
+`make reference` generates this page from the code. Commands print results to standard output, and
+progress and warnings to standard error. [JSON output](json.md) lists the keys of `--json`.
 """
 
 
@@ -36,7 +36,10 @@ def lines() -> Iterator[str]:
     yield "| Setting | Takes | Default | Meaning |\n|---|---|---|---|"
     for entry in fields(Settings):
         default = str(entry.default).lower()
-        yield f"| `{entry.name}` | {describe(entry.type)} | {default} | {entry.metadata['help']} |"
+        takes = describe(entry.type)
+        if high := entry.metadata["high"]:
+            takes += f", up to {high:,}"
+        yield f"| `{entry.name}` | {takes} | {default} | {entry.metadata['help']} |"
 
 
 if __name__ == "__main__":

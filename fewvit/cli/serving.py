@@ -18,7 +18,7 @@ from fewvit.system.cpus import cores
     type=click.IntRange(0, 65535),
     default=8000,
     show_default=True,
-    help="0 takes any free port.",
+    help="The port to listen on. 0 picks a free one.",
 )
 @click.option("--read-only", is_flag=True, help="Refuse every edit.")
 @click.option("--collect", is_flag=True, help="Keep unknown and doubtful photos in the inbox.")
@@ -27,7 +27,8 @@ from fewvit.system.cpus import cores
 def serve(path: str, host: str, port: int, **chosen: Any) -> None:
     """Serve an HTTP API and a page. If INDEX does not exist, start an empty one.
 
-    If FEWVIT_TOKEN is set, clients must send it. An address that other machines can reach needs it.
+    If FEWVIT_TOKEN is set, clients must send it. It is required if --host is an address that
+    other machines can reach.
     """
     from fewvit.server import running
     from fewvit.server.settings import Settings

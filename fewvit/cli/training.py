@@ -39,12 +39,16 @@ def demo(out: str, force: bool, device: str, as_json: bool) -> None:
 @flags.backbone
 @click.option("--model", metavar="MODEL", help="Start from this trained model.")
 @flags.recipe
-@click.option("--val", metavar="DATA", help="Validate on this, not on a held-out share.")
+@click.option(
+    "--val", metavar="DATA", help="Validate on these photos, instead of holding out part of DATA."
+)
 @flags.ways
 @flags.shots
 @flags.queries
-@click.option("--episodes", type=int, metavar="N", help="Train for so many episodes.")
-@click.option("--minutes", type=float, metavar="M", help="Or for so long, preparation included.")
+@click.option("--episodes", type=int, metavar="N", help="How many episodes to train for.")
+@click.option(
+    "--minutes", type=float, metavar="M", help="How long to train instead, including preparation."
+)
 @flags.seed
 @click.option("--resume", is_flag=True, help="Continue the interrupted run in --out.")
 @flags.options
@@ -53,7 +57,10 @@ def demo(out: str, force: bool, device: str, as_json: bool) -> None:
 @flags.device
 @flags.as_json
 def episode_train(data: str, as_json: bool, **chosen: Any) -> None:
-    """Train a head (protonet by default) and the backbone's last blocks."""
+    """Train a model on many classes, so that it tells new ones apart better.
+
+    It trains a head (protonet by default) and the last blocks of the backbone.
+    """
     from fewvit.training.budget import counting_from_launch
 
     with counting_from_launch():
@@ -79,7 +86,7 @@ FINDINGS = {
     "unreadable": ("Unreadable files", "{path}: {error}".format_map),
     "empty_classes": ("Empty classes", str),
     "small_classes": (
-        "Small classes, which can be enrolled but hardly trained on",
+        "Small classes, which can be enrolled but are too small to train on",
         "{0[0]}: {0[1]}".format,
     ),
     "imbalance": ("Imbalance", "{0[0]}: {0[1]}".format),
@@ -105,7 +112,7 @@ FINDINGS = {
 @flags.device
 @flags.as_json
 def check(data: str, strict: bool, as_json: bool, **chosen: Any) -> None:
-    """Find what is wrong with a data set, before a long job does."""
+    """Show how DATA is read, and list its problems. It changes nothing."""
     result = flags.call(fewvit.check, data, **chosen)
     count = f"{plural(result['images'], 'readable image')} in {plural(result['classes'], 'class')}."
     report(as_json, result, f"{count} No problems found." if result["ok"] else count)

@@ -13,12 +13,14 @@ from fewvit.data.layouts.finder import Finder
 from fewvit.data.layouts.reading import read_labels
 from fewvit.data.layouts.source import SUFFIXES, Source
 from fewvit.data.objects import read_object
+from fewvit.data.spellings import similar_names
 from fewvit.data.splits import is_container
 from fewvit.errors import FewvitError, complain, listing, log, plural
 
 # A folder or label file, {label: images}, (image, label) pairs, or a data set of another library.
 Data = Any
 CLASSES_NAMED = 4
+LONGEST_SYMBOL = 2  # Characters. Such labels as a and A are meant to differ.
 
 
 def load_examples(
@@ -40,6 +42,9 @@ def read(data: Data, strict: bool = False, label_column: str | None = None) -> D
     labels = {example.label for example in found.examples}
     if found.layout == ONE_FOLDER or (path and len(labels) == 1 and is_container(*labels)):
         log.warning(f"{path} has no class folders or label file, so its images are one class.")
+    if alike := similar_names(sorted(label for label in labels if len(label) > LONGEST_SYMBOL)):
+        pairs = listing([" and ".join(map(repr, names)) for names in alike], 5, "; ")
+        log.warning(f"These classes are apart, but their names are nearly the same: {pairs}.")
     if label_column not in (None, NO_COLUMN) and found.layout in (ONE_FOLDER, CLASS_FOLDERS):
         log.warning(f"--label-column does not apply to {path}, which has no label file.")
     return found

@@ -34,7 +34,7 @@ def read_folder(root: Path, label_column: str | None, beside: bool = True) -> Da
     binding = [each for each in rivals if each.is_sure or not names_classes(folders)]
     if not binding:
         return _by_folders(folders, found)
-    inside = [each for each in binding if each.is_inside and not each.is_sidecar]
+    inside = [each for each in binding if each.is_inside and not each.is_last_resort]
     chosen = _usable(inside or binding[:1], root)
     if names_classes(folders) and not label_column:
         _require_plain(chosen[0])
@@ -91,7 +91,8 @@ def _by_files(chosen: list[Candidate], found: list[Candidate], tree: Tree) -> Da
     paths = [candidate.path for candidate in chosen]
     examples = [example for part in parts for example in part.examples]
     remarks = [remark for part in parts for remark in part.remarks]
-    remarks += [_unused(each) for each in found if each.path not in paths]
+    others = [each for each in found if each.path not in paths and not each.is_last_resort]
+    remarks += map(_unused, others)
     listed = {absolute(Path(path_of(example.image) or "")) for example in examples}
     unlisted = [image for image in tree.images if absolute(image) not in listed]
     tests = {image for image in unlisted if _is_for_testing(image.relative_to(tree.root))}

@@ -3,8 +3,7 @@
 import math
 import os
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
@@ -139,19 +138,6 @@ def plain_label(label: Any) -> Any:
             "one name or number. For one-hot labels, take the argmax."
         )
     return label
-
-
-def merged_spellings(spellings: Iterable[str]) -> list[str]:
-    """Remark on the names that differ as they are written, and are one label once cleaned."""
-    by_label = defaultdict(list)
-    for spelling in sorted(set(spellings)):
-        by_label[clean_label(spelling)].append(ascii(spelling))
-    return [
-        f"Reading {' and '.join(written)} as one class, since they differ only in outer spaces or "
-        "in how accents are stored. Spell them alike, or rename one."
-        for written in by_label.values()
-        if len(written) > 1
-    ]
 
 
 def clean_data(data: Mapping[str, str]) -> dict[str, str]:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from itertools import filterfalse
 from pathlib import Path
 
-from fewvit.data.example import Dataset, Example, clean_label, merged_spellings
+from fewvit.data.example import Dataset, Example, clean_label
+from fewvit.data.spellings import merged_spellings
 from fewvit.data.splits import is_container, split_of
 from fewvit.data.tree import Tree
 from fewvit.errors import listing, plural

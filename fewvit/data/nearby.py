@@ -39,7 +39,7 @@ class Candidate:
     labels: Labels | None = None
     error: str = ""  # Why it has none.
     agrees: bool = False  # With the class folders.
-    is_sidecar: bool = False
+    is_last_resort: bool = False  # It matters only if nothing else gives the labels.
 
 
 class Survey:
@@ -67,7 +67,9 @@ class Survey:
                 f"{files[0]} is one of {plural(len(files), 'file')} named after the images, which "
                 "fewvit does not read. If they hold labels, export those as COCO or CSV."
             )
-            yield Candidate(files[0], is_inside=True, is_sure=False, error=error, is_sidecar=True)
+            yield Candidate(
+                files[0], is_inside=True, is_sure=False, error=error, is_last_resort=True
+            )
 
     def _files_beside(self) -> list[Path]:
         root = self._tree.root
@@ -105,26 +107,36 @@ class Survey:
         self, candidate: Candidate, error: LabelFileError, mentions_images: bool
     ) -> Candidate | None:
         cause = error.__cause__
-        if isinstance(cause, NoLabelsError):
-            counts = mentions_images and isinstance(cause, OtherShapeError)
-        else:
-            counts = mentions_images or (candidate.is_sure and candidate.is_inside)
-        is_sure = candidate.is_sure or (isinstance(cause, RivalsError) and cause.are_named)
-        return replace(candidate, is_sure=is_sure, error=str(error)) if counts else None
+        if not (mentions_images or (candidate.is_sure and candidate.is_inside)):
+            return None
+        candidate = replace(candidate, error=str(error))
+        if isinstance(cause, RivalsError) and cause.are_named:
+            return replace(candidate, is_sure=True)
+        is_unknown_layout = mentions_images and isinstance(cause, OtherShapeError)
+        if is_unknown_layout or not isinstance(cause, NoLabelsError):
+            return candidate
+        if candidate.is_inside and not self._has_classes and self._may_be_labels(candidate):
+            return replace(candidate, is_last_resort=True)
+        return None  # Such as a list of sources, beside class folders.
+
+    def _may_be_labels(self, candidate: Candidate) -> bool:
+        """A text file with an ordinary name may be notes on the photos."""
+        return candidate.is_sure or candidate.path.suffix.lower() != ".txt"
 
     def _with_labels(self, candidate: Candidate, labels: Labels) -> Candidate | None:
         """A file that names under half of the images counts only if it is plainly about them."""
-        is_sure = candidate.is_sure or labels.listing.is_explicit
+        candidate = replace(candidate, is_sure=candidate.is_sure or labels.listing.is_explicit)
         covered = len(self._filed_as(labels))
         if covered:
-            may_be_prose = not is_sure and candidate.path.suffix.lower() == ".txt"
-            is_about_them = not may_be_prose and (candidate.is_inside or not self._has_classes)
+            is_near = candidate.is_inside or not self._has_classes
+            is_about_them = is_near and self._may_be_labels(candidate)
         else:  # Its paths may be wrong.
-            is_about_them = is_sure and candidate.is_inside and not labels.examples
+            is_about_them = candidate.is_sure and candidate.is_inside and not labels.examples
         if 2 * covered < len(self._filed) and not is_about_them:
             return None
         agrees = self._names_folders(labels, candidate.is_inside) or self._numbers_folders(labels)
-        return replace(candidate, is_sure=is_sure and covered > 0, labels=labels, agrees=agrees)
+        is_sure = candidate.is_sure and covered > 0
+        return replace(candidate, is_sure=is_sure, labels=labels, agrees=agrees)
 
     def _read(self, source: Source) -> Labels:
         """Of several columns that could be the label, take one that the folders confirm."""

@@ -10,12 +10,12 @@ from fewvit.data.example import (
     Example,
     ImageLike,
     clean_label,
-    merged_spellings,
     plain_label,
 )
 from fewvit.data.images import settled
 from fewvit.data.inputs import gather
 from fewvit.data.layouts.columns import image_columns, likely_labels, named_column, only_label
+from fewvit.data.spellings import merged_spellings
 from fewvit.errors import FewvitError, listing
 
 IDLE_TASKS = 300

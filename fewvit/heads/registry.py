@@ -47,7 +47,7 @@ class Plugin:
                 f"{fault_in_import(error)}"
             ) from error
         if not (isinstance(found, type) and issubclass(found, Head)):
-            raise FewvitError(f"{self.name!r} from {self.provider} is no subclass of fewvit.Head.")
+            raise FewvitError(f"{self.name!r} from {self.provider} does not subclass fewvit.Head.")
         return found
 
     def options(self) -> dict[str, Option]:

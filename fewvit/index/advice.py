@@ -40,7 +40,7 @@ def why_no_estimate(reader: Reader) -> str | None:
     if manifest.estimate:
         return None
     if classes < 2:
-        return "It takes two classes. Add another with `fewvit index add`."
+        return "An estimate needs two classes. Add another with `fewvit index add`."
     if not manifest.estimated:
         return "This index predates estimates. Run `fewvit index refit`."
     if manifest.calibration.kind == "separate":
@@ -48,7 +48,7 @@ def why_no_estimate(reader: Reader) -> str | None:
     if _holds_trained_photos(reader):
         return TRAINED_ON
     flags = ", and try --recipe accurate --names" if _is_default(reader) else ""
-    return f"A photo is judged by its classmates in other groups. Add more to each{flags}."
+    return f"Most classes need several photos, from different groups. Add more to each{flags}."
 
 
 def why_uncalibrated(reader: Reader) -> str | None:
@@ -57,7 +57,7 @@ def why_uncalibrated(reader: Reader) -> str | None:
     if _holds_trained_photos(reader):
         return TRAINED_ON
     return (
-        "Too few classes have a second image, of another group, to calibrate on. Add photos, or "
+        "Calibration needs classes with several photos, from different groups. Add photos, or "
         "run `fewvit index calibrate`."
     )
 
@@ -84,16 +84,14 @@ def _is_default(reader: Reader) -> bool:
 
 def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]]) -> str:
     if estimate.flattered:
-        return "Many photos are near-copies, which flatter this figure. Add more varied ones."
+        return "Many photos are near-copies, so this figure is too high. Add more varied ones."
     if estimate.accuracy < NEARLY_PERFECT:
         if _is_default(reader):
             return (
                 "Run `fewvit index rebuild` with --recipe accurate --tune. It usually helps a lot."
             )
         if thin := reader.count_classes_under(ENOUGH_PHOTOS):
-            return (
-                f"Bring the {plural(thin, 'class')} with under {ENOUGH_PHOTOS} photos up to that."
-            )
+            return f"Add photos to the {plural(thin, 'class')} with fewer than {ENOUGH_PHOTOS}."
         if (
             reader.manifest.tuning is None
             and reader.manifest.build.backbone not in SCRATCH_BACKBONES
@@ -106,4 +104,4 @@ def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]
             return f"Add varied photos of {first!r} and {second!r}, and check their labels."
     if reader.manifest.calibration.kind != "separate":
         return "Take photos on another day, and run `fewvit index calibrate` on them."
-    return "See how it treats strangers, with `fewvit evaluate --unknown`."
+    return "Test it on photos of other classes, with `fewvit evaluate --unknown`."

@@ -119,7 +119,7 @@ def _write(lock: WriteLock, ready: Ready) -> None:
     if after.rates and before.kind == "separate" and after.calibration.kind != "separate":
         log.warning(
             "Too few calibration photos are left that are not enrolled, so there are no "
-            "shortlists now, and the enrolled photos must vouch for keeping "
+            "shortlists now, and the enrolled photos set the threshold that keeps "
             f"{before.keep:.0%}. Run `fewvit index calibrate` on new photos."
         )
 

@@ -169,7 +169,7 @@ def refit(path: Path) -> None:
 def warn_of_emptied(labels: Sequence[str]) -> None:
     if labels:
         log.warning(
-            "A class with no photo left goes, with its data and calibration photos: "
+            "Removed each class that has no photo left, with its data and calibration photos: "
             f"{listing([repr(label) for label in labels])}. To keep those, use `fewvit index "
             "merge` or `rename` instead."
         )

@@ -48,7 +48,7 @@ def find_photos(reader: Reader, wanted: Sequence[Wanted]) -> list[Photo]:
     if unclear := [each for each, photos in matches.items() if len(photos) != 1]:
         lines = [_why_not(reader, each, matches[each]) for each in unclear[:MOST_EXPLAINED]]
         if rest := [each.name for each in unclear[MOST_EXPLAINED:]]:
-            lines.append(f"Nor do these name one photo: {listing(rest)}.")
+            lines.append(f"These do not name exactly one photo either: {listing(rest)}.")
         kind = FewvitError if any(matches[each] for each in unclear) else MissingError
         raise kind("\n".join([*lines, "Nothing was changed."]))
     return list({photo.id: photo for (photo,) in matches.values()}.values())
@@ -92,11 +92,11 @@ def _why_not(reader: Reader, wanted: Wanted, matches: Sequence[Photo]) -> str:
             cause = f"Photo {photo_id} has been dropped."
         nearest = min(reader.photos(), key=lambda photo: abs(photo.id - photo_id), default=None)
     elif wanted.error and reader.class_named(storable(wanted.name)):
-        return f"{wanted.name!r} is a class and no photo. See `fewvit index remove` and `merge`."
+        return f"{wanted.name!r} is a class, not a photo. See `fewvit index remove` and `merge`."
     else:
         cause = f"No enrolled photo has the content of {wanted.name}."
         if wanted.error:
-            cause = f"{wanted.name} is no id, and cannot be read as a file: {wanted.error}."
+            cause = f"{wanted.name} is not an id, and cannot be read as a file: {wanted.error}."
         nearest = _nearest_by_path(reader, wanted.name)
     by = "path" if wanted.id is None else "id"
     return f"{cause} The nearest by {by} is {_describe(reader, nearest)}." if nearest else cause

@@ -67,13 +67,14 @@ def _usable_known(
     """Return, by hash, the images of enrolled classes that are not themselves enrolled."""
     if absent := sorted({image.label for image in known} - owners.keys()):
         complain(
-            f"Leaving out classes that are not enrolled: {listing(absent)}. Strangers go in "
+            f"Leaving out classes that are not enrolled: {listing(absent)}. Give those as "
             "--unknown.",
             strict,
         )
     if enrolled := {image.hash for image in known if reader.photos_with(image.hash)}:
         complain(
-            f"Leaving out {plural(len(enrolled), 'enrolled image')}, which would flatter.", strict
+            f"Leaving out {plural(len(enrolled), 'enrolled image')}. Calibration needs new ones.",
+            strict,
         )
     return {i.hash: i for i in known if i.label in owners and i.hash not in enrolled}
 
@@ -84,7 +85,8 @@ def _not_trained_on(
     unseen = {content: image for content, image in images.items() if not exposure.has_seen(content)}
     if seen := len(images) - len(unseen):
         complain(
-            f"Leaving out {plural(seen, 'image')} that the model trained on, which would flatter.",
+            f"Leaving out {plural(seen, 'image')} that the model trained on. Calibration "
+            "needs new ones.",
             strict,
         )
     return unseen
@@ -98,6 +100,6 @@ def _require_enough(count: int, rates: Rates) -> None:
         )
     if count + 1 < (needed := round(1 / (1 - max(rates.keep, rates.coverage)))):
         log.warning(
-            f"{plural(count, 'image')} cannot vouch for these rates, so the shortlists may be "
+            f"{plural(count, 'image')} are too few for these rates, so the shortlists may be "
             f"long and the threshold rough. Give at least {needed - 1}."
         )

@@ -43,7 +43,7 @@ def review(index: LiveIndex, images: Sequence[ImageLike], strict: bool) -> list[
     pile = [results[place] for place in places]  # So the order that they came in does not count.
     groups = job.ask(lambda snapshot: groups_of(snapshot, pile))
     if job.snapshot.manifest.calibration.threshold is None:
-        log.warning("This index is uncalibrated, so it takes no group for a new class.")
+        log.warning("This index is uncalibrated, so it cannot tell which groups are new classes.")
     return [
         {
             "paths": [pile[row].path for row in group.rows],

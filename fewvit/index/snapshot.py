@@ -129,7 +129,7 @@ class Snapshot:
         assert isinstance(self.search, ExactSearch)
         if len(vectors) < (classes := len(self.search.gallery.ids)):
             log.warning(
-                f"--together suits a batch with several photos of every class, and this one has "
+                f"--together needs a batch with several photos of every class, and this one has "
                 f"{plural(len(vectors), 'photo')} for {classes:,} classes."
             )
         with reading(self.path, self.revision) as reader:

@@ -121,7 +121,7 @@ class Agenda:
         )
         for class_id in self.found.successors(self.classes).keys() & stay - self.renamed.keys():
             log.warning(
-                f"The photos of {self.labels[class_id]!r} give way to others, but its data and "
+                f"The photos of {self.labels[class_id]!r} are replaced by others, but its data and "
                 "calibration photos stay. Check that they still apply."
             )
         if back := [_name(file) for file in self.found.new if file.hash in self._dropped]:

@@ -21,25 +21,31 @@ def setting(default: Any, text: str, low: float | None = None, high: float | Non
 class Settings:
     """Resolved settings. The reference page is generated from these fields."""
 
-    backbone: str = setting(DEFAULT_BACKBONE, "A hub name, folder, timm name or scratch ViT")
+    backbone: str = setting(
+        DEFAULT_BACKBONE, "A Hugging Face name, folder, timm name or scratch ViT"
+    )
     size: Size = setting(Size(224, 224), "Input height x width", 1, 4096)
     fit: Literal["stretch", "pad", "crop", "ink"] = setting(
         "stretch", "How a photo fills the input"
     )
-    depth: int | None = setting(None, "Keep only the first so many blocks", 1, 128)
+    depth: int | None = setting(None, "How many of the first blocks to keep", 1, 128)
     stride: int | None = setting(None, "Patch stride; below the patch size, patches overlap", 1)
     train_blocks: int | Literal["all"] = setting(4, "How many of the last blocks train", 0)
-    last_block: Literal["pretrained", "random"] = setting("pretrained", "The last block's start")
+    last_block: Literal["pretrained", "random"] = setting(
+        "pretrained", "How the last block's weights start"
+    )
     width: int = setting(128, "Token width of a scratch ViT, a multiple of 32", 32, 4096)
     patch: int = setting(8, "Patch size of a scratch ViT", 1, 256)
 
-    sampling: Literal["episodes", "pairs", "batches"] = setting("episodes", "What a step draws")
+    sampling: Literal["episodes", "pairs", "batches"] = setting(
+        "episodes", "What each training step samples"
+    )
     split: Literal["classes", "images", "labels"] = setting("classes", "What validation holds out")
     val_share: float = setting(0.15, "The share held out; 0 turns validation off", 0, 0.9)
-    ways: Span = setting(Span(20, 20), "Classes an episode")
-    shots: Span = setting(Span(1, 1), "Support images a class")
-    queries: int = setting(2, "Query images a class", 1)
-    batch: int = setting(16, "Images a step, for pairs and batches", 1, 100_000)
+    ways: Span = setting(Span(20, 20), "Classes per episode")
+    shots: Span = setting(Span(1, 1), "Support images per class")
+    queries: int = setting(2, "Query images per class", 1)
+    batch: int = setting(16, "Images per step, for pairs and batches", 1, 100_000)
 
     crop: float = setting(0.4, "The smallest share of the area that a random crop keeps", 0.01, 1)
     rotate: float = setting(0.0, "The largest random rotation, in degrees", 0, 180)
@@ -53,7 +59,7 @@ class Settings:
     turns: bool = setting(False, "Treat quarter turns and mirror images as new classes")
     join: float = setting(0.0, "The chance that two classes are joined into a new one", 0, 1)
     views: int = setting(
-        8, "Cached views an image under a frozen trunk; 0 augments afresh", 0, 1000
+        8, "Augmented views to cache per image for the frozen blocks; 0 caches none", 0, 1000
     )
 
     episodes: int = setting(120, "The budget in episodes (or batches)", 1)
@@ -65,10 +71,12 @@ class Settings:
     momentum: float = setting(0.9, "SGD's momentum, or AdamW's first beta", 0, 0.999)
     warmup: float = setting(0.08, "The share of the run that warms up, before cosine decay", 0, 1)
     clip: float = setting(1.0, "The largest gradient norm; 0 for none", 0)
-    accumulate: int = setting(1, "Episodes an update, in each process", 1)
+    accumulate: int = setting(1, "Episodes per update, in each process", 1)
     validations: int = setting(5, "Validations during the run", 1)
-    seed: int = setting(0, "Seeds the split, episodes, augmentation and new weights", 0, 2**32 - 1)
-    chunk: int | None = setting(None, "Images embedded at once; none sizes it by memory", 1)
+    seed: int = setting(
+        0, "The seed of the split, episodes, augmentation and new weights", 0, 2**32 - 1
+    )
+    chunk: int | None = setting(None, "Images embedded at once; none picks what fits in memory", 1)
     amp: bool = setting(True, "Mixed precision, on a GPU or a CPU with bfloat16 units")
     compile: bool = setting(False, "Use torch.compile")
 

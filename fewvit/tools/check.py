@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fewvit.data.dataset import Data, read
+from fewvit.data.spellings import similar_names
 from fewvit.errors import FewvitError
 from fewvit.runtime.embedding import Embedded, hashed, vectors_of
 from fewvit.runtime.embedding import embed as embed_images
@@ -60,7 +60,6 @@ def check(
         for rows in positions(r.hash for r in good).values()
         if len(rows) > 1
     ]
-    spellings = positions(map(_as_seen, labels)).values()
     ranked = sizes.most_common()
     problems = {
         "warnings": found.remarks,
@@ -76,7 +75,7 @@ def check(
         "duplicates_across": [
             [r.path for r in same] for same in copies if len({r.label for r in same}) > 1
         ],
-        "similar_names": [[labels[i] for i in rows] for rows in spellings if len(rows) > 1],
+        "similar_names": similar_names(labels),
     }
     if embed and good:
         problems["near_duplicates"] = list(_near_duplicates(good))
@@ -88,11 +87,6 @@ def check(
         "ok": not any(problems.values()),
         **problems,
     }
-
-
-def _as_seen(label: str) -> str:
-    """Drop what a reader overlooks: case, spacing and invisible characters."""
-    return "".join(filter(str.isprintable, re.sub(r"[\s_-]", "", label))).casefold()
 
 
 def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:

@@ -140,7 +140,7 @@ def _warnings(trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
     if both := sorted(
         {c.image.label for c in trial.strangers if c.image.label in leaves | enrolled}
     ):
-        yield f"These --unknown classes are enrolled, so they are no strangers: {listing(both, 5)}."
+        yield f"These --unknown classes are enrolled, so they are not unknown: {listing(both, 5)}."
     calibration = subject.calibration
     if calibration.threshold is None:
         yield 'The index is uncalibrated: it never says "unknown", and its confidence is a guess.'
@@ -151,7 +151,8 @@ def _warnings(trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
     if auroc is not None and rejected is not None and (auroc < RELIABLE_AUROC or rejected < 0.5):
         yield (
             f'"Unknown" is unreliable on this data: {1 - rejected:.0%} of strangers pass as known '
-            f"(AUROC {auroc:.2f}). Train a model, enrol more photos, or lower --keep."
+            f"(AUROC {auroc:.2f}). Train a model, enrol more photos, or give "
+            "`fewvit index calibrate` a lower --keep."
         )
     if kept is not None:
         high = metrics.wilson_interval(round(kept * len(trial.known)), len(trial.known))[1]
@@ -165,6 +166,6 @@ def _warnings(trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
 def _repeat_warning(paths: list[str | None], kind: str) -> str:
     names = listing([path or "(in memory)" for path in paths], 3)
     return (
-        f"{plural(len(paths), 'test image')} duplicate {kind} images, which flatters the "
+        f"{plural(len(paths), 'test image')} duplicate {kind} images, which inflates the "
         f"figures: {names}."
     )

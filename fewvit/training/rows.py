@@ -40,8 +40,8 @@ class Rows:
                 self._file.flush()
             except OSError as error:
                 raise FewvitError(
-                    f"Cannot spill cached images to disk: {error.strerror}. "
-                    "Free some space, or lower -o views."
+                    f"Cannot write the cached images to disk: {error.strerror}. Choose an --out "
+                    "with more room, or lower -o views."
                 ) from None
         self.filled[row] = True
 

@@ -179,5 +179,5 @@ def _warn_if_not_new(parent: Model, photos: Photos, plan: Plan) -> None:
     if seen := held_out.intersection(parent.trained_on):
         log.warning(
             f"The model was trained on {plural(len(seen), 'image')} of those held out, which "
-            "flatters the validation. Give --val other photos for a fair verdict."
+            "makes the validation look too good. Give --val other photos for a fair verdict."
         )

@@ -45,7 +45,8 @@ class Validator:
             self._sample_episodes([examples[i].group for i in self._numbers], plan)
             if seen := trained.keys() & set(self._labels):
                 log.warning(
-                    f"{plural(len(seen), 'validation class')} are trained on too, which flatters."
+                    f"{plural(len(seen), 'validation class')} are trained on too, so the "
+                    "validation will look too good."
                 )
         # What a head without `decode` is fitted on, to name held-out images.
         shots = max(1, MOST_IMAGES // len(trained))

@@ -15,7 +15,7 @@ PLACE_GAIN = 20  # Lets a slot move across the image in tens of steps, not thous
 
 
 class MultiDigit(Head):
-    """Reads a short string, such as a plate or a meter, with one softmax a position.
+    """Reads a short string, such as a plate or a meter, with one softmax per position.
 
     After Goodfellow et al., Multi-digit Number Recognition from Street View Imagery (2014). The
     alphabet and the length come from the labels, and a blank symbol fills out shorter ones.

@@ -8,7 +8,7 @@ from fewvit import Head, Memory, class_means
 
 
 class PTMAP(Head):
-    """Class centres moved towards an even sharing-out of the queries (transductive).
+    """Class centres, moved so that the queries divide evenly among them (transductive).
 
     Hu, Gripon and Pateux, Leveraging the Feature Distribution in Transfer-based Few-Shot Learning
     (2021). It gives every class the same number of queries, and so fails where that is untrue.

@@ -41,7 +41,9 @@ class TIM(Head):
         if sure_weight is None:
             sure_weight = 0.1 if alpha == 1 else 1.0
         if alpha < 1 or min(support_weight, sure_weight) < 0:
-            raise ValueError("alpha must be at least 1, and support_weight and sure_weight 0")
+            raise ValueError(
+                "alpha must be at least 1, and support_weight and sure_weight at least 0"
+            )
         if min(steps, step_size, scale) <= 0:
             raise ValueError("steps, step_size and scale must be above 0")
         self.alpha, self.support_weight, self.sure_weight = alpha, support_weight, sure_weight

@@ -10,15 +10,15 @@ from fewvit.errors import listing
 
 def class_columns(table: Table, rest: list[str]) -> list[str]:
     """A class may have any name, so columns that mark each row once are taken at their word."""
-    binary = [name for name in rest if table.holds_flags(name)]
-    likely = names.likely_labels(rest)
-    if len(binary) < 2 or not table.places or not set(likely) <= set(binary):
-        return []
-    if any(key_of(name) in names.PLAINLY_LABEL for name in binary):
-        return []
-    if not any(problem for _, problem in labels_of(table, binary)):
+    binary, likely = list(filter(table.holds_flags, rest)), names.likely_labels(rest)
+    for name in likely:
+        if key_of(name) in names.PLAINLY_LABEL or (
+            names.is_label_name(name) and name not in binary
+        ):
+            return []
+    if len(binary) > 1 and not any(problem for _, problem in labels_of(table, binary)):
         return binary
-    return likely if len(likely) > 1 else []
+    return likely if len(likely) > 1 and set(likely) <= set(binary) else []
 
 
 def labels_of(table: Table, flags: list[str]) -> Iterator[tuple[str, str]]:

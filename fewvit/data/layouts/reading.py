@@ -13,11 +13,11 @@ from fewvit.data.example import (
     Example,
     box_of,
     clean_label,
-    merged_spellings,
 )
 from fewvit.data.images import UnreadableError, upright_size
 from fewvit.data.layouts import coco, delimited, fiftyone, label_studio, records
 from fewvit.data.layouts.source import Listing, Row, Source
+from fewvit.data.spellings import merged_spellings
 from fewvit.errors import FewvitError, cause_of, listing, plural
 
 # A reader returns None for another layout, and raises ValueError for a fault in its own.

@@ -8,7 +8,7 @@ from fewvit.data.layouts.columns import is_image_name, key_of
 from fewvit.data.layouts.source import text_of
 
 SAMPLE = 50  # Rows that show what a column holds.
-FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+FLAGS = dict.fromkeys(("", "0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0", "true"), True)
 
 
 @dataclass
@@ -29,7 +29,8 @@ class Table:
         return 2 * sum(map(is_image_name, cells)) > len(cells)
 
     def holds_flags(self, name: str) -> bool:
-        return all(flag_of(cell) is not None for cell in self.columns[name])
+        cells = self.columns[name]
+        return any(cells) and all(flag_of(cell) is not None for cell in cells)
 
     def variety(self, *header: str) -> int:
         """Count the different values of a column, or of several together."""
@@ -37,4 +38,4 @@ class Table:
 
 
 def flag_of(cell: Any) -> bool | None:
-    return FLAGS.get(str(cell).strip().lower())
+    return FLAGS.get(str(cell or "").strip().lower())

@@ -46,7 +46,7 @@ const isForTerminal = (advice) => /`|--\w/.test(advice);
 
 function Estimate({ estimate, why_no_estimate, why_uncalibrated }) {
   const fewPhotos = "Add more photos to each class. Each one is judged by the others.";
-  const needsPhotos = why_no_estimate?.includes("classmates");
+  const needsPhotos = why_no_estimate?.includes("several photos");
   return html`
     ${
       estimate

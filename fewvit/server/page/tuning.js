@@ -56,7 +56,7 @@ function verdictOn(found) {
     return "There were too few photos to show that it helps. Add more, and tune again.";
   if (!found.photos)
     return "The last tuning did not help, so it was left out. More time or more photos may change that.";
-  const since = found.added_since ? ` ${plural(found.added_since, "photo")} came after it.` : "";
+  const since = found.added_since ? ` ${plural(found.added_since, "photo")} added since.` : "";
   return `The last tuning is in use. The estimate was ${percent(found.before)} before it, and ${percent(found.after)} after.${since}`;
 }
 

@@ -112,7 +112,8 @@ def _fitted_to(
         queries = max(1, min(USUAL_QUERIES, median - support.high))
     if small := too_small(labels, support.high, queries, [e.group for e in field.examples]):
         complain(
-            f"Leaving out classes with under {support.high + queries} images: {listing(small)}.",
+            f"Leaving out classes with fewer than {support.high + queries} images: "
+            f"{listing(small)}.",
             strict,
         )
     if ways is None:
@@ -138,7 +139,7 @@ def _row(
     scores = [float(right.mean()) for right in right_answers(head, embeddings, draws, seed)]
     if scores_each_photo(head) and sees_other_queries(head, embeddings, draws[0]):
         warnings.append(
-            f"The head {fitter.spec.name} scores a query otherwise alone than among others, so an "
+            f"The head {fitter.spec.name} scores a query differently when it is alone, so an "
             "index would not reach this figure. If that is meant, set `transductive = True`."
         )
     settings = model.settings.to_json()

@@ -54,4 +54,4 @@ class Field:
                 f"{listing(classes, 5)}."
             )
         if images := set(map(short, self.hashes)).intersection(hashes):
-            yield f"{subject} {plural(len(images), 'image')} of these, which flatters the figures."
+            yield f"{subject} {plural(len(images), 'image')} of these, which inflates the figures."

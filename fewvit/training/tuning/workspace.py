@@ -60,14 +60,14 @@ class Workspace:
                 if (run := checkpoint.read_run(self.folder)).asked == asked:
                     return run
             except sealed.BrokenSealError as error:
-                log.warning(f"Starting this run again, since its checkpoint is no use: {error}.")
+                log.warning(f"Starting this run again, since its checkpoint is unusable: {error}.")
         return checkpoint.Run(asked)
 
     def _resume(self) -> None:
         try:
             record, results = sealed.read(self.folder / FINISHED)
         except sealed.BrokenSealError as error:
-            log.warning(f"Tuning starts again, since its saved work is no use: {error}.")
+            log.warning(f"Tuning starts again, since its saved work is unusable: {error}.")
             return
         if record["job"] == self._job:
             log.info("Resuming an interrupted tuning.")
