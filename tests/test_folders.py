@@ -46,9 +46,6 @@ ODDITIES = {
     r"Not using .*cameras\.csv": lambda data: table(
         data / "cameras.csv", [("file", "camera"), *rows_for(data, lambda path: path.stem)]
     ),
-    "named after the images": lambda data: [
-        p.with_suffix(".xml").touch() for p in data.glob("*/*")
-    ],
 }
 
 
@@ -78,6 +75,10 @@ def test_clutter_and_models_are_no_classes_and_need_no_remark(data, photos):
     (data / "notes.txt").write_text("a/00.png is blurred\nRetake it soon")
     (data / "labels.txt").write_text("a\nb\n")
     (data / "metadata.json").write_text('{"version": 2, "tags": ["shop"]}')
+    (data / "dataset-metadata.json").write_text('{"id": "x/y", "title": "t", "keywords": "k"}')
+    (data / "id2label.json").write_text('{"00": "b", "01": "a"}')
+    (data / "split.json").write_text('{"train": ["a/00.png", "a/01.png"], "test": ["b/00.png"]}')
+    table(data / "sums.txt", [row[::-1] for row in rows_for(data, hash)], delimiter=" ")
     (data / "a/00.CR3").write_text("raw")
     table(data / "sources.csv", [("path", "upstream"), *rows_for(data, lambda path: path.name)])
     assert sizes(data, strict=True) == {"a": 4, "b": 3}
@@ -182,6 +183,12 @@ STOPS = {
     r"export\.csv labels the images": beside,
     r"2 label files.*train\.csv.*val\.csv": two_files,
     "'text' of .*metadata.csv disagrees with the class folders": captions,
+    r"'label' of .*guesses\.csv disagrees": lambda data: table(
+        data / "guesses.csv", [("file", "label"), *rows_for(data, lambda path: "a")]
+    ),
+    r"labels\.yaml may hold labels": lambda data: (data / "labels.yaml").write_text(
+        "a/00.png: cat\na/01.png: dog"
+    ),
     r"labels\.xlsx may hold labels": lambda data: (data / "labels.xlsx").touch(),
     r"labels\.csv: line 2 is not UTF-8": lambda data: (data / "labels.csv").write_bytes(
         b"file,label\na/00.png,caf\xe9"
@@ -197,14 +204,24 @@ def test_a_label_file_that_cannot_be_used_stops_it(message, data):
     assert sizes(data, label_column="none", strict=True) == {"a": 3, "b": 3}
 
 
-def test_one_file_for_each_image_is_named(tmp_path):
-    write_classes(tmp_path / "yolo", ["images"], 2)
-    (tmp_path / "yolo/labels").mkdir()
+def test_one_file_for_each_image_is_named(data, tmp_path, caplog):
+    write_classes(tmp_path / "yolo", ["images/train"], 2)
+    (tmp_path / "yolo/labels/train").mkdir(parents=True)
     for name in ("00", "01"):
-        (tmp_path / f"yolo/labels/{name}.txt").write_text("0 0.5 0.5 0.2 0.2")
-    for folder in ("yolo", "yolo/images"):
+        (tmp_path / f"yolo/labels/train/{name}.txt").write_text("0 0.5 0.5 0.2 0.2")
+        (data / f"a/{name}.txt").write_text("A caption")
+    for folder in ("yolo", "yolo/images/train"):
         with pytest.raises(FewvitError, match=r"00\.txt is one of 2 files.*COCO or CSV"):
             load_examples(tmp_path / folder)
+    assert sizes(data, strict=True) == {"a": 3, "b": 3} and "00.txt is one of 2" in caplog.text
+
+
+def test_a_label_file_two_levels_above_a_split_is_named(tmp_path):
+    write_classes(tmp_path, ["train/train", "test/test"], 2)
+    table(tmp_path / "trainLabels.csv", [("id", "label"), ("00", "cat"), ("01", "dog")])
+    with pytest.raises(FewvitError, match=r"trainLabels\.csv labels the images"):
+        load_examples(tmp_path / "train/train")
+    assert sizes(tmp_path / "trainLabels.csv") == {"cat": 1, "dog": 1}
 
 
 def test_images_that_a_label_file_misses_are_named(tmp_path):

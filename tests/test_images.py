@@ -197,6 +197,13 @@ def test_deep_pixels_give_the_same_picture_with_a_hot_pixel(seed):
             assert np.abs(error[1:]).max() <= 1, (white, hot)
 
 
+def test_alpha_has_a_range_of_its_own():
+    pixels = np.array(reference())
+    for colours, opaque in ((pixels * 1.0, 1.0), (pixels * (4095 / 255), 65535)):
+        layered = np.dstack([colours, np.full(pixels.shape[:2], opaque)])
+        assert np.array_equal(open_image(layered), pixels)
+
+
 def test_overshoot_and_dark_16_bit_pictures_keep_their_brightness():
     pixels = np.array(reference())
     ringing = pixels * 1.1 - 5

@@ -92,6 +92,7 @@ def test_hugging_face_data_sets_keep_their_class_names():
             assert example.label == label and np.array_equal(
                 open_image(example.image), picture(label)
             )
+    assert load_examples(Subset(data, [1]))[0].label == "cat"
     two = data.add_column("size", [0, 0], feature=datasets.ClassLabel(names=["small"]))
     with pytest.raises(FewvitError, match="'kind' and 'size' could each be the label"):
         load_examples(two)

@@ -66,6 +66,7 @@ def read(tmp_path):
         ("filename,cat,dog,fold / a.png,1.0,0.0,1 / b.png,0.0,1.0,1", "cat dog"),
         ("file,left,top,right,bottom / a.png,1,0,0,0 / b.png,0,0,0,1", "left bottom"),
         ("filename,cat,dog,camera / a.png,1,,north / b.png,,1,south", "cat dog"),
+        ("# c.png was blurred / file,label / a.png,cat / b.png,dog", "cat dog"),
         ("a.png 0 / b.png 1", "0 1"),
         ("cat a.png / dog b.png", "cat dog"),
         ("a,pug / b,collie", "pug collie"),
@@ -111,6 +112,8 @@ def test_rival_columns_stop_it_until_one_is_named(text, column, rivals, labels, 
         ("file,label,camera / a.png,,x / b.png,,y", "line 2: A label is empty"),
         ("file,cat,dog / a.png,1,1 / b.png,0,0", r"(?s)line 2: it marks cat and dog.*no class"),
         ("file,label / a.png,cat / b.png,cat / old/c.png,dog", "old/c.png is missing"),
+        ("a.png 1,1,9,9,0 / b.png 2,2,8,8,1", "line 1: its label holds boxes"),
+        ("file,label,box_x,box_y,box_w,box_h / a.png,cat,30,2,9,9", "its box holds no pixel"),
         ("file,notes / a.png,blurred", "no label column.*--label-column"),
         ("file,label,xmin,ymin,xmax / a.png,cat,1,1,9", "a box cannot be made"),
         ("file,label,x1,y1,x2,y2 / a.png,cat,2,2,nan,9", "line 2 has the box"),
@@ -122,6 +125,10 @@ def test_rival_columns_stop_it_until_one_is_named(text, column, rivals, labels, 
 def test_no_row_vanishes_or_is_misread(text, message, read):
     with pytest.raises(FewvitError, match=message):
         read(text)
+
+
+def test_fiftyone_numbers_classes_only_by_integers(read):
+    assert read('{"classes": ["1", "2"], "labels": {"a": "1", "b": 1}}', "l.json") == "1 2"
 
 
 def test_nan_is_an_empty_cell_and_infinity_no_label(read):
@@ -137,6 +144,7 @@ def test_nan_is_an_empty_cell_and_infinity_no_label(read):
     [
         ("file,label / a.png,cat / b.png,cat ", "'cat' and 'cat ' as one class"),
         ("file,label / a.png,1 / b.png,1.0", "'1' and '1.0' are two classes"),
+        ("file,label / a.png,cat / b.png,#N/A", "If it means no label"),
         ("file,label,split / a.png,x,train / b.png,y,test", "training and test"),
     ],
 )

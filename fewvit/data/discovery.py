@@ -6,11 +6,11 @@ from pathlib import Path
 
 from fewvit.data.example import Dataset, path_of
 from fewvit.data.folders import names_classes, read_folders
-from fewvit.data.layouts.columns import CLASS_NAMES, key_of
+from fewvit.data.layouts.columns import key_of
 from fewvit.data.layouts.finder import Finder, absolute
 from fewvit.data.layouts.reading import read_labels
 from fewvit.data.layouts.source import Source
-from fewvit.data.nearby import Candidate, Survey
+from fewvit.data.nearby import Candidate, Survey, is_named_so
 from fewvit.data.splits import is_container, split_of
 from fewvit.data.tree import Tree, walk
 from fewvit.errors import FewvitError, listing, log, plural
@@ -35,7 +35,7 @@ def read_folder(root: Path, label_column: str | None, beside: bool = True) -> Da
     if not binding:
         return _by_folders(folders, found)
     inside = [each for each in binding if each.is_inside and not each.is_last_resort]
-    chosen = _usable(inside or binding[:1], root)
+    chosen = _usable(inside or [min(binding, key=lambda each: each.labels is None)], root)
     if names_classes(folders) and not label_column:
         _require_plain(chosen[0])
     return _by_files(chosen, found, tree)
@@ -62,10 +62,10 @@ def _usable(candidates: list[Candidate], root: Path) -> list[Candidate]:
 
 
 def _require_plain(candidate: Candidate) -> None:
-    """Class folders do not give way to a guessed column, nor to captions."""
+    """Class folders give way only if both the file's name and its column say that they should."""
     if (labels := candidate.labels) and (column := labels.listing.column):
-        are_captions = len({e.label for e in labels.examples}) == len(labels.examples)
-        if not labels.listing.is_explicit or (are_captions and key_of(column) not in CLASS_NAMES):
+        is_plain = labels.listing.is_explicit and key_of(column) != "text"  # That is for captions.
+        if not (is_plain and is_named_so(labels.path)):
             raise FewvitError(
                 f"The column {column!r} of {labels.path} disagrees with the class folders. To use "
                 f"that column, add --label-column {shlex.quote(column)}. {USE_FOLDERS}"
@@ -81,8 +81,12 @@ def _by_folders(folders: Dataset, found: list[Candidate]) -> Dataset:
             replace(e, group=groups.get(absolute(e.image))) for e in folders.examples
         ]
     if confirming := [each.path for each in found if each.agrees]:
-        folders.layout += f", which {listing(confirming, 2)} confirms"
-    folders.remarks += [_unused(each) for each in found if not each.agrees]
+        folders.layout += f", in agreement with {listing(confirming, 2)}"
+    for each in found:
+        if each.is_last_resort:  # Captions lie beside photos too, and must not stop a strict run.
+            log.warning(_unused(each))
+        elif not each.agrees:
+            folders.remarks.append(_unused(each))
     return folders
 
 

@@ -1,5 +1,6 @@
 """An image with its label."""
 
+import io
 import math
 import os
 import unicodedata
@@ -79,6 +80,8 @@ def content_of(file: IO[bytes]) -> FileContent:
         raise FewvitError(
             f'Cannot read {name or "the file"}: {error}. Open it with mode "rb".'
         ) from None
+    if not content and isinstance(file, io.IOBase) and file.seekable() and file.tell():
+        raise FewvitError(f"{name or 'The file'} is at its end. Call seek(0) on it first.")
     content.name = name if isinstance(name, str) else None
     return content
 

@@ -42,9 +42,9 @@ def read_folders(tree: Tree) -> Dataset:
 
 
 def names_classes(folders: Dataset) -> bool:
-    """Whether several folders have names of their own, unlike images/ or train/."""
+    """Whether the folders differ by more than such names as images/ and train/."""
     paths = (label.split("/") for label in {example.label for example in folders.examples})
-    return len({tuple(filterfalse(is_container, parts)) for parts in paths} - {()}) > 1
+    return len({tuple(filterfalse(is_container, parts)) for parts in paths}) > 1
 
 
 def _training_folder(tree: Tree) -> Path | None:

@@ -236,12 +236,12 @@ def _as_shown(picture: Image.Image) -> Image.Image:
     picture = picture.copy() if turn is None else picture.transpose(turn)
     if picture.mode.startswith(("I", "F")):
         picture = Image.fromarray(eight_bits(np.asarray(picture)))
-    if not is_jpeg and picture.mode in ("L", "RGB") and np.max(picture.getextrema()) == 1:
-        picture = picture.point(lambda value: 255 * value)  # A mask of 0 and 1.
     if picture.has_transparency_data:
         layer = picture.convert("RGBA")
         picture = Image.new("RGB", layer.size, "white")
         picture.paste(layer, mask=layer)
+    if not is_jpeg and picture.mode in ("L", "RGB") and np.max(picture.getextrema()) == 1:
+        picture = picture.point(lambda value: 255 * value)  # A mask of 0 and 1.
     if profile and picture.mode in ("RGB", "CMYK"):
         from PIL import ImageCms
 

@@ -1,5 +1,6 @@
 """The files in and beside a folder that may hold the labels of its images."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from fewvit.data.layouts.columns import RivalsError, is_image_name, key_of
 from fewvit.data.layouts.finder import Finder, absolute, parent_of
 from fewvit.data.layouts.reading import LabelFileError, Labels, read_labels
 from fewvit.data.layouts.source import SUFFIXES, NoLabelsError, OtherShapeError, Source
-from fewvit.data.splits import LABEL_FOLDERS, SPLITS, words_of
+from fewvit.data.splits import LABEL_FOLDERS, SPLITS, is_container, words_of
 from fewvit.data.tree import Tree
 from fewvit.errors import plural
 from fewvit.system.files import open_ordinary
@@ -20,6 +21,7 @@ from fewvit.system.files import open_ordinary
 LABEL_WORDS = {"label", "labels", "annotation", "annotations", "metadata", "classes", "instances"}
 LABEL_WORDS |= {"gt", "groundtruth", "truth", "gallery", *SPLITS}
 UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".xml", ".mat")
+YAML_SUFFIXES = (".yaml", ".yml")
 SIDECAR_SUFFIXES = (".txt", ".xml", ".json")  # As YOLO, Pascal VOC and LabelMe write them.
 START_BYTES = 2**18
 # What `predict` and `index list` write. It holds answers, which must not pass for labels.
@@ -72,9 +74,13 @@ class Survey:
             )
 
     def _files_beside(self) -> list[Path]:
+        """Look in the folder above, and in the next if they are named like images/train."""
         root = self._tree.root
-        above = parent_of(root)
-        places = [above, *(above / name for name in sorted(LABEL_FOLDERS))]
+        above = [parent_of(root)]
+        if is_container(absolute(root).name) or is_container(absolute(above[0]).name):
+            above.append(parent_of(above[0]))
+        apart = [folder / name for folder in above for name in sorted(LABEL_FOLDERS)]
+        places = [*above, *apart, *(folder / absolute(root).name for folder in apart)]
         files: list[Path] = []
         for place in places:
             if absolute(place) != absolute(root):
@@ -84,30 +90,43 @@ class Survey:
 
     def _is_sidecar(self, file: Path) -> bool:
         is_paired = file.stem in self._stems or is_image_name(file.stem)
-        return is_paired and file.suffix.lower() in SIDECAR_SUFFIXES and not _is_named_so(file)
+        return is_paired and file.suffix.lower() in SIDECAR_SUFFIXES and not is_named_so(file)
 
     def _judge(self, file: Path, is_inside: bool) -> Candidate | None:
-        suffix, is_named = file.suffix.lower(), _is_named_so(file)
+        suffix, is_named = file.suffix.lower(), is_named_so(file)
+        advice = f"{file} may hold labels, but fewvit does not read {suffix}. Save it as CSV."
+        unread = Candidate(file, is_inside, is_named, error=advice)
         if suffix in UNREAD_SUFFIXES and sum([is_named, is_inside, not self._has_classes]) > 1:
-            error = f"{file} may hold labels, but fewvit does not read {suffix}. Save it as CSV."
-            return Candidate(file, is_inside, is_named, error=error)
-        if suffix not in SUFFIXES or "submission" in words_of(file.stem):  # A competition's dummy.
+            return unread
+        is_dummy = "submission" in words_of(file.stem)  # A competition's sample of answers.
+        if is_dummy or suffix not in (*SUFFIXES, *YAML_SUFFIXES):
             return None
         words = set(SEPARATORS.split(start := _start_of(file)))
+        if suffix in YAML_SUFFIXES:
+            return (
+                unread
+                if any(map(is_image_name, words))
+                and self._are_mentioned(words, is_named and is_inside)
+                else None
+            )
         if OWN_OUTPUT.match(start) or not (is_inside or is_named or any(map(is_image_name, words))):
             return None
         candidate = Candidate(file, is_inside, is_sure=is_named)
         try:
             labels = self._read(Source(file, Finder(file, self._images)))
         except LabelFileError as error:
-            return self._with_error(candidate, error, self._are_mentioned(words))
+            return self._with_error(
+                candidate, error, self._are_mentioned(words, is_named and is_inside)
+            )
         return self._with_labels(candidate, labels)
 
     def _with_error(
         self, candidate: Candidate, error: LabelFileError, mentions_images: bool
     ) -> Candidate | None:
         cause = error.__cause__
-        if not (mentions_images or (candidate.is_sure and candidate.is_inside)):
+        # Beside class folders, a file must show that it is about the images, if it can be opened.
+        needs_no_proof = not self._has_classes or isinstance(cause, OSError)
+        if not (mentions_images or (candidate.is_sure and candidate.is_inside and needs_no_proof)):
             return None
         candidate = replace(candidate, error=str(error))
         if isinstance(cause, RivalsError) and cause.are_named:
@@ -125,10 +144,12 @@ class Survey:
 
     def _with_labels(self, candidate: Candidate, labels: Labels) -> Candidate | None:
         """A file that names under half of the images counts only if it is plainly about them."""
+        if self._has_classes and self._is_other_table(labels):
+            return None
+        is_near = candidate.is_inside or candidate.is_sure or not self._has_classes
         candidate = replace(candidate, is_sure=candidate.is_sure or labels.listing.is_explicit)
         covered = len(self._filed_as(labels))
         if covered:
-            is_near = candidate.is_inside or not self._has_classes
             is_about_them = is_near and self._may_be_labels(candidate)
         else:  # Its paths may be wrong.
             is_about_them = candidate.is_sure and candidate.is_inside and not labels.examples
@@ -137,6 +158,18 @@ class Survey:
         agrees = self._names_folders(labels, candidate.is_inside) or self._numbers_folders(labels)
         is_sure = candidate.is_sure and covered > 0
         return replace(candidate, is_sure=is_sure, labels=labels, agrees=agrees)
+
+    def _is_other_table(self, labels: Labels) -> bool:
+        """Whether it lists splits, checksums, ids, or the names of numbered classes."""
+        rows = labels.listing.rows
+        if all(row.label.strip().lower() in SPLITS for row in rows):
+            return True
+        are_unique = len({row.label for row in rows}) == len(rows)
+        if not any(is_image_name(row.file) for row in rows):
+            return not labels.examples or (are_unique and len(rows) < len(self._filed))
+        return (
+            are_unique and (labels.listing.column or "").isdigit() and not is_named_so(labels.path)
+        )
 
     def _read(self, source: Source) -> Labels:
         """Of several columns that could be the label, take one that the folders confirm."""
@@ -179,19 +212,26 @@ class Survey:
         may_be_codes = self._has_classes and not self._column and all(map(str.isdigit, numbers))
         return is_one_to_one and may_be_codes
 
-    def _are_mentioned(self, words: set[str]) -> bool:
-        """Whether the start of a file names much of the tree's images."""
-        names = (SEPARATORS.split(image.name)[-1] for image in self._images)
-        count = sum(name in words or Path(name).stem in words for name in names)
+    def _are_mentioned(self, words: set[str], is_likely: bool) -> bool:
+        """Whether a file's first words name many of the images, or any if it `is_likely` to."""
+        if is_likely and any(image.name in words for image in self._images):
+            return True
+        count = sum(not words.isdisjoint(_last_words(image)) for image in self._images)
         return count > 0 and 2 * count >= min(len(self._images), 100)
 
 
-def _is_named_so(file: Path) -> bool:
+def _last_words(image: Path) -> set[str]:
+    """Return how the image's name would end in a file, with or without its extension."""
+    spellings = (image.name, image.stem, json.dumps(image.name)[1:-1])
+    return {SEPARATORS.split(spelling)[-1] for spelling in spellings}
+
+
+def is_named_so(file: Path) -> bool:
     return not LABEL_WORDS.isdisjoint(words_of(file.stem))
 
 
 def _start_of(file: Path) -> str:
     """Enough to see what it is about, in any encoding."""
     with suppress(OSError), open_ordinary(file) as stream:
-        return stream.read(START_BYTES).replace(b"\0", b"").decode("ascii", errors="ignore")
+        return stream.read(START_BYTES).replace(b"\0", b"").decode("utf-8-sig", errors="ignore")
     return ""

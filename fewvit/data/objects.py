@@ -3,6 +3,7 @@
 import random
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from fewvit.data.example import (
@@ -15,6 +16,9 @@ from fewvit.data.example import (
 from fewvit.data.images import settled
 from fewvit.data.inputs import gather
 from fewvit.data.layouts.columns import image_columns, likely_labels, named_column, only_label
+from fewvit.data.layouts.finder import Finder
+from fewvit.data.layouts.reading import read_labels
+from fewvit.data.layouts.source import Source
 from fewvit.data.spellings import merged_spellings
 from fewvit.errors import FewvitError, listing
 
@@ -24,7 +28,11 @@ Pair = tuple[ImageLike, Any]  # An image and its label.
 
 
 def read_object(data: Any, label_column: str | None, strict: bool) -> Dataset:
-    if hasattr(data, "column_names") or hasattr(data, "itertuples"):
+    if hasattr(data, "itertuples"):
+        return _from_frame(data, label_column)
+    if hasattr(data, "indices") and hasattr(getattr(data, "dataset", None), "column_names"):
+        data = data.dataset.select(data.indices)  # A torch Subset of a Hugging Face data set.
+    if hasattr(data, "column_names"):
         pairs, layout = _from_columns(data, label_column)
     elif isinstance(data, Mapping):
         layout = "a mapping of labels to images"
@@ -94,12 +102,19 @@ def _named(item: Any, names: Any, copy: bool) -> Pair:
     return settled(image, copy), label
 
 
+def _from_frame(frame: Any, label_column: str | None) -> Dataset:
+    """Read a pandas frame of paths as the label file that it would make in the working folder."""
+    source = Source(Path("DataFrame"), Finder(Path("DataFrame")))
+    source.text = frame.to_csv(index=False)
+    return read_labels(source, label_column).dataset()
+
+
 def _from_columns(data: Any, wanted: str | None) -> tuple[Iterator[Pair], str]:
-    """Read a Hugging Face data set or a pandas frame."""
+    """Read a Hugging Face data set."""
     if isinstance(data, Mapping):
         raise FewvitError(f"The data holds the splits {listing(list(data))}. Give one of them.")
     features = getattr(data, "features", None) or {}
-    header = list(map(str, data.columns if hasattr(data, "iloc") else data.column_names or []))
+    header = data.column_names or []
     images = [name for name in header if type(features.get(name)).__name__ == "Image"]
     if len(images := images or image_columns(header)) != 1:
         raise FewvitError(f"The data must have one image column, and has: {listing(header)}.")
@@ -110,8 +125,7 @@ def _from_columns(data: Any, wanted: str | None) -> tuple[Iterator[Pair], str]:
     except ValueError as error:
         raise FewvitError(f"Cannot read the data: {error}") from None
     names = getattr(features.get(label), "names", None)
-    rows = data.rename(columns=str).to_dict("records") if hasattr(data, "iloc") else data
-    pairs = (_named((_decodable(row[images[0]]), row[label]), names, copy=False) for row in rows)
+    pairs = (_named((_decodable(row[images[0]]), row[label]), names, copy=False) for row in data)
     return pairs, f"a table, labelled by its column {label!r}"
 
 

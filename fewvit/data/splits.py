@@ -3,7 +3,7 @@
 import re
 
 SPLITS = {"train": "train", "training": "train", "trainval": "train"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
 SPLITS |= dict.fromkeys(("test", "testing"), "test")
 CONTAINERS = {"images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "pics", "jpg"}
 CONTAINERS |= {"png", "data", "dataset", "set", "files", "media", "upload", "export"}
@@ -11,7 +11,7 @@ LABEL_FOLDERS = {"annotations", "labels", "meta", "metadata"}
 
 
 def words_of(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", name.lower())
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def split_of(name: str) -> str | None:

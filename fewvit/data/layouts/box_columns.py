@@ -1,6 +1,7 @@
 """The columns of a table that make up a box."""
 
 import re
+from itertools import product
 
 from fewvit.data.layouts.boxes import FRACTIONS, Region, Style, frame_of, numbers_of, region_of
 from fewvit.data.layouts.columns import key_of
@@ -13,13 +14,12 @@ BOX_COLUMNS = {
     "x1 y1 x2 y2": Style.CORNERS,
     "x0 y0 x1 y1": Style.CORNERS,
     "left top right bottom": Style.CORNERS,
-    "bboxx1 bboxy1 bboxx2 bboxy2": Style.CORNERS,
-    "roix1 roiy1 roix2 roiy2": Style.CORNERS,
+    "xtl ytl xbr ybr": Style.CORNERS,
+    "centerx centery width height": Style.CENTRE_AND_SIZE,
     "xcenter ycenter width height": Style.CENTRE_AND_SIZE,
+    "cx cy width height": Style.CENTRE_AND_SIZE,
     "xcenter ycenter w h": Style.CENTRE_AND_SIZE,
     "cx cy w h": Style.CENTRE_AND_SIZE,
-    "bboxx bboxy bboxwidth bboxheight": Style.CORNER_AND_SIZE,
-    "bboxx bboxy bboxw bboxh": Style.CORNER_AND_SIZE,
     "xmin ymin width height": Style.CORNER_AND_SIZE,
     "xmin ymin w h": Style.CORNER_AND_SIZE,
     "left top width height": Style.CORNER_AND_SIZE,
@@ -27,18 +27,19 @@ BOX_COLUMNS = {
     "x y width height": Style.CORNER_AND_SIZE,
     "bbox": Style.CORNER_AND_SIZE,  # As in COCO.
 }
+PREFIXES = ("bbox", "box", "roi", "")
 BOX_PARTS = {"xmin", "ymin", "xmax", "ymax", "box", "boxes", "bboxes", "boundingbox"}
 
 
 def find(table: Table) -> tuple[list[str], Style | None]:
-    for keys, style in BOX_COLUMNS.items():
-        found = table.keyed(keys.split())
+    for prefix, (parts, style) in product(PREFIXES, BOX_COLUMNS.items()):
+        found = table.keyed(keys := [prefix + part for part in parts.split()])
         are_classes = all(map(table.holds_flags, found))  # One-hot letters or directions.
-        if list(map(key_of, found)) == keys.split() and not are_classes:
+        if list(map(key_of, found)) == keys and not are_classes:
             return found, style
-    if parts := [name for name in table.keyed(sorted(BOX_PARTS)) if _holds_numbers(table, name)]:
+    if loose := [name for name in table.keyed(sorted(BOX_PARTS)) if _holds_numbers(table, name)]:
         raise ValueError(
-            f"{table.header_place}: a box cannot be made of {listing(parts)}. Give it the four "
+            f"{table.header_place}: a box cannot be made of {listing(loose)}. Give it the four "
             "columns xmin, ymin, xmax and ymax, or rename these to use whole images."
         )
     return [], None
@@ -52,7 +53,7 @@ def regions(table: Table, header: list[str], style: Style) -> list[Region | None
         for where, cells in zip(table.places, rows, strict=True)
     ]
     if any(boxes) and all(max(box) < LARGEST_FRACTION for box in boxes if box):
-        if key_of(header[0]) in ("x", "bbox"):
+        if re.fullmatch("(b?box|roi)?x?", key_of(header[0])):
             raise ValueError(
                 f"{table.header_place}: its boxes are fractions, and could begin at a corner or "
                 "at the centre. Name the columns left, top, width, height or cx, cy, w, h."

@@ -21,6 +21,7 @@ RIVAL_NAMES = {"breed", "variety", "cultivar", "subspecies", "genus", "family", 
 RIVAL_NAMES |= {"scientificname", "commonname", "subcategory", "subclass", "supercategory", "sku"}
 RIVAL_NAMES |= {"productname", "diagnosis", "disease", "defect", "character", "choice", "y"}
 RIVAL_NAMES |= {"categoryid", "labelid", "groundtruth"}
+VAGUE_NAMES = {"name", "individual", "individualid", "identity"}  # Rivals of the above too.
 GROUP_NAMES = {"group", "groupid", "groups"}
 SPLIT_NAMES = {"split", "set", "subset"}
 NEVER_LABEL = re.compile(
@@ -73,6 +74,8 @@ def likely_labels(header: Sequence[str]) -> list[str]:
         return list(header)
     is_plain = not PLAINLY_LABEL.isdisjoint(keys.values())
     usual = CLASS_NAMES if is_plain else LABEL_NAMES | RIVAL_NAMES
+    if not is_plain and any(keys[name] in usual for name in possible):
+        usual = usual | VAGUE_NAMES
     return [name for name in possible if keys[name] in usual] or possible
 
 

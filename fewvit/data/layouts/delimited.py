@@ -58,11 +58,11 @@ def _find_start(lines: list[str], finder: Finder) -> Start:
         if sum(map(bool, cells := _split(line, delimiter))) > 1
         and not (delimiter == SPACES and is_image_name(line) and finder.knows(line.strip()))
     ]
+    for split in filter(_is_usual_header, splits):
+        return split.as_header()
     for split in splits:
         if any(map(is_image_name, split.cells)):
             return _start_above(split, splits)
-        if _is_usual_header(split):
-            return split.as_header()
     for split in splits:  # The names may have no extension.
         if any(map(finder.knows, split.cells[:2])):
             return _start_above(split, splits)
@@ -73,6 +73,8 @@ def _find_start(lines: list[str], finder: Finder) -> Start:
 
 
 def _is_usual_header(split: Split) -> bool:
+    if any(map(is_image_name, split.cells)):
+        return False
     has_both = names.image_columns(split.cells) and any(map(names.is_label_name, split.cells))
     return bool(has_both) and (split.delimiter != SPACES or len(split.cells) == 2)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fewvit.data.layouts.boxes import FRACTIONS, Style, numbers_of, region_of
-from fewvit.data.layouts.source import Listing, Row, Source, left_out, text_of
+from fewvit.data.layouts.source import Listing, Row, Source, WholeNumber, left_out, text_of
 
 
 def read(source: Source, label_column: str | None) -> Listing | None:
@@ -30,6 +30,8 @@ def _row(where: str, name: str, mark: Any, classes: dict[str, Any]) -> Row:
     label, region = text_of(record["label"], where), None
     if box := record.get("bounding_box"):
         region = region_of(numbers_of(box, where), Style.CORNER_AND_SIZE, FRACTIONS)
-    if classes and label not in classes and label not in classes.values():
-        return Row(where, name, label, problem=f"{label!r} is none of the file's classes.")
-    return Row(where, name, text_of(classes.get(label, label), where), region=region)
+    if classes and isinstance(record["label"], WholeNumber):
+        if label not in classes:
+            return Row(where, name, label, problem=f"{label} is not the number of a class.")
+        label = text_of(classes[label], where)
+    return Row(where, name, label, region=region)

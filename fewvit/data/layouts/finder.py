@@ -62,7 +62,8 @@ class Finder:
         *folders, last = [part for part in _folded(text).split("/") if part != "."] or [""]
         files = self._by_name.get(last, [])
         if not files and is_foreign and UPLOAD_PREFIX.match(last):
-            files = self._by_name.get(last.partition("-")[2], [])
+            own = last.partition("-")[2]  # It also turns spaces into underscores.
+            files = self._by_name.get(own) or self._by_name.get(own.replace("_", " "), [])
         exact = [file for file in files if text.endswith((file.name, file.stem))]
         if folders in ([], [""]):
             return exact or files

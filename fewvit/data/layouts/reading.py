@@ -30,6 +30,8 @@ READERS: tuple[Reader, ...] = (
     records.read,
 )
 MOST_PROBLEMS = 1000
+PACKED = re.compile(r'\[?\{"|(\d+,){4}\d+( |$)')  # Label Studio's CSV, and Keras's lists of boxes.
+PLACEHOLDER = re.compile(r"(?i)#N/A|#[A-Z/0]+[!?]|nan|null|unlabell?ed")
 
 
 class LabelFileError(FewvitError):
@@ -110,6 +112,10 @@ def _only_file(row: Row, matches: list[Path], source: Source) -> Path:
         raise ValueError(row.problem or "the file name is empty.")
     if re.search(r"[\r\n]", row.file + row.label.strip()):
         raise ValueError("its file name or label spans lines. Close its quote.")
+    if PACKED.match(row.label.strip()):
+        raise ValueError(
+            "its label holds boxes or several choices. Export the data as JSON or COCO."
+        )
     if not matches:
         raise ValueError(f"the image {row.file[:200]} is missing.")
     if len(matches) > 1 and not source.finder.is_as_written(row.file):
@@ -142,5 +148,7 @@ def _doubts_about_labels(rows: list[Row]) -> Iterator[str]:
     labels = {row.label for row in rows}
     yield from merged_spellings(labels)
     for label in sorted(labels):
+        if PLACEHOLDER.fullmatch(label.strip()):
+            yield f"Reading {label!r} as a class. If it means no label, remove those rows."
         if (number := re.fullmatch(r"(-?\d+)\.0+", label)) and number[1] in labels:
             yield f"{number[1]!r} and {label!r} are two classes. If they are one, spell them alike."

@@ -1,5 +1,6 @@
 """Deciding which columns of a table are the file, the label, the group and the box."""
 
+import re
 from collections.abc import Iterator
 
 from fewvit.data.layouts import box_columns, one_hot
@@ -32,7 +33,8 @@ def interpret(table: Table, finder: Finder, wanted: str | None) -> Listing:
     regions = box_columns.regions(table, boxes, style) if style else [None] * len(blanks)
     rows = list(map(Row, table.places, files, labels, groups, regions, problems))
     layout += f", cut to boxes of {style.value}" if style else ""
-    return Listing(layout, rows, label, is_explicit, list(_mixed_splits(table)))
+    remarks = [*_mixed_splits(table), *_unnamed_boxes(table, label)]
+    return Listing(layout, rows, label, is_explicit, remarks)
 
 
 def _file_column(table: Table, finder: Finder, header: list[str]) -> str:
@@ -97,3 +99,10 @@ def _mixed_splits(table: Table) -> Iterator[str]:
                 f"Its column {name!r} marks training and test images, and all are read together. "
                 "To keep them apart, make a file for each."
             )
+
+
+def _unnamed_boxes(table: Table, label: str | None) -> Iterator[str]:
+    unnamed = [cells for name, cells in table.columns.items() if name.isdigit() and name != label]
+    numeric = [cells for cells in unnamed if cells and re.fullmatch(r"[\d. ]+", str(cells[0]))]
+    if label and len(numeric) >= 4:
+        yield "Using whole images. If its numbers are boxes, name their columns in a header."

@@ -15,12 +15,12 @@ from fewvit.data.layouts.finder import Finder
 from fewvit.errors import listing, plural
 from fewvit.system.files import read_up_to
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".manifest")
 SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES)
 MAX_MEGABYTES = 256
 MAX_VALUES = 10_000_000  # Each takes some 60 bytes once it is parsed, however short it is.
 MAX_NESTING = 32
-VALUE_MARKS = {".json": ",[{", ".jsonl": ",[{\n", ".ndjson": ",[{\n"}  # Each brings one value.
+VALUE_MARKS = dict.fromkeys(JSON_SUFFIXES, ",[{\n") | {".json": ",[{"}  # Each brings one value.
 
 
 class NoLabelsError(ValueError):
@@ -29,6 +29,12 @@ class NoLabelsError(ValueError):
 
 class OtherShapeError(NoLabelsError):
     """It is JSON that no reader knows, so it may yet hold labels."""
+
+
+class WholeNumber(str):
+    """A JSON integer, as it was written."""
+
+    __slots__ = ()
 
 
 class Row(NamedTuple):
@@ -83,10 +89,13 @@ def text_of(value: Any, where: str) -> str:
     if isinstance(value, list) and len(value) <= 1:
         value = value[0] if value else None
     if isinstance(value, list | dict):
-        raise ValueError(f"{where} holds several values where one string belongs.")
+        raise ValueError(
+            f"{where} holds several values where one string belongs. Give each image one label, "
+            "or export boxes as COCO or CSV."
+        )
     if isinstance(value, float):
         raise ValueError(f"{where} holds {json.dumps(value)} where a name belongs.")
-    return json.dumps(value) if isinstance(value, bool) else value or ""
+    return json.dumps(value) if isinstance(value, bool) else str(value or "")
 
 
 def left_out(names: list[str], noun: str, why: str) -> list[str]:
@@ -113,7 +122,7 @@ def _json_values(text: str) -> Iterator[Any]:
         if depth > MAX_NESTING:
             raise ValueError(f"it nests deeper than the limit of {MAX_NESTING} levels.")
     decoder = json.JSONDecoder(
-        parse_int=str,
+        parse_int=WholeNumber,
         parse_float=str,
         parse_constant={"NaN": None, "Infinity": math.inf, "-Infinity": -math.inf}.get,
         object_pairs_hook=_without_rivals,
