@@ -77,7 +77,9 @@ def test_clutter_and_models_are_no_classes_and_need_no_remark(data, photos):
     (data / "metadata.json").write_text('{"version": 2, "tags": ["shop"]}')
     (data / "dataset-metadata.json").write_text('{"id": "x/y", "title": "t", "keywords": "k"}')
     (data / "id2label.json").write_text('{"00": "b", "01": "a"}')
-    (data / "split.json").write_text('{"train": ["a/00.png", "a/01.png"], "test": ["b/00.png"]}')
+    (data / "train_test.json").write_text(
+        '{"train": ["a/00.png", "a/01.png"], "test": ["b/00.png"]}'
+    )
     table(data / "sums.txt", [row[::-1] for row in rows_for(data, hash)], delimiter=" ")
     (data / "a/00.CR3").write_text("raw")
     table(data / "sources.csv", [("path", "upstream"), *rows_for(data, lambda path: path.name)])

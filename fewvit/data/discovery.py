@@ -4,13 +4,14 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from fewvit.data.agreement import Filing
 from fewvit.data.example import Dataset, path_of
-from fewvit.data.folders import names_classes, read_folders
+from fewvit.data.folders import read_folders
 from fewvit.data.layouts.columns import key_of
 from fewvit.data.layouts.finder import Finder, absolute
 from fewvit.data.layouts.reading import read_labels
 from fewvit.data.layouts.source import Source
-from fewvit.data.nearby import Candidate, Survey, is_named_so
+from fewvit.data.nearby import Candidate, Survey
 from fewvit.data.splits import is_container, split_of
 from fewvit.data.tree import Tree, walk
 from fewvit.errors import FewvitError, listing, log, plural
@@ -26,19 +27,27 @@ def read_folder(root: Path, label_column: str | None, beside: bool = True) -> Da
     folders = read_folders(tree)
     if label_column == NO_COLUMN:
         return folders
-    found = list(Survey(tree, folders, label_column).candidates(beside))
+    filing = Filing(folders)
+    found = list(Survey(tree, filing, label_column).candidates(beside))
     if (top := root / LABEL_FILE).is_file():
         labels = read_labels(Source(top, Finder(top, tree.images)), label_column)
-        return _by_files([Candidate(top, True, True, labels)], found, tree)
+        return _by_files([Candidate(top, True, True, labels=labels)], found, tree)
     rivals = [candidate for candidate in found if not candidate.agrees]
-    binding = [each for each in rivals if each.is_sure or not names_classes(folders)]
-    if not binding:
+    if filing.has_classes:
+        rivals = [each for each in rivals if each.is_sure and not each.is_last_resort]
+    if not rivals:
         return _by_folders(folders, found)
-    inside = [each for each in binding if each.is_inside and not each.is_last_resort]
-    chosen = _usable(inside or [min(binding, key=lambda each: each.labels is None)], root)
-    if names_classes(folders) and not label_column:
-        _require_plain(chosen[0])
+    chosen = _usable(_likeliest(rivals), root)
+    if filing.has_classes and not label_column:
+        _require_plain(chosen[0], filing)
     return _by_files(chosen, found, tree)
+
+
+def _likeliest(rivals: list[Candidate]) -> list[Candidate]:
+    """Prefer files inside, and of those the ones whose label column is not a guess."""
+    inside = [each for each in rivals if each.is_inside and not each.is_last_resort]
+    unguessed = [each for each in inside if each.has_label_column or each.error]
+    return unguessed or inside or [min(rivals, key=lambda each: each.labels is None)]
 
 
 def _usable(candidates: list[Candidate], root: Path) -> list[Candidate]:
@@ -61,15 +70,17 @@ def _usable(candidates: list[Candidate], root: Path) -> list[Candidate]:
     return candidates
 
 
-def _require_plain(candidate: Candidate) -> None:
+def _require_plain(candidate: Candidate, filing: Filing) -> None:
     """Class folders give way only if both the file's name and its column say that they should."""
-    if (labels := candidate.labels) and (column := labels.listing.column):
-        is_plain = labels.listing.is_explicit and key_of(column) != "text"  # That is for captions.
-        if not (is_plain and is_named_so(labels.path)):
-            raise FewvitError(
-                f"The column {column!r} of {labels.path} disagrees with the class folders. To use "
-                f"that column, add --label-column {shlex.quote(column)}. {USE_FOLDERS}"
-            )
+    if not (labels := candidate.labels) or not (column := labels.listing.column):
+        return
+    are_captions = key_of(column) == "text"
+    is_plain = candidate.is_named and candidate.has_label_column and not are_captions
+    if not (is_plain or filing.is_named_by(labels, wholly=False)):
+        raise FewvitError(
+            f"The column {column!r} of {labels.path} disagrees with the class folders. To use "
+            f"that column, add --label-column {shlex.quote(column)}. {USE_FOLDERS}"
+        )
 
 
 def _by_folders(folders: Dataset, found: list[Candidate]) -> Dataset:
@@ -118,4 +129,6 @@ def _is_for_testing(image: Path) -> bool:
 def _unused(candidate: Candidate) -> str:
     if candidate.error:
         return f"Not using {candidate.path}. {candidate.error}"
+    if candidate.is_last_resort:
+        return f"Not using {candidate.path}, since none of its rows could be matched with an image."
     return f"Not using {candidate.path}, which may hold labels. To use it, give it as DATA."

@@ -12,13 +12,13 @@ def class_columns(table: Table, rest: list[str]) -> list[str]:
     """A class may have any name, so columns that mark each row once are taken at their word."""
     binary, likely = list(filter(table.holds_flags, rest)), names.likely_labels(rest)
     for name in likely:
-        if key_of(name) in names.PLAINLY_LABEL or (
-            names.is_label_name(name) and name not in binary
-        ):
+        is_other_label = names.is_label_name(name) and name not in binary
+        if is_other_label or key_of(name) in names.PLAINLY_LABEL:
             return []
     if len(binary) > 1 and not any(problem for _, problem in labels_of(table, binary)):
         return binary
-    return likely if len(likely) > 1 and set(likely) <= set(binary) else []
+    possible = [name for name in binary if names.likely_labels([name])]  # Not such as `fold`.
+    return possible if len(possible) > 1 and set(likely) <= set(binary) else []
 
 
 def labels_of(table: Table, flags: list[str]) -> Iterator[tuple[str, str]]:
