@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
+LOWEST = .venv/lowest
+UV = VIRTUAL_ENV=$(LOWEST) $(LOWEST)/bin/uv pip
 
-.PHONY: demo test test-gpu lint reference
+.PHONY: demo test test-gpu test-lowest lint reference
 
 demo: .venv/.installed
 	$(BIN)/fewvit demo --force
@@ -13,6 +15,15 @@ test: .venv/.dev
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/test_gpu.py
 	$(BIN)/python benchmarks/gpu.py
+
+# The oldest version that pyproject.toml allows of each dependency, and test tools that fit those.
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(UV) install --only-binary :all: --resolution lowest-direct --requirement pyproject.toml
+	$(UV) freeze > $(LOWEST)/lowest.txt
+	$(UV) install --constraint $(LOWEST)/lowest.txt --editable '.[dev]'
+	OMP_WAIT_POLICY=passive $(LOWEST)/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
