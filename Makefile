@@ -20,8 +20,7 @@ test-gpu: .venv/.dev
 test-lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/pip install --quiet uv
-	$(UV) install --only-binary :all: --resolution lowest-direct --requirement pyproject.toml
-	$(UV) freeze > $(LOWEST)/lowest.txt
+	$(UV) compile --no-deps --resolution lowest-direct pyproject.toml > $(LOWEST)/lowest.txt
 	$(UV) install --constraint $(LOWEST)/lowest.txt --editable '.[dev]'
 	OMP_WAIT_POLICY=passive $(LOWEST)/bin/pytest --numprocesses 2 --dist loadfile
 

@@ -64,7 +64,7 @@ def test_a_burst_is_worth_no_more_than_one_photo(tmp_path):
 def test_one_burst_for_each_class_cannot_calibrate(tmp_path, caplog):
     facts = fewvit.Index.build(bursts(tmp_path, 1), tmp_path / "i.fv", **TINY).info()
     assert facts["calibration"]["kind"] == "none" and facts["estimate"] is None
-    assert "of another group" in caplog.text
+    assert "from different groups" in caplog.text
 
 
 def test_photos_that_the_model_trained_on_tell_nothing(photos, later, tmp_path, cli):

@@ -110,6 +110,7 @@ def test_collecting_during_an_edit_does_not_restart_it(index, monkeypatch):
         return refit(*arguments)
 
     monkeypatch.setattr(changes, "_refit", interrupted)
+    monkeypatch.setattr("fewvit.index.collecting.DOUBTFUL_BELOW", 2)  # Whatever its answer.
     index.add("w", picture("w"))
     assert len(fits) == 1 and len(waiting(index)) == len(index.list("w")) == 1
 

@@ -77,8 +77,9 @@ def test_a_run_from_a_model_resumes_without_the_flag(photos, model_folder, tmp_p
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop.Loop, "_update", interrupted)
         fewvit.train(photos, tmp_path / "m", model=model_folder, episodes=6)
+    other = fewvit.train(photos, model=model_folder, episodes=1, val_share=0)
     with pytest.raises(FewvitError, match="--model have changed"):
-        fewvit.train(photos, tmp_path / "m", model=whole, resume=True)
+        fewvit.train(photos, tmp_path / "m", model=other, resume=True)
     resumed = fewvit.train(photos, tmp_path / "m", resume=True)
     assert torch.equal(weights(resumed), weights(whole))
     assert resumed.summary["gain_interval"] == whole.summary["gain_interval"]

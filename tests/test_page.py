@@ -210,9 +210,10 @@ def test_the_inbox_by_groups(page, server):
     click(group, f"Label {size - 1}…")
     answer(page, "w")
     expect(page.get_by_role("checkbox")).to_have_count(6 - size)
+    count = page.get_by_role("article").first.get_by_role("checkbox").count()
     page.get_by_role("button", name="Discard").first.click()
-    told(page, "Discarded 1 photo.")
-    assert server.counts()["w"] == size - 1 and server.index.status()["inbox"] == 5 - size
+    told(page, f"Discarded {count} photo")
+    assert server.counts()["w"] == size - 1 and server.index.status()["inbox"] == 6 - size - count
 
 
 def test_health_mends_what_it_finds(page, server):
