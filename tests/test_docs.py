@@ -1,5 +1,6 @@
 """The demo runs from an installed wheel, and the manual's examples run on what it leaves."""
 
+import json
 import os
 import re
 import shlex
@@ -10,6 +11,7 @@ import pytest
 
 from fewvit.cli import reference
 from helpers import ROOT, process
+from serving import serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- ([^\n]*) -->\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -41,17 +43,30 @@ def install(source, folder):
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     process(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
-    return folder, install(next(folder.glob("*.whl")), folder)("demo")
+    run = install(next(folder.glob("*.whl")), folder)
+    return folder, run("demo"), run
 
 
 def test_the_demo_runs_from_a_wheel(demo):
-    folder, printed = demo
+    folder, printed, _ = demo
     assert float(re.search(r"never trained on: ([\d.]+)%", printed)[1]) > 50  # Twice chance.
     assert (folder / "site/fewvit/tools/report.html.j2").exists()
     assert (folder / "site/fewvit/server/page/vendor/preact.js").exists()
     assert not {"plugins", "episodes", "tests"} & {
         path.name for path in (folder / "site").iterdir()
     }
+
+
+def test_a_wheel_tunes_and_serves(demo):
+    folder, _, run = demo
+    build = ["index", "build", "demo/new", "--model", "demo/model", "--out", "tuned.fv"]
+    assert json.loads(run(*build, "--tune", "--minutes", "0.1", "--json"))["tuning"]
+    installed = {"PYTHONPATH": str(folder / "site"), "PYTHONSAFEPATH": "1"}
+    with serving(folder / "tuned.fv", **installed) as server:
+        photo = (folder / "demo/new/seven/01.png").read_bytes()
+        (answer,) = server.ok("POST", "/v1/predict", content=photo)["results"]
+        assert answer["label"] == "seven"
+        assert "<title>" in server.get("/").text
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")

@@ -212,10 +212,22 @@ def test_one_file_for_each_image_is_named(data, tmp_path, caplog):
     for name in ("00", "01"):
         (tmp_path / f"yolo/labels/train/{name}.txt").write_text("0 0.5 0.5 0.2 0.2")
         (data / f"a/{name}.txt").write_text("A caption")
+        (data / f"b/{name}.png.metadata.json").write_text(
+            f'{{"title": "{name}.png", "a": 1, "b": 2}}'
+        )
     for folder in ("yolo", "yolo/images/train"):
         with pytest.raises(FewvitError, match=r"00\.txt is one of 2 files.*COCO or CSV"):
             load_examples(tmp_path / folder)
-    assert sizes(data, strict=True) == {"a": 3, "b": 3} and "00.txt is one of 2" in caplog.text
+    assert sizes(data, strict=True) == {"a": 3, "b": 3} and "00.txt is one of 4" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.txt", "train_list.txt"])
+def test_a_label_file_is_found_in_a_crowd_of_notes(name, tmp_path):
+    write_classes(tmp_path, ["images"], 2)
+    for number in range(50):
+        (tmp_path / f"note{number}.txt").write_text("Overcast")
+    (tmp_path / name).write_text("images/00.png cat\nimages/01.png dog")
+    assert sizes(tmp_path) == {"cat": 1, "dog": 1}
 
 
 def test_a_label_file_two_levels_above_a_split_is_named(tmp_path):

@@ -73,7 +73,7 @@ options = click.option(
     "pairs",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Set a setting, or an option of the head. May be repeated.",
+    help="A setting, or an option of the head. May be repeated.",
 )
 index = click.argument("path", metavar="INDEX")
 tune = click.option(

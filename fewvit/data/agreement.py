@@ -52,9 +52,8 @@ class Filing:
     def _shared(self, labels: Labels) -> dict[Path, tuple[str, str]]:
         """Return the label and the folder's class of each image that both have."""
         given = {absolute(Path(path_of(e.image) or "")): e.label for e in labels.examples}
-        return {
-            image: (given[image], self._classes[image]) for image in given.keys() & self._classes
-        }
+        shared = [image for image in given if image in self._classes]
+        return {image: (given[image], self._classes[image]) for image in shared}
 
     def _pairs(self, labels: Labels) -> set[tuple[str, str]]:
         """Boxes are other photos than the folders hold, so they pair with none."""

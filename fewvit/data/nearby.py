@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ LABEL_WORDS |= {"gt", "groundtruth", "truth", "gallery", *SPLITS}
 UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".xml", ".mat")
 YAML_SUFFIXES = (".yaml", ".yml")
 SIDECAR_SUFFIXES = (".txt", ".xml", ".json")  # As YOLO, Pascal VOC and LabelMe write them.
+MOST_OF_A_KIND = 20  # Of the files with one suffix in one folder, so many are opened.
 START_BYTES = 2**18
 # What `predict` and `index list` write. It holds answers, which must not pass for labels.
 OWN_OUTPUT = re.compile(
@@ -57,9 +59,13 @@ class Survey:
     """It judges files by the images of one tree."""
 
     def __init__(self, tree: Tree, filing: Filing, label_column: str | None) -> None:
-        self._tree, self._images, self._column = tree, tree.images, label_column
+        self._tree, self._column = tree, label_column
         self._filing, self._has_classes = filing, filing.has_classes
-        self._stems = {image.stem for image in self._images}
+        self._stems = {image.stem for image in tree.images}
+        self._below: dict[Path, list[Path]] = defaultdict(list)
+        for folder in tree.folders:
+            for above in (folder.path, *folder.path.parents):
+                self._below[above] += folder.images
 
     def candidates(self, beside: bool) -> Iterator[Candidate]:
         inside = [file for folder in self._tree.folders for file in folder.others]
@@ -73,13 +79,22 @@ class Survey:
             )
             yield Candidate(sidecars[0], True, False, error=error, is_last_resort=True)
         for files, is_inside in ((inside, True), (outside, False)):
-            for file in filterfalse(self._is_sidecar, files):
+            for file in _worth_opening(list(filterfalse(self._is_sidecar, files))):
                 if found := self._judge(Candidate(file, is_inside, _is_named_so(file))):
                     yield found
 
     def _is_sidecar(self, file: Path) -> bool:
-        is_paired = file.stem in self._stems or is_image_name(file.stem)
-        return is_paired and file.suffix.lower() in SIDECAR_SUFFIXES and not _is_named_so(file)
+        """Whether it seems to be about one image, as a.txt or a.jpg.metadata.json is."""
+        if file.suffix.lower() not in SIDECAR_SUFFIXES or file.stem.lower() in LABEL_WORDS:
+            return False
+        return not self._stems.isdisjoint([file.stem, file.name.partition(".")[0]])
+
+    def _images_for(self, candidate: Candidate) -> list[Path]:
+        """A file in a class folder is about that folder, which keeps a thousand of them quick."""
+        folder = candidate.path.parent
+        if folder.name.lower() in LABEL_FOLDERS and folder != self._tree.root:
+            folder = folder.parent
+        return self._below[folder if candidate.is_inside else self._tree.root]
 
     def _judge(self, candidate: Candidate) -> Candidate | None:
         """Return None for a file that holds no labels of these images."""
@@ -101,13 +116,13 @@ class Survey:
         ):
             return None
         try:
-            return self._with_labels(candidate, self._read(file))
+            return self._with_labels(candidate, self._read(candidate))
         except LabelFileError as error:
             return self._with_error(candidate, error, self._are_mentioned(words, candidate))
 
-    def _read(self, file: Path) -> Labels:
+    def _read(self, candidate: Candidate) -> Labels:
         """Of several columns that could be the label, take one that the folders confirm."""
-        source = Source(file, Finder(file, self._images))
+        source = Source(candidate.path, Finder(candidate.path, self._images_for(candidate)))
         try:
             return read_labels(source, self._column)
         except LabelFileError as error:
@@ -154,10 +169,27 @@ class Survey:
 
     def _are_mentioned(self, words: set[str], candidate: Candidate) -> bool:
         """Whether a file's first words name many of the images. For a likely file, one will do."""
-        if candidate.is_named and candidate.is_inside and words & {i.name for i in self._images}:
+        images = self._images_for(candidate)
+        if candidate.is_named and candidate.is_inside and words & {image.name for image in images}:
             return True
-        count = sum(not words.isdisjoint(_last_words(image)) for image in self._images)
-        return count > 0 and 2 * count >= min(len(self._images), 100)
+        count = sum(not words.isdisjoint(_last_words(image)) for image in images)
+        return count > 0 and 2 * count >= min(len(images), 100)
+
+
+def _worth_opening(files: list[Path]) -> list[Path]:
+    """Of a crowd of like files, keep those named as label files are, and then the largest."""
+    kinds: dict[tuple[Path, str], list[Path]] = defaultdict(list)
+    for file in files:
+        kinds[file.parent, file.suffix].append(file)
+    crowds = [kind for kind in kinds.values() if len(kind) > MOST_OF_A_KIND]
+    passed = {file for crowd in crowds for file in sorted(crowd, key=_promise)[:-MOST_OF_A_KIND]}
+    return [file for file in files if file not in passed]
+
+
+def _promise(file: Path) -> tuple[bool, int]:
+    with suppress(OSError):
+        return _is_named_so(file), file.stat().st_size
+    return _is_named_so(file), 0
 
 
 def _files_beside(root: Path) -> list[Path]:
