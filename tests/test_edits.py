@@ -60,7 +60,7 @@ def test_enrolling_the_calibration_photos_keeps_the_rate_that_was_asked(
     usual = fewvit.Index.build(both, tmp_path / "usual.fv", **TINY).info()["calibration"]
     assert (calibration["kind"], calibration["keep"]) == ("enrolled", 0.99)
     assert calibration["threshold"] < usual["threshold"]
-    assert "keeping 99%" in caplog.text and "index calibrate" in caplog.text
+    assert "keeps 99%" in caplog.text and "index calibrate" in caplog.text
 
 
 def during_fits(monkeypatch, meanwhile):
