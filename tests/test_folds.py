@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 import fewvit
+from fewvit.calibration.calibration import threshold_for
 from fewvit.calibration.exposure import Exposure
 from fewvit.calibration.folds import deal_folds
 from fewvit.calibration.metrics import wilson_interval
+from fewvit.calibration.outcomes import Outcome
 from fewvit.data.images import short
 from fewvit.heads.support import Support
 from helpers import TINY, TINY_FLAGS, picture
@@ -59,6 +61,14 @@ def test_a_burst_is_worth_no_more_than_one_photo(tmp_path):
     )
     assert many["estimate"]["interval"][0] <= wilson_interval(len(firsts), len(firsts))[0]
     assert many["calibration"]["threshold"] <= one["calibration"]["threshold"]
+
+
+@pytest.mark.parametrize("photos", [3, 8, 18])
+def test_copies_of_a_few_photos_leave_the_threshold_where_it_was(photos):
+    scores = np.random.default_rng(photos).uniform(size=photos)
+    known = [Outcome(np.zeros(2), 0, 0, {"image": score}) for score in scores]
+    alone = threshold_for(known, "image", 0.95, photos)
+    assert threshold_for(known * 5, "image", 0.95, photos) == pytest.approx(alone)
 
 
 def test_one_burst_for_each_class_cannot_calibrate(tmp_path, caplog):

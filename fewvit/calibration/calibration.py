@@ -124,5 +124,6 @@ def threshold_for(known: Sequence[Outcome], score: str, keep: float, independent
 
     # Too few images to see the tail, so take it from Student's prediction interval.
     count = max(independent, FEWEST_IMAGES)
-    reach = stdtrit(count - 1, keep) * scores.std(ddof=1) * (1 + 1 / count) ** 0.5
+    spread = scores.std() * (count / (count - 1)) ** 0.5  # Bessel's correction.
+    reach = stdtrit(count - 1, keep) * spread * (1 + 1 / count) ** 0.5
     return float(min(scores.min(), scores.mean() - reach))
