@@ -230,6 +230,28 @@ def test_a_label_file_is_found_in_a_crowd_of_notes(name, tmp_path):
     assert sizes(tmp_path) == {"cat": 1, "dog": 1}
 
 
+@pytest.mark.parametrize("place", ["csv", "annotations/v1", "day0"])
+@pytest.mark.parametrize("start", ["", "day{}/"])
+def test_a_label_file_in_any_subfolder_labels_the_whole_tree(place, start, tmp_path):
+    lines = ["filename,label"]
+    for number, label in enumerate(["cat", "cat", "cat", "dog", "dog", "dog"]):
+        day = number % 3
+        (tmp_path / f"day{day}").mkdir(exist_ok=True)
+        picture(label, number).save(tmp_path / f"day{day}/p{number}.png")
+        lines.append(f"{start.format(day)}p{number}.png,{label}")
+    (tmp_path / place).mkdir(parents=True, exist_ok=True)
+    (tmp_path / place / "labels.csv").write_text("\n".join(lines))
+    assert sizes(tmp_path) == {"cat": 3, "dog": 3}
+
+
+def test_an_id_means_the_image_in_the_label_files_own_folder(tmp_path):
+    write_classes(tmp_path, ["day0", "day1"], 2)
+    (tmp_path / "day0/metadata.csv").write_text("id,label\n00,cat\n01,cat")
+    (tmp_path / "day1/metadata.csv").write_text("id,label\n00,dog\n01,dog")
+    found = [(example.image.parent.name, example.label) for example in load_examples(tmp_path)]
+    assert found == [("day0", "cat")] * 2 + [("day1", "dog")] * 2
+
+
 def test_a_label_file_two_levels_above_a_split_is_named(tmp_path):
     write_classes(tmp_path, ["train/train", "test/test"], 2)
     table(tmp_path / "trainLabels.csv", [("id", "label"), ("00", "cat"), ("01", "dog")])

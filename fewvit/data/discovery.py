@@ -8,7 +8,7 @@ from fewvit.data.agreement import Filing
 from fewvit.data.example import Dataset, path_of
 from fewvit.data.folders import read_folders
 from fewvit.data.layouts.columns import key_of
-from fewvit.data.layouts.finder import Finder, absolute
+from fewvit.data.layouts.finder import Catalogue, Finder, absolute
 from fewvit.data.layouts.reading import read_labels
 from fewvit.data.layouts.source import Source
 from fewvit.data.nearby import Candidate, Survey
@@ -30,7 +30,7 @@ def read_folder(root: Path, label_column: str | None, beside: bool = True) -> Da
     filing = Filing(folders)
     found = list(Survey(tree, filing, label_column).candidates(beside))
     if (top := root / LABEL_FILE).is_file():
-        labels = read_labels(Source(top, Finder(top, tree.images)), label_column)
+        labels = read_labels(Source(top, Finder(top, Catalogue(tree.images))), label_column)
         return _by_files([Candidate(top, True, True, labels=labels)], found, tree)
     rivals = [candidate for candidate in found if not candidate.agrees]
     if filing.has_classes:

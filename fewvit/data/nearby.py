@@ -6,18 +6,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import filterfalse
 from pathlib import Path
 
 from fewvit.data.agreement import Filing
 from fewvit.data.layouts.columns import RivalsError, is_image_name
-from fewvit.data.layouts.finder import Finder, absolute, parent_of
+from fewvit.data.layouts.finder import Catalogue, Finder, absolute, parent_of
 from fewvit.data.layouts.reading import LabelFileError, Labels, read_labels
 from fewvit.data.layouts.source import SUFFIXES, NoLabelsError, OtherShapeError, Source
 from fewvit.data.splits import LABEL_FOLDERS, SPLITS, is_container, words_of
 from fewvit.data.tree import Tree
 from fewvit.errors import plural
 from fewvit.system.files import open_ordinary
+from fewvit_episodes.sampler import positions
 
 LABEL_WORDS = {"label", "labels", "annotation", "annotations", "metadata", "classes", "instances"}
 LABEL_WORDS |= {"gt", "groundtruth", "truth", "gallery", *SPLITS}
@@ -62,10 +64,7 @@ class Survey:
         self._tree, self._column = tree, label_column
         self._filing, self._has_classes = filing, filing.has_classes
         self._stems = {image.stem for image in tree.images}
-        self._below: dict[Path, list[Path]] = defaultdict(list)
-        for folder in tree.folders:
-            for above in (folder.path, *folder.path.parents):
-                self._below[above] += folder.images
+        self._catalogue = Catalogue(tree.images)
 
     def candidates(self, beside: bool) -> Iterator[Candidate]:
         inside = [file for folder in self._tree.folders for file in folder.others]
@@ -89,13 +88,6 @@ class Survey:
             return False
         return not self._stems.isdisjoint([file.stem, file.name.partition(".")[0]])
 
-    def _images_for(self, candidate: Candidate) -> list[Path]:
-        """A file in a class folder is about that folder, which keeps a thousand of them quick."""
-        folder = candidate.path.parent
-        if folder.name.lower() in LABEL_FOLDERS and folder != self._tree.root:
-            folder = folder.parent
-        return self._below[folder if candidate.is_inside else self._tree.root]
-
     def _judge(self, candidate: Candidate) -> Candidate | None:
         """Return None for a file that holds no labels of these images."""
         file, suffix = candidate.path, candidate.path.suffix.lower()
@@ -116,13 +108,13 @@ class Survey:
         ):
             return None
         try:
-            return self._with_labels(candidate, self._read(candidate))
+            return self._with_labels(candidate, self._read(file))
         except LabelFileError as error:
             return self._with_error(candidate, error, self._are_mentioned(words, candidate))
 
-    def _read(self, candidate: Candidate) -> Labels:
+    def _read(self, file: Path) -> Labels:
         """Of several columns that could be the label, take one that the folders confirm."""
-        source = Source(candidate.path, Finder(candidate.path, self._images_for(candidate)))
+        source = Source(file, Finder(file, self._catalogue))
         try:
             return read_labels(source, self._column)
         except LabelFileError as error:
@@ -169,19 +161,28 @@ class Survey:
 
     def _are_mentioned(self, words: set[str], candidate: Candidate) -> bool:
         """Whether a file's first words name many of the images. For a likely file, one will do."""
-        images = self._images_for(candidate)
-        if candidate.is_named and candidate.is_inside and words & {image.name for image in images}:
+        if candidate.is_named and candidate.is_inside and words & self._names:
             return True
-        count = sum(not words.isdisjoint(_last_words(image)) for image in images)
-        return count > 0 and 2 * count >= min(len(images), 100)
+        count = len({image for word in words for image in self._by_last_word.get(word, [])})
+        return count > 0 and 2 * count >= min(len(self._catalogue.images), 100)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {image.name for image in self._catalogue.images}
+
+    @cached_property
+    def _by_last_word(self) -> dict[str, list[Path]]:
+        by_word = defaultdict(list)
+        for image in self._catalogue.images:
+            for word in _last_words(image):
+                by_word[word].append(image)
+        return by_word
 
 
 def _worth_opening(files: list[Path]) -> list[Path]:
     """Of a crowd of like files, keep those named as label files are, and then the largest."""
-    kinds: dict[tuple[Path, str], list[Path]] = defaultdict(list)
-    for file in files:
-        kinds[file.parent, file.suffix].append(file)
-    crowds = [kind for kind in kinds.values() if len(kind) > MOST_OF_A_KIND]
+    kinds = positions((file.parent, file.suffix) for file in files).values()
+    crowds = [[files[place] for place in kind] for kind in kinds if len(kind) > MOST_OF_A_KIND]
     passed = {file for crowd in crowds for file in sorted(crowd, key=_promise)[:-MOST_OF_A_KIND]}
     return [file for file in files if file not in passed]
 

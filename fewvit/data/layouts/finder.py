@@ -7,8 +7,9 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import dropwhile
+from itertools import chain, dropwhile, groupby
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -22,11 +23,39 @@ LABEL_STUDIO = re.compile(r"/data/local-files/\?d=|/data/upload/\d+/")
 UPLOAD_PREFIX = re.compile(r"[0-9a-f]{8}-")  # Label Studio puts it before a file's name.
 
 
-class Finder:
-    """It searches the `images` that are given, or else those below the label file."""
+@dataclass
+class Catalogue:
+    """Images to look up by name. All the label files of a folder share one."""
 
-    def __init__(self, label_file: Path, images: Sequence[Path] | None = None) -> None:
-        self._file, self._images = label_file, images
+    images: Sequence[Path]
+
+    @cached_property
+    def by_name(self) -> dict[str, list[Path]]:
+        """The images by name, and by name without extension."""
+        by_name = defaultdict(list)
+        for image in self.images:
+            for name in {_folded(image.name), _folded(image.stem)}:
+                by_name[name].append(image)
+        return by_name
+
+    def below(self, folder: Path) -> "Catalogue":
+        return self._by_folder.get(folder, Catalogue([]))
+
+    @cached_property
+    def _by_folder(self) -> dict[Path, "Catalogue"]:
+        by_folder: dict[Path, list[Path]] = defaultdict(list)
+        for parent, images in groupby(self.images, lambda image: image.parent):
+            siblings = list(images)
+            for folder in (parent, *parent.parents):
+                by_folder[folder] += siblings
+        return {folder: Catalogue(images) for folder, images in by_folder.items()}
+
+
+class Finder:
+    """It searches the images below the label file, and then the rest of a given `catalogue`."""
+
+    def __init__(self, label_file: Path, catalogue: Catalogue | None = None) -> None:
+        self._file, self._given = label_file, catalogue
         folder = label_file.parent
         is_apart = absolute(folder).name.lower() in LABEL_FOLDERS
         self._root = parent_of(folder) if is_apart else folder
@@ -56,14 +85,18 @@ class Finder:
         return [path for path in paths if os.path.exists(path) and not os.path.isdir(path)]  # noqa: PTH110, PTH112
 
     def _search(self, name: str) -> list[Path]:
+        near = self._catalogue.below(self._root)
+        return self._search_in(near, name) or self._search_in(self._catalogue, name)
+
+    def _search_in(self, catalogue: Catalogue, name: str) -> list[Path]:
         text = name.replace("\\", "/")
         if is_foreign := bool(FOREIGN.match(text)):
             text = unquote(LABEL_STUDIO.sub("/", text).partition("?")[0])
         *folders, last = [part for part in _folded(text).split("/") if part != "."] or [""]
-        files = self._by_name.get(last, [])
+        files = self._named(catalogue, last)
         if not files and is_foreign and UPLOAD_PREFIX.match(last):
             own = last.partition("-")[2]  # It also turns spaces into underscores.
-            files = self._by_name.get(own) or self._by_name.get(own.replace("_", " "), [])
+            files = self._named(catalogue, own) or self._named(catalogue, own.replace("_", " "))
         exact = [file for file in files if text.endswith((file.name, file.stem))]
         if folders in ([], [""]):
             return exact or files
@@ -78,27 +111,32 @@ class Finder:
         splits = {split_of(part) for part in (*folders, *self._folders_of(file))} - {None}
         return is_foreign and folders[len(folders) - len(below) :] == below and len(splits) < 2
 
-    @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        """The images by name, and by name without extension."""
-        images, by_name = self._images, defaultdict(list)
-        if images is None:
-            images = []
-            with suppress(FewvitError):  # Each row then says that its image is missing.
-                images = walk(self._root, SEARCH_DEPTH).images
-        for image in self._of_own_split(images):
-            for name in {_folded(image.name), _folded(image.stem)}:
-                by_name[name].append(image)
-        return by_name
+    def _named(self, catalogue: Catalogue, name: str) -> list[Path]:
+        return list(filter(self._is_of_own_split, catalogue.by_name.get(name, [])))
 
-    def _of_own_split(self, images: Sequence[Path]) -> Sequence[Path]:
+    @cached_property
+    def _catalogue(self) -> Catalogue:
+        with suppress(FewvitError):  # Each row then says that its image is missing.
+            return self._given or Catalogue(walk(self._root, SEARCH_DEPTH).images)
+        return Catalogue([])
+
+    def _is_of_own_split(self, image: Path) -> bool:
         """train.csv means 1.jpg in train_images/, and not the one in test_images/."""
+        if self._own_split is None:
+            return True
+        splits = self._splits_of(image)
+        return not splits or self._own_split in splits
+
+    @cached_property
+    def _own_split(self) -> str | None:
+        """The split that the label file is named after, if a folder is too."""
         own = split_of(self._file.stem)
-        beside = {split_of(folder.name) for folder in self._root.glob("*/")}
-        splits = [set(map(split_of, self._folders_of(image))) - {None} for image in images]
-        if own is None or own not in beside.union(*splits):
-            return images
-        return [image for image, its in zip(images, splits, strict=True) if not its or own in its]
+        beside = (split_of(folder.name) for folder in self._root.glob("*/"))
+        below = (split for image in self._catalogue.images for split in self._splits_of(image))
+        return own if own is not None and own in chain(beside, below) else None
+
+    def _splits_of(self, image: Path) -> set[str]:
+        return set(filter(None, map(split_of, self._folders_of(image))))
 
     def _folders_of(self, image: Path) -> list[str]:
         parts = absolute(image).parent.parts[len(absolute(self._root).parts) :]
