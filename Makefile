@@ -3,6 +3,12 @@ BIN = .venv/bin
 LOWEST = .venv/lowest
 UV = VIRTUAL_ENV=$(LOWEST) $(LOWEST)/bin/uv pip
 
+# A plain pip install cannot build learn2learn. $(1) is the pip to use.
+define install_learn2learn
+$(1) install --quiet --no-deps --use-pep517 --config-settings=--build-option=build_ext learn2learn==0.2.0
+$(1) install --quiet gym==0.26.2 requests
+endef
+
 .PHONY: demo test test-gpu test-lowest lint reference
 
 demo: .venv/.installed
@@ -22,6 +28,7 @@ test-lowest:
 	$(LOWEST)/bin/pip install --quiet uv
 	$(UV) compile --no-deps --resolution lowest-direct pyproject.toml > $(LOWEST)/lowest.txt
 	$(UV) install --constraint $(LOWEST)/lowest.txt --editable '.[dev]'
+	$(call install_learn2learn,$(LOWEST)/bin/pip)
 	OMP_WAIT_POLICY=passive $(LOWEST)/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
@@ -40,6 +47,5 @@ reference: .venv/.installed
 
 .venv/.dev: .venv/.installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps --use-pep517 --config-settings=--build-option=build_ext learn2learn==0.2.0
-	$(BIN)/pip install --quiet gym==0.26.2 requests
+	$(call install_learn2learn,$(BIN)/pip)
 	touch $@
