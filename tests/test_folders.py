@@ -230,6 +230,29 @@ def test_a_label_file_is_found_in_a_crowd_of_notes(name, tmp_path):
     assert sizes(tmp_path) == {"cat": 1, "dog": 1}
 
 
+def test_a_small_label_file_is_named_among_many_larger_tables(data):
+    table(data / "mine.csv", [("filename", "label"), ("a/00.png", "cat"), ("a/01.png", "dog")])
+    for number in range(50):
+        table(data / f"sensor{number}.csv", [("time", "value"), *[(1, 2)] * 100])
+    with pytest.raises(FewvitError, match=r"mine\.csv disagrees"):
+        load_examples(data)
+
+
+def test_files_named_after_images_with_dots_are_named(tmp_path, caplog):
+    for label in ("cat", "dog"):
+        (tmp_path / label).mkdir()
+        picture(label, 0).save(tmp_path / label / f"{label}.v1.png")
+        (tmp_path / label / f"{label}.v1.png.json").write_text('{"tags": ["indoors"]}')
+    assert sizes(tmp_path) == {"cat": 1, "dog": 1}
+    assert "cat.v1.png.json is one of 2" in caplog.text
+
+
+def test_a_label_file_may_start_with_an_images_name(tmp_path):
+    write_classes(tmp_path, ["images"], 2)
+    (tmp_path / "00.labels.txt").write_text("images/00.png cat\nimages/01.png dog")
+    assert sizes(tmp_path) == {"cat": 1, "dog": 1}
+
+
 @pytest.mark.parametrize("place", ["csv", "annotations/v1", "day0"])
 @pytest.mark.parametrize("start", ["", "day{}/"])
 def test_a_label_file_in_any_subfolder_labels_the_whole_tree(place, start, tmp_path):

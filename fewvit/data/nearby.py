@@ -19,14 +19,12 @@ from fewvit.data.splits import LABEL_FOLDERS, SPLITS, is_container, words_of
 from fewvit.data.tree import Tree
 from fewvit.errors import plural
 from fewvit.system.files import open_ordinary
-from fewvit_episodes.sampler import positions
 
 LABEL_WORDS = {"label", "labels", "annotation", "annotations", "metadata", "classes", "instances"}
 LABEL_WORDS |= {"gt", "groundtruth", "truth", "gallery", *SPLITS}
 UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".xml", ".mat")
 YAML_SUFFIXES = (".yaml", ".yml")
 SIDECAR_SUFFIXES = (".txt", ".xml", ".json")  # As YOLO, Pascal VOC and LabelMe write them.
-MOST_OF_A_KIND = 20  # Of the files with one suffix in one folder, so many are opened.
 START_BYTES = 2**18
 # What `predict` and `index list` write. It holds answers, which must not pass for labels.
 OWN_OUTPUT = re.compile(
@@ -78,7 +76,7 @@ class Survey:
             )
             yield Candidate(sidecars[0], True, False, error=error, is_last_resort=True)
         for files, is_inside in ((inside, True), (outside, False)):
-            for file in _worth_opening(list(filterfalse(self._is_sidecar, files))):
+            for file in filterfalse(self._is_sidecar, files):
                 if found := self._judge(Candidate(file, is_inside, _is_named_so(file))):
                     yield found
 
@@ -86,7 +84,8 @@ class Survey:
         """Whether it seems to be about one image, as a.txt or a.jpg.metadata.json is."""
         if file.suffix.lower() not in SIDECAR_SUFFIXES or file.stem.lower() in LABEL_WORDS:
             return False
-        return not self._stems.isdisjoint([file.stem, file.name.partition(".")[0]])
+        names = [file.stem, Path(file.stem).stem]
+        return file.stem in self._stems or any(map(is_image_name, names))
 
     def _judge(self, candidate: Candidate) -> Candidate | None:
         """Return None for a file that holds no labels of these images."""
@@ -177,20 +176,6 @@ class Survey:
             for word in _last_words(image):
                 by_word[word].append(image)
         return by_word
-
-
-def _worth_opening(files: list[Path]) -> list[Path]:
-    """Of a crowd of like files, keep those named as label files are, and then the largest."""
-    kinds = positions((file.parent, file.suffix) for file in files).values()
-    crowds = [[files[place] for place in kind] for kind in kinds if len(kind) > MOST_OF_A_KIND]
-    passed = {file for crowd in crowds for file in sorted(crowd, key=_promise)[:-MOST_OF_A_KIND]}
-    return [file for file in files if file not in passed]
-
-
-def _promise(file: Path) -> tuple[bool, int]:
-    with suppress(OSError):
-        return _is_named_so(file), file.stat().st_size
-    return _is_named_so(file), 0
 
 
 def _files_beside(root: Path) -> list[Path]:
