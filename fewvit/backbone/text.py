@@ -1,11 +1,12 @@
 """SigLIP's text tower, which embeds words where its backbone embeds pictures of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import timm
+import tokenizers
 import torch
 from torch import Tensor, nn
 
@@ -30,7 +31,7 @@ class TextTower(nn.Module):
             with torch.device("meta"):
                 self._make_layers(config, len(weights["head.bias"]))
             self.load_state_dict(weights, strict=True, assign=True)
-            self._tokenizer = _tokenizer(checkpoint, len(self.pos_embed))
+            self._token_ids = tokenizer_of(checkpoint, len(self.pos_embed))
         self.eval()
 
     def _make_layers(self, config: dict[str, Any], gives: int) -> None:
@@ -49,17 +50,22 @@ class TextTower(nn.Module):
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Return (texts, width). Each runs alone, so that none depends on its neighbours."""
         bar = progress_bar("Reading names", len(texts), iterable=texts, unit=" names")
-        rows = (self._tokenizer.encode(text.lower()).ids for text in bar)
+        rows = (self._token_ids(text) for text in bar)
         return torch.cat([self(torch.tensor([ids])) for ids in rows]).numpy()
 
 
-def _tokenizer(checkpoint: Checkpoint, length: int) -> Any:
-    from tokenizers import Tokenizer
+def tokenizer_of(checkpoint: Checkpoint, length: int) -> Callable[[str], list[int]]:
+    """Return text -> `length` token ids. A class called "<eos>" is text like any other.
 
-    text = checkpoint.path("tokenizer.json").read_bytes()
-    tokenizer = Tokenizer.from_buffer(text)
-    padding = checkpoint.json("tokenizer_config.json")["pad_token"]
-    tokenizer.enable_padding(length=length, pad_id=tokenizer.token_to_id(padding))
-    tokenizer.enable_truncation(length)
-    tokenizer.encode_special_tokens = True  # A class called "<eos>" is text like any other.
-    return tokenizer
+    tokenizers 1.0 has a new interface, and transformers holds any install beside it to the old one.
+    """
+    tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
+    if hasattr(tokenizer, "compile"):
+        tokenizer.truncation = tokenizers.Truncation(length)
+        tokenizer = tokenizer.compile()
+        encode = partial(tokenizer.encode, encode_special_tokens=True)
+    else:
+        tokenizer.enable_truncation(length)
+        tokenizer.encode_special_tokens, encode = True, tokenizer.encode
+    padding = [tokenizer.token_to_id(checkpoint.json("tokenizer_config.json")["pad_token"])]
+    return lambda text: (encode(text.lower()).ids + padding * length)[:length]
