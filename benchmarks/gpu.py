@@ -17,8 +17,8 @@ from PIL import Image
 
 import fewvit
 from common import show
-from fewvit.models.pairing import pair
-from fewvit.system.devices import choose_device
+from fewvit.networks.devices import choose_device
+from fewvit.networks.pairing import pair
 
 EPISODES = 200
 CLASSES, EACH = 40, 50

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 import fewvit
 from common import DATA, DOMAINS, GROCERY, WORK, as_flags, main, show, trained
 from fewvit.heads import calls, registry
-from fewvit.heads.episodes import draw_episodes, right_answers
-from fewvit.models.pairing import pair
+from fewvit.networks.pairing import pair
+from fewvit.training.episodes import draw_episodes, right_answers
 from fewvit_episodes import Draw, EpisodeSampler
 
 BASE = GROCERY / "train/base"

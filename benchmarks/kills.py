@@ -26,7 +26,7 @@ import numpy as np
 
 import fewvit
 from common import WORK, show
-from fewvit.index.storage.connection import reading
+from fewvit.store.connection import reading
 from fewvit.training import checkpoint, loop
 
 FOLDER = WORK / "kills"

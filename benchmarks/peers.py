@@ -15,15 +15,14 @@ import numpy as np
 import torch
 
 from common import GROCERY, main, show
-from fewvit.data.example import Example
-from fewvit.index.choices import choose
-from fewvit.index.preparation import prepare
-from fewvit.models.model import Model, preprocess_of
-from fewvit.models.tracing import compiler_for
-from fewvit.runtime.graph import trace
-from fewvit.runtime.session import graph_runner, load_onnxruntime
-from fewvit.system.cpus import cores
-from fewvit.system.threads import in_threads
+from fewvit.building.recipe import choose
+from fewvit.building.recogniser import prepare
+from fewvit.datasets.examples import Example
+from fewvit.encoders.engine import graph_runner, load_onnxruntime
+from fewvit.networks.model import Model, preprocess_of
+from fewvit.networks.tracing import compiler_for
+from fewvit.tensors import trace
+from fewvit.threads import cores, in_threads
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 IMAGES, BATCH = 32, 8
@@ -112,7 +111,7 @@ def compare(recipe: str | None) -> None:
     preprocess, network = preprocess_of(model), Timm(model)
     images = np.stack([preprocess.pixels(preprocess.open(photo)) for photo in photos[:IMAGES]])
     plain, batched = (
-        trace(network, torch.from_numpy(images[:count]), "pixels", "embedding")
+        trace(network, {"pixels": torch.from_numpy(images[:count])}, ["embedding"])
         for count in (1, BATCH)
     )
     single = [plain, compiler_for(model).graph()]

@@ -24,11 +24,11 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     import faiss
 
     import synthetic
+    from fewvit.encoders.embedding import Embedded
+    from fewvit.gallery import edits
     from fewvit.heads.ranking import locate, searchable
-    from fewvit.index import edits
-    from fewvit.index.storage.connection import reading
-    from fewvit.index.storage.memories import read_gallery
-    from fewvit.runtime.embedding import Embedded
+    from fewvit.store.connection import reading
+    from fewvit.store.memories import read_gallery
     from synthetic import WIDTH
 
     rng, path = np.random.default_rng(0), WORK / "scale.fv"

@@ -9,7 +9,7 @@ import numpy as np
 
 import fewvit
 from common import WORK, run, show
-from fewvit.runtime.embedding import Embedded
+from fewvit.encoders.embedding import Embedded
 
 HEADS = ("relation", "frn")
 PHOTOS, ANSWERS = 5, 100
@@ -18,11 +18,11 @@ PHOTOS, ANSWERS = 5, 100
 def build(path: Path, head: str, classes: int) -> int:
     """Enrol made-up embeddings, and return their width."""
     import synthetic
-    from fewvit.index.build import write_index
-    from fewvit.index.choices import Choices
-    from fewvit.index.preparation import prepare
-    from fewvit.models.pairing import embedding_shape
-    from fewvit.system.outputs import Output
+    from fewvit.building.build import write_index
+    from fewvit.building.recipe import Choices
+    from fewvit.building.recogniser import prepare
+    from fewvit.networks.pairing import embedding_shape
+    from fewvit.outputs import Output
 
     prepared = prepare([], None, Choices(head, dict(synthetic.SMALL_MODEL)), "fp32", "cpu")
     rng, width = np.random.default_rng(0), embedding_shape(prepared.model).width

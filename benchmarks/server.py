@@ -23,7 +23,7 @@ import numpy as np
 import fewvit
 import synthetic
 from common import FEWVIT, GROCERY, WORK, indexed, main, run, show
-from fewvit.data.images import open_image, thumbnail
+from fewvit.images.decoding import open_image, thumbnail
 
 PHOTOS = sorted(GROCERY.glob("test/*/*/*.jpg"))
 CLIENTS, ROUNDS = 8, 5

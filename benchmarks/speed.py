@@ -20,10 +20,10 @@ from PIL import Image
 import baseline
 import fewvit as api
 from common import FEWVIT, GROCERY, WORK, Finished, fewvit, indexed, main, run, show
-from fewvit.backbone.create import create_backbone
-from fewvit.heads.episodes import draw_episodes, right_answers
+from fewvit.networks.sources import create_backbone
 from fewvit.settings import Settings
-from fewvit.system.tensors import pack_tensors
+from fewvit.tensors import pack_tensors
+from fewvit.training.episodes import draw_episodes, right_answers
 from fewvit_episodes import EpisodeSampler
 from fewvit_heads.protonet import ProtoNet
 

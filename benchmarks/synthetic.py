@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 import fewvit
-from fewvit.data.example import Example
-from fewvit.index.build import write_index
-from fewvit.runtime.embedding import Embedded
+from fewvit.building.build import write_index
+from fewvit.datasets.examples import Example
+from fewvit.encoders.embedding import Embedded
 
 WIDTH = 384
 SMALL_MODEL = {"backbone": "scratch-vit", "width": WIDTH, "depth": 1}
@@ -38,9 +38,13 @@ def write(
     output: Any = path
     arguments: list[Any] = [None, precision, "cpu", options]
     if not FIRST_RELEASE:
-        output = import_module("fewvit.system.outputs").Output(path, False, bool)
-        arguments = [import_module("fewvit.index.choices").Choices(None, options), precision, "cpu"]
-    home = "fewvit.index.build" if FIRST_RELEASE else "fewvit.index.preparation"
+        output = import_module("fewvit.outputs").Output(path, False, bool)
+        arguments = [
+            import_module("fewvit.building.recipe").Choices(None, options),
+            precision,
+            "cpu",
+        ]
+    home = "fewvit.building.build" if FIRST_RELEASE else "fewvit.building.recogniser"
     prepared = import_module(home).prepare(samples, None, *arguments)
     write_index(output, photos, prepared, thumbnails=thumbnails)
 

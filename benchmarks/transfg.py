@@ -9,9 +9,9 @@ from torch.nn.functional import normalize
 import fewvit
 from common import GROCERY, as_flags, main, show, trained
 from fewvit.calibration.metrics import wilson_interval
-from fewvit.models.model import preprocess_of
-from fewvit.models.pairing import pair
-from fewvit.training.verdict import gain_interval
+from fewvit.networks.model import preprocess_of
+from fewvit.networks.pairing import pair
+from fewvit.training.validation import gain_interval
 from fewvit_heads.transfg import rollout
 
 STEPS = 250

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import fewvit as api
 from common import GROCERY, WORK, fewvit, indexed, main, show
+from fewvit.answering.live import Job
 from fewvit.calibration.metrics import auroc
-from fewvit.index.live import Job
-from fewvit.runtime.embedding import embed, vectors_of
+from fewvit.encoders.embedding import embed, vectors_of
 
 
 def photos(folder: Path, numbers: range) -> Path:

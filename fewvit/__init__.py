@@ -9,26 +9,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fewvit.answers import Prediction as Prediction
-    from fewvit.authoring.conformance import check_head as check_head
-    from fewvit.backbone.tokens import Tokens as Tokens
-    from fewvit.data.images import count_pixels as count_pixels
     from fewvit.errors import FewvitError as FewvitError
     from fewvit.estimator import FewShotClassifier as FewShotClassifier
+    from fewvit.evaluation.check import check as check
+    from fewvit.evaluation.evaluate import evaluate as evaluate
+    from fewvit.evaluation.explain import explain as explain
+    from fewvit.evaluation.export import export as export
     from fewvit.heads.contract import Head as Head
     from fewvit.heads.contract import class_means as class_means
     from fewvit.heads.memory import Memory as Memory
     from fewvit.heads.records import Episode as Episode
     from fewvit.heads.records import Reading as Reading
     from fewvit.heads.records import Shape as Shape
+    from fewvit.heads.records import Tokens as Tokens
     from fewvit.heads.registry import register as register
-    from fewvit.index.index import Index as Index
-    from fewvit.models.model import Model as Model
-    from fewvit.tools.check import check as check
-    from fewvit.tools.comparison.compare import episode_eval as episode_eval
-    from fewvit.tools.evaluate import evaluate as evaluate
-    from fewvit.tools.explain import explain as explain
-    from fewvit.tools.export import export as export
+    from fewvit.images.decoding import count_pixels as count_pixels
+    from fewvit.index import Index as Index
+    from fewvit.networks.model import Model as Model
+    from fewvit.results import Prediction as Prediction
+    from fewvit.training.comparison import episode_eval as episode_eval
+    from fewvit.training.conformance.suite import check_head as check_head
     from fewvit.training.train import train as train
 
 __version__ = "0.1.0"
@@ -42,21 +42,21 @@ _HOMES = {
     "FewShotClassifier": "estimator",
     "FewvitError": "errors",
     "Head": "heads.contract",
-    "Index": "index.index",
+    "Index": "index",
     "Memory": "heads.memory",
-    "Model": "models.model",
-    "Prediction": "answers",
+    "Model": "networks.model",
+    "Prediction": "results",
     "Reading": "heads.records",
     "Shape": "heads.records",
-    "Tokens": "backbone.tokens",
-    "check": "tools.check",
-    "check_head": "authoring.conformance",
+    "Tokens": "heads.records",
+    "check": "evaluation.check",
+    "check_head": "training.conformance.suite",
     "class_means": "heads.contract",
-    "count_pixels": "data.images",
-    "episode_eval": "tools.comparison.compare",
-    "evaluate": "tools.evaluate",
-    "explain": "tools.explain",
-    "export": "tools.export",
+    "count_pixels": "images.decoding",
+    "episode_eval": "training.comparison",
+    "evaluate": "evaluation.evaluate",
+    "explain": "evaluation.explain",
+    "export": "evaluation.export",
     "register": "heads.registry",
     "train": "training.train",
 }

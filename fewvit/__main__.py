@@ -4,7 +4,7 @@ import atexit
 import gc
 import os
 
-from fewvit.system.cpus import cores, quota
+from fewvit.threads import cores
 
 
 def launch() -> None:
@@ -12,7 +12,7 @@ def launch() -> None:
     # and once more on the way out, is a large part of a short command.
     gc.set_threshold(2000, 10, 1000)
     atexit.register(gc.freeze)
-    if quota():  # torch and NumPy would start a thread for every core of the host.
+    if cores() != os.cpu_count():  # torch and NumPy would use all the cores of the host.
         os.environ.setdefault("OMP_NUM_THREADS", str(cores()))
     from fewvit.cli import main
 

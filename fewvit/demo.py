@@ -5,10 +5,10 @@ from typing import Any
 
 from PIL import Image
 
-from fewvit.index.index import Index
-from fewvit.system.files import PathLike, write_whole
-from fewvit.system.outputs import claim_folder
-from fewvit.tools.evaluate import evaluate
+from fewvit.evaluation.evaluate import evaluate
+from fewvit.files import PathLike, write_whole
+from fewvit.index import Index
+from fewvit.outputs import claim_folder
 from fewvit.training.train import train
 
 MARKER = ".fewvit-demo"

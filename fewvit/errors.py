@@ -2,7 +2,10 @@
 
 import difflib
 import logging
+import os
+import unicodedata
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 log = logging.getLogger("fewvit")
 # What code raises on JSON of the wrong shape, when torch and timm are among its readers.
@@ -90,3 +93,11 @@ def require_format(found: object, supported: int, name: object) -> None:
             f"{name} has format {found}, which is newer than this fewvit reads ({supported}). "
             "Upgrade fewvit to open it."
         )
+
+
+def printable(text: str | Path) -> str:
+    """Escape what a terminal would obey or choke on, so that a label is shown as text."""
+    unsafe = ("Cc", "Cs", "Zl", "Zp")
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c) in unsafe else c for c in os.fspath(text)
+    )

@@ -13,16 +13,17 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from fewvit.data.example import ImageLike, clean_label, path_of
-from fewvit.data.images import settled
+from fewvit.datasets.examples import clean_label
+from fewvit.encoders.embedding import all_readable, hashed
 from fewvit.errors import FewvitError
-from fewvit.index.index import Index
-from fewvit.runtime.embedding import all_readable, hashed
-from fewvit.system.files import PathLike
+from fewvit.files import PathLike
+from fewvit.images.decoding import settled
+from fewvit.images.sources import ImageLike, path_of
+from fewvit.index import Index
 
 if TYPE_CHECKING:
     from fewvit.heads.contract import Head
-    from fewvit.models.model import Model
+    from fewvit.networks.model import Model
 
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):

@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 from dataclasses import asdict
 
-from fewvit.index.storage.connection import reading
+from fewvit.store.connection import reading
 from helpers import ROOT
 
 RELEASED = ROOT / "tests/formats/1"

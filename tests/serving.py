@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import jsonschema
 
-from fewvit.data.images import encoded
+from fewvit.images.decoding import encoded
 from fewvit.server.app import api
 from helpers import FEWVIT, picture
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import fewvit
-from fewvit.backbone.create import create_backbone, empty_backbone
+from fewvit.networks.sources import create_backbone, empty_backbone
 from fewvit.settings import Settings, resolve
 from helpers import TINY, picture
 

@@ -10,8 +10,8 @@ from torch import nn
 import fewvit
 import wrong_heads as wrong
 from fewvit import Head, Memory, Reading, class_means
-from fewvit.authoring import conformance
-from fewvit.authoring.conformance import broken_rules, run_rules
+from fewvit.training.conformance import suite
+from fewvit.training.conformance.suite import broken_rules, run_rules
 from helpers import TINY_FLAGS
 
 WRONG = [
@@ -52,7 +52,7 @@ WRONG = [
 
 @pytest.mark.parametrize(("head", "rule", "cause"), WRONG, ids=[case[0].__name__ for case in WRONG])
 def test_a_wrong_head_fails_with_its_rule_and_cause(head, rule, cause, monkeypatch):
-    monkeypatch.setattr(conformance, "RULES", {rule: conformance.RULES[rule]})
+    monkeypatch.setattr(suite, "RULES", {rule: suite.RULES[rule]})
     with pytest.raises(AssertionError, match=f"\n{rule}: .*{cause}"):
         fewvit.check_head(head)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fewvit
-from fewvit.index import fitting
+from fewvit.gallery import fitting
 from first_format import RELEASED, downgrade
 from helpers import TINY, picture
 from vectors import answers, index_of
@@ -159,7 +159,7 @@ def test_rounding_in_a_sound_format_1_file_is_not_damage(spread, tmp_path, monke
     index = index_of(tmp_path / "i.fv", vectors, labels)
     expected = answers(index, vectors)
     downgrade(index.path)
-    monkeypatch.delattr("fewvit.index.audit._errors_of_a_fit")  # It would import torch.
+    monkeypatch.delattr("fewvit.store.audit._errors_of_a_fit")  # It would import torch.
     assert answers(index, vectors) == expected
 
 

@@ -9,7 +9,7 @@ import unicodedata
 import pytest
 
 from fewvit import FewvitError
-from fewvit.data.dataset import load_examples
+from fewvit.datasets.reading import load_examples
 from helpers import write_classes
 
 

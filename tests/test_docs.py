@@ -50,7 +50,7 @@ def demo(tmp_path_factory):
 def test_the_demo_runs_from_a_wheel(demo):
     folder, printed, _ = demo
     assert float(re.search(r"never trained on: ([\d.]+)%", printed)[1]) > 50  # Twice chance.
-    assert (folder / "site/fewvit/tools/report.html.j2").exists()
+    assert (folder / "site/fewvit/evaluation/report.html.j2").exists()
     assert (folder / "site/fewvit/server/page/vendor/preact.js").exists()
     assert not {"plugins", "episodes", "tests"} & {
         path.name for path in (folder / "site").iterdir()

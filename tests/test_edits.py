@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 import fewvit
-from fewvit.index import changes, fitting
-from fewvit.index.storage.connection import reading
+from fewvit.gallery import changes, fitting
+from fewvit.store.connection import reading
 from helpers import TINY, picture
 from walk import QUERIES, Walk
 

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 import fewvit
 from fewvit.calibration.estimate import Guess, from_folds
-from fewvit.index import advice, fitting
+from fewvit.gallery import advice, fitting
 from helpers import ROOT, TINY, TINY_FLAGS, picture
 from vectors import answers, index_of
 

@@ -186,7 +186,7 @@ def test_no_network_and_no_cached_weights(photos, tmp_path):
 
 
 def test_no_network_with_cached_weights(real_data, monkeypatch):
-    from fewvit.backbone.create import create_backbone
+    from fewvit.networks.sources import create_backbone
     from fewvit.settings import Settings
 
     online = create_backbone(Settings()).pinned
@@ -197,7 +197,7 @@ def test_no_network_with_cached_weights(real_data, monkeypatch):
 def test_a_worker_killed_while_it_draws_a_bar_holds_up_nobody():
     script = """if True:
         import os, signal
-        from fewvit.system.progress import progress_bar
+        from fewvit.progress import progress_bar
         lock = progress_bar("", 1).get_lock()
         if not os.fork():
             lock.acquire()

@@ -3,12 +3,11 @@ import pytest
 
 import fewvit
 from fewvit.calibration.calibration import threshold_for
-from fewvit.calibration.exposure import Exposure
-from fewvit.calibration.folds import deal_folds
+from fewvit.calibration.folds import Exposure, deal_folds
 from fewvit.calibration.metrics import wilson_interval
 from fewvit.calibration.outcomes import Outcome
-from fewvit.data.images import short
 from fewvit.heads.support import Support
+from fewvit.images.decoding import short
 from helpers import TINY, TINY_FLAGS, picture
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fewvit
-from fewvit.index.storage import history
+from fewvit.store import history
 from helpers import ROOT, TINY, cells, picture, state_of
 from walk import QUERIES
 

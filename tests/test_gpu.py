@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import fewvit
-from fewvit.system.devices import choose_device
+from fewvit.building import tuning
+from fewvit.networks.devices import choose_device
 from fewvit.training import loop
-from fewvit.training.tuning import tune
 from helpers import HEADS, TINY, probabilities
 
 pytestmark = pytest.mark.skipif(choose_device().type == "cpu", reason="there is no GPU")
@@ -65,7 +65,7 @@ def test_the_accurate_recipe_builds_on_the_gpu_and_is_edited_on_the_cpu(
 
 
 def test_it_tunes_on_the_gpu_and_answers_alike_on_the_cpu(photos, later, tmp_path, monkeypatch):
-    monkeypatch.setattr(tune, "best_of", lambda mixes: mixes[-1])
+    monkeypatch.setattr(tuning, "best_of", lambda mixes: mixes[-1])
     on_gpu = fewvit.Index.build(photos, tmp_path / "i.fv", tune=True, train_blocks=1, **TINY)
     on_cpu = fewvit.Index(on_gpu.path, device="cpu")
     assert on_gpu.info()["tuning"]["photos"]

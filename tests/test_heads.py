@@ -9,7 +9,7 @@ from sklearn.linear_model import RidgeClassifier
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 import fewvit
-from fewvit.heads.episodes import draw_episodes, right_answers
+from fewvit.training.episodes import draw_episodes, right_answers
 from fewvit_episodes import EpisodeSampler
 from fewvit_heads import whitened
 from fewvit_heads.anil import Anil
@@ -32,7 +32,7 @@ def task(width=12, seed=0):
 )
 @torch.no_grad()
 def test_stacked_episodes_score_as_single_ones_do(kind, monkeypatch, capsys):
-    monkeypatch.setattr("fewvit.heads.episodes.VALUES_AT_ONCE", 1500)
+    monkeypatch.setattr("fewvit.training.episodes.VALUES_AT_ONCE", 1500)
     torch.manual_seed(0)
     labels, head = torch.arange(6).repeat(8), kind()
     embeddings = torch.randn(6, 10)[labels] + torch.randn(48, 10)

@@ -11,9 +11,9 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 
 import fewvit
-from fewvit.data.images import UnreadableError, open_image
-from fewvit.data.pixels import PADDING, Preprocess
-from fewvit.settings.options import Size
+from fewvit.images.decoding import UnreadableError, open_image
+from fewvit.images.resizing import PADDING, Preprocess
+from fewvit.options import Size
 from helpers import picture
 
 

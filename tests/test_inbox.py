@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 import fewvit
-from fewvit.data.images import encoded
-from fewvit.index import changes
-from fewvit.index.storage.connection import reading, write_lock
+from fewvit.gallery import changes
+from fewvit.images.decoding import encoded
+from fewvit.store.connection import reading, write_lock
 from helpers import ROOT, TINY, cells, picture
 
 
@@ -60,11 +60,11 @@ def test_a_stream_that_reuses_its_buffer_is_collected_frame_by_frame(index):
 
 
 def test_a_full_or_locked_inbox_costs_no_answer(index, strangers, monkeypatch, caplog):
-    monkeypatch.setattr("fewvit.index.collecting.PATIENCE", 0.01)
+    monkeypatch.setattr("fewvit.gallery.collecting.PATIENCE", 0.01)
     with write_lock(index.path):
         assert index.predict(picture("w"), collect=True).unknown
     assert "was not collected" in caplog.text
-    monkeypatch.setattr("fewvit.index.collecting.INBOX_LIMIT", 3)
+    monkeypatch.setattr("fewvit.gallery.collecting.INBOX_LIMIT", 3)
     assert len(collect(index, strangers)) == 20 and index.status()["inbox"] == 3
 
 
@@ -110,7 +110,7 @@ def test_collecting_during_an_edit_does_not_restart_it(index, monkeypatch):
         return refit(*arguments)
 
     monkeypatch.setattr(changes, "_refit", interrupted)
-    monkeypatch.setattr("fewvit.index.collecting.DOUBTFUL_BELOW", 2)  # Whatever its answer.
+    monkeypatch.setattr("fewvit.gallery.collecting.DOUBTFUL_BELOW", 2)  # Whatever its answer.
     index.add("w", picture("w"))
     assert len(fits) == 1 and len(waiting(index)) == len(index.list("w")) == 1
 
@@ -120,7 +120,7 @@ def test_the_inbox_outlives_a_change_of_model(renewed, index, strangers, monkeyp
     collect(index, strangers)
     paths = list(waiting(index))
     if not renewed:  # As if they had come in just before the rebuild's commit.
-        monkeypatch.setattr("fewvit.index.collecting.renewal", lambda *_: lambda writer: None)
+        monkeypatch.setattr("fewvit.gallery.collecting.renewal", lambda *_: lambda writer: None)
     index.rebuild(**TINY | {"width": 64})
     assert [g["paths"] for g in index.inbox()] == [g["paths"] for g in index.review(paths)]
     assert cells(index.path, "SELECT DISTINCT length(embedding) / 4 FROM inbox") == [
@@ -141,7 +141,7 @@ def test_a_format_1_index_is_browsed_unchanged_and_collects(name, tmp_path, monk
     ]
     assert name == "compressed.fv" or index.thumbnail(classes["classes"][0]["samples"][0])
     assert index.status()["last_edit"] is None and index.path.read_bytes() == old.read_bytes()
-    monkeypatch.setattr("fewvit.index.collecting.DOUBTFUL_BELOW", 2)
+    monkeypatch.setattr("fewvit.gallery.collecting.DOUBTFUL_BELOW", 2)
     assert index.predict(picture("w"), collect=True) == index.predict(picture("w"))
     assert len(waiting(index)) == 1 and index.classes(samples=1) == classes
 

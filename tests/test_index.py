@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fewvit
-from fewvit.index.storage.connection import reading, write_lock
-from fewvit.runtime import compilation
+from fewvit.encoders import precision
+from fewvit.store.connection import reading, write_lock
 from helpers import HEADS, TINY, picture, probabilities, process
 
 
@@ -75,13 +75,13 @@ def test_mistaken_edits_change_nothing(index, tmp_path):
 
 
 def test_int8_is_chosen_only_if_it_agrees_and_is_faster(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(compilation, "SMALL_GRAPH", 0)
+    monkeypatch.setattr(precision, "SMALL_GRAPH", 0)
     for number, (measured, expected) in enumerate(
         [((0.01, 2), "int8"), ((0.2, 2), "fp32"), ((0.01, 1), "fp32")]
     ):
         monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / str(number)))
         monkeypatch.setattr(
-            compilation.Compiler, "_try_schemes", lambda *_, measured=measured: (0, measured)
+            precision.Compiler, "_try_schemes", lambda *_, measured=measured: (0, measured)
         )
         assert (
             fewvit.Index.build(photos, tmp_path / f"{number}.fv", **TINY).info()["precision"]

@@ -13,8 +13,8 @@ from torchvision.datasets import ImageFolder
 
 import fewvit
 from fewvit import FewvitError
-from fewvit.data.dataset import load_examples
-from fewvit.data.images import open_image
+from fewvit.datasets.reading import load_examples
+from fewvit.images.decoding import open_image
 from helpers import TINY, picture
 
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch import nn
 
-from fewvit.backbone.create import create_backbone
-from fewvit.data.pixels import Preprocess
-from fewvit.runtime import compilation, session
-from fewvit.runtime.graph import trace
-from fewvit.runtime.quantization import SCHEMES, quantize
-from fewvit.runtime.session import graph_runner
+from fewvit.encoders import engine, precision
+from fewvit.encoders.engine import graph_runner
+from fewvit.encoders.quantization import SCHEMES, quantize
+from fewvit.images.resizing import Preprocess
+from fewvit.networks.sources import create_backbone
+from fewvit.options import Size
 from fewvit.settings import resolve
-from fewvit.settings.options import Size
+from fewvit.tensors import trace
 from helpers import TINY, picture
 
 
@@ -31,7 +31,7 @@ def test_every_scheme_is_near_fp32_and_is_plain_onnx(scheme, shape):
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Linear(48, 96), nn.GELU(), nn.Linear(96, 96), nn.Linear(96, 20))
     inputs = torch.randn(shape)
-    exact = trace(layers, inputs, "pixels", "embedding")
+    exact = trace(layers, {"pixels": inputs}, ["embedding"])
     small = quantize(exact, scheme)
     onnx.checker.check_model(onnx.load_from_string(small), full_check=True)
     assert len(small) < 0.6 * len(exact) and 0 < error(small, inputs, layers(inputs)).max() < 0.03
@@ -42,7 +42,7 @@ def test_one_huge_token_does_not_drown_the_others():
     torch.manual_seed(0)
     layers, inputs = nn.Sequential(nn.GELU(), nn.Linear(64, 32, bias=False)), torch.randn(1, 9, 64)
     inputs[0, 0, 0] = 2000
-    exact = trace(layers, inputs, "pixels", "embedding")
+    exact = trace(layers, {"pixels": inputs}, ["embedding"])
     plain, careful = (error(quantize(exact, s), inputs, layers(inputs)) for s in SCHEMES[:2])
     assert plain.max() > 0.5 and careful.max() < 0.02
 
@@ -71,7 +71,7 @@ def test_smoothing_changes_no_output_and_rescues_int8_from_a_huge_channel():
     for prepare in (lambda _: None, backbone.streamline):
         prepare(Size(16, 16))
         torch.testing.assert_close(model(pixels), expected, atol=1e-4, rtol=0)
-        graph = quantize(trace(model, pixels, "pixels", "embedding"), SCHEMES[0])
+        graph = quantize(trace(model, {"pixels": pixels}, ["embedding"]), SCHEMES[0])
         errors.append(error(graph, pixels, expected).item())
     assert errors[1] < errors[0] / 5
 
@@ -89,25 +89,25 @@ def test_auto_takes_the_fastest_graph_that_agrees(noises, chosen, tmp_path, monk
         return exact + (noises[int(graph)] / 3) ** 0.5, 1.0
 
     monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(compilation, "_run", run)
-    monkeypatch.setattr(compilation, "quantize", lambda _, s: b"%d" % SCHEMES.index(s))
-    model = compilation.Exportable("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
-    compiled = compilation.Compiler(model).choose("auto", [picture(name) for name in "abc"])
+    monkeypatch.setattr(precision, "_run", run)
+    monkeypatch.setattr(precision, "quantize", lambda _, s: b"%d" % SCHEMES.index(s))
+    model = precision.Exportable("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
+    compiled = precision.Compiler(model).choose("auto", [picture(name) for name in "abc"])
     assert compiled.graph == (b"fp32" if chosen is None else b"%d" % chosen)
 
 
 def test_int8_that_is_known_to_be_faster_need_not_win_the_timing(tmp_path, monkeypatch):
     monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(compilation, "_run", lambda *_: (np.eye(3), 1.0))
-    monkeypatch.setattr(compilation, "quantize", lambda *_: b"int8")
-    model = compilation.Exportable("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
-    compiler, images = compilation.Compiler(model), [picture(name) for name in "abc"]
+    monkeypatch.setattr(precision, "_run", lambda *_: (np.eye(3), 1.0))
+    monkeypatch.setattr(precision, "quantize", lambda *_: b"int8")
+    model = precision.Exportable("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
+    compiler, images = precision.Compiler(model), [picture(name) for name in "abc"]
     assert compiler.choose("auto", images).graph == b"fp32"
     assert compiler.choose("auto", images, timed=False).graph == b"int8"
 
 
 def test_the_overflow_probe_is_the_graph_that_it_claims_to_be():
-    (node,) = onnx.load_from_string(session.BYTE_PRODUCT).graph.node
+    (node,) = onnx.load_from_string(engine.BYTE_PRODUCT).graph.node
     assert (node.op_type, node.input, node.output) == ("MatMulInteger", ["a", "b"], ["c"])
 
 
@@ -115,7 +115,7 @@ def test_the_overflow_probe_is_the_graph_that_it_claims_to_be():
 def test_the_largest_int8_products_do_not_overflow():
     layer, inputs = nn.Linear(64, 16, bias=False), torch.ones(1, 8, 64)
     layer.weight.fill_(1)
-    graph = quantize(trace(layer, inputs, "pixels", "embedding"), SCHEMES[0])
+    graph = quantize(trace(layer, {"pixels": inputs}, ["embedding"]), SCHEMES[0])
     assert error(graph, inputs, layer(inputs)).max() < 1e-4
 
 
@@ -132,5 +132,5 @@ def test_a_weight_that_only_a_branch_reads_is_kept():
 
     with warnings.catch_warnings(action="ignore"):
         module, inputs = torch.jit.script(Branching()), torch.rand(1, 3, 8)
-    graph = quantize(trace(module, inputs, "pixels", "embedding"), SCHEMES[0])
+    graph = quantize(trace(module, {"pixels": inputs}, ["embedding"]), SCHEMES[0])
     assert error(graph, inputs, module(inputs)).max() < 0.05

@@ -10,7 +10,7 @@ from scipy import stats
 import fewvit
 from fewvit import FewvitError, Head
 from fewvit.training import loop
-from fewvit.training.verdict import gain_interval
+from fewvit.training.validation import gain_interval
 from helpers import PLAIN_STEPS, TINY, TINY_FLAGS, weights
 from wrong_heads import WrongSign
 

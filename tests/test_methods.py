@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
 
 import fewvit
-from fewvit.heads.episodes import draw_episodes, right_answers
+from fewvit.training.episodes import draw_episodes, right_answers
 from fewvit_episodes import EpisodeSampler
 from fewvit_heads.bdcspn import BDCSPN
 from fewvit_heads.feat import FEAT

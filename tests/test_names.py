@@ -6,13 +6,13 @@ from PIL import Image
 
 import fewvit
 from fewvit import FewvitError, Memory
-from fewvit.backbone.text import TextTower
+from fewvit.encoders.engine import open_session
+from fewvit.encoders.text import TextTower
+from fewvit.gallery.naming import prompts
 from fewvit.heads.names import weigh_names
 from fewvit.heads.ranking import Gallery, lead_of
 from fewvit.heads.support import Support
-from fewvit.index.naming import prompts
-from fewvit.models.pairing import pair
-from fewvit.runtime.session import open_session
+from fewvit.networks.pairing import pair
 from helpers import TINY, picture, probabilities
 from siglip import save_siglip
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import fewvit
-from fewvit.runtime.session import open_session
+from fewvit.encoders.engine import open_session
 from helpers import HEADS, TINY
 
 
@@ -44,7 +44,7 @@ def test_an_export_answers_as_fewvit_does(head, photos, later, tmp_path):
 def test_explain_draws_the_panels_of_each_head(
     head, indexed, titles, photos, tmp_path, monkeypatch
 ):
-    from fewvit.tools import explain
+    from fewvit.evaluation import explain
 
     draw, drawn = explain._draw, []
     monkeypatch.setattr(

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import fewvit
-from fewvit.data.filing import Cabinet
+from fewvit.datasets.filing import Cabinet
 from helpers import FEWVIT, TINY, picture, process
 
 LABELS = ["=1+1", "../../up", "_unknown", 'é,"x"\ny', "@SUM(A1)", "＝2", "a/b", "007"]

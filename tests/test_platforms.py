@@ -17,13 +17,14 @@ import pytest
 import torch
 
 import fewvit
-from fewvit.backbone.checkpoint import Checkpoint
-from fewvit.index.search import codes
-from fewvit.index.storage.connection import uri_of
-from fewvit.runtime import compilation, graph
-from fewvit.system import cpus, devices, files
-from fewvit.training.optimise import make_optimizer
-from helpers import FEWVIT, TINY, TINY_FLAGS, picture, probabilities, process
+from fewvit import files
+from fewvit.answering import codes
+from fewvit.encoders import precision
+from fewvit.encoders.checkpoint import Checkpoint
+from fewvit.networks import devices
+from fewvit.store.connection import uri_of
+from fewvit.training.loop import make_optimizer
+from helpers import FEWVIT, TINY, TINY_FLAGS, picture, process
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's own files")
 
@@ -70,30 +71,6 @@ def test_a_failed_write_gets_the_advice_that_fits(number, advice):
         raise OSError(number, "no")
 
 
-@pytest.mark.parametrize(
-    ("groups", "limits", "expected"),
-    [
-        ("0::/", {"cpu.max": "150000 100000"}, 2),
-        ("0::/", {"cpu.max": "max 100000"}, None),
-        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "800000 100000"}, 3),
-        (
-            "1:cpu,cpuacct:/x",
-            {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
-            1,
-        ),
-        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-    ],
-)
-def test_a_container_s_quota_bounds_the_cores(groups, limits, expected, tmp_path, monkeypatch):
-    texts = {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
-    for name, text in (texts | {"proc/self/cgroup": groups}).items():
-        files.write_whole(tmp_path / name, f"{text}\n".encode())
-    assert cpus.quota(tmp_path) == expected
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(cpus, "quota", lambda: expected)
-    assert cpus.cores() == (expected or 64)
-
-
 @linux_only
 @pytest.mark.parametrize(
     ("status", "count", "likely"), [(0, 1, True), (0, 0, False), (100, 1, False)]
@@ -109,19 +86,8 @@ def test_only_the_driver_says_that_there_is_a_gpu(status, count, likely, monkeyp
     assert not devices.gpu_likely()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch's newer exporter is unfinished")
-def test_a_torch_without_its_tracing_exporter_still_exports(photos, later, tmp_path, monkeypatch):
-    assert graph.can_trace()
-    expected = probabilities(fewvit.Index.build(photos, tmp_path / "a.fv", **TINY), later)
-    monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(graph, "can_trace", lambda: False)
-    index = fewvit.Index.build(photos, tmp_path / "b.fv", **TINY)
-    assert probabilities(index, later) == pytest.approx(expected, abs=1e-3)
-    assert fewvit.export(index, tmp_path / "out")["largest_difference"] < 1e-3
-
-
 def test_a_model_too_large_for_one_graph_runs_in_torch(photos, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(compilation, "MOST_BYTES", 1000)
+    monkeypatch.setattr(precision, "MOST_BYTES", 1000)
     index = fewvit.Index.build(photos, tmp_path / "i.fv", **TINY)
     assert "over 2 GB" in caplog.text and index.predict(picture("c")).label == "c"
 

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 import fewvit
-from fewvit.data.dataset import load_examples
-from fewvit.data.images import content_hash
-from fewvit.index import copies, fitting
-from fewvit.index.photos import file_at, location_of
+from fewvit.datasets.reading import load_examples
+from fewvit.gallery import copies, fitting
+from fewvit.gallery.photos import file_at, location_of
+from fewvit.images.decoding import content_hash
 from helpers import TINY, cells, picture, state_of
 from walk import QUERIES
 

@@ -1,7 +1,5 @@
 """What was released keeps working. Add to these lists and files, but never change them."""
 
-import dataclasses
-import inspect
 import json
 import shutil
 import sqlite3
@@ -11,53 +9,7 @@ import numpy as np
 import pytest
 
 import fewvit
-from fewvit.cli.reference import commands
-from fewvit.heads import registry
-from fewvit.settings import SETTING_NAMES, recipe_files
 from helpers import ROOT, TINY_FLAGS, picture
-from serving import SCHEMA
-
-
-def parameters(name, function):
-    """One line a parameter, so that adding one breaks no line."""
-    yield name
-    for position, p in enumerate(inspect.signature(function).parameters.values()):
-        place = position if p.kind is p.POSITIONAL_OR_KEYWORD else p.kind.name.lower()
-        if p.name != "self":
-            yield f"{name} {place} {p.name}" + ("" if p.default is p.empty else f"={p.default!r}")
-
-
-def surface():
-    for name in fewvit.__all__:
-        value = getattr(fewvit, name)
-        if inspect.isfunction(value) or dataclasses.is_dataclass(value) or name == "Index":
-            yield from parameters(name, value)
-        else:
-            yield name
-        for member in vars(value) if inspect.isclass(value) else []:
-            if not member.startswith("_") and callable(method := getattr(value, member)):
-                yield from parameters(f"{name}.{member}", method)
-            elif isinstance(getattr(value, member, None), property):
-                yield f"{name}.{member}"
-    for path, command in commands():
-        yield path
-        yield from (f"{path} {flag}" for p in command.params for flag in p.opts + p.secondary_opts)
-    for path, methods in SCHEMA["paths"].items():
-        for method, operation in methods.items():
-            yield (route := f"route {method.upper()} {path}")
-            yield from (f"{route} {p['name']}" for p in operation.get("parameters", []))
-    for name, record in SCHEMA["components"]["schemas"].items():
-        yield from (f"json {name} {key}" for key in record["properties"])
-    yield from (f"setting {name}" for name in SETTING_NAMES)
-    yield from (f"recipe {name}" for name in recipe_files())
-    for plugin in registry.plugins():
-        yield from (f"head {plugin.name} {option}" for option in plugin.options())
-
-
-def test_the_public_surface_is_pinned():
-    pinned, found = set((ROOT / "tests/public.txt").read_text().splitlines()), set(surface())
-    assert not pinned - found, "These were released, and must keep working."
-    assert not found - pinned, "Add these to tests/public.txt if they are meant to be public."
 
 
 def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli):

@@ -5,9 +5,9 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import fewvit
-from fewvit.index import fitting, grouping
-from fewvit.index.review import groups_of
-from fewvit.runtime.embedding import Embedded
+from fewvit.encoders.embedding import Embedded
+from fewvit.gallery import fitting, grouping
+from fewvit.gallery.review import groups_of
 from helpers import TINY, picture
 from vectors import answers, index_of
 

@@ -11,13 +11,12 @@ import torch
 from PIL import Image
 
 import fewvit
-from fewvit.data.pixels import Preprocess
-from fewvit.runtime import embedding
-from fewvit.runtime.cache import Cache, digest
-from fewvit.runtime.embedder import EmbedderSpec
-from fewvit.settings.options import Size
-from fewvit.system.cpus import cores
-from fewvit.system.threads import WAIT_SECONDS
+from fewvit.encoders import embedding
+from fewvit.encoders.cache import Cache, digest
+from fewvit.encoders.ensemble import EmbedderSpec
+from fewvit.images.resizing import Preprocess
+from fewvit.options import Size
+from fewvit.threads import WAIT_SECONDS, cores
 from helpers import TINY, picture, probabilities
 
 

@@ -168,7 +168,7 @@ def test_a_head_that_embeds_and_scores_keeps_its_embedding_on_any_model(
 
 @pytest.mark.parametrize("head", ["relation", "tim"])
 def test_such_an_index_stays_exact(head, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr("fewvit.index.fitting.LARGE", 2)
+    monkeypatch.setattr("fewvit.gallery.fitting.LARGE", 2)
     assert not Index.build(photos, tmp_path / "i.fv", head=head, **TINY).info()["approximate"]
 
 

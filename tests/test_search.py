@@ -8,11 +8,11 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import fewvit
+from fewvit.answering import search
+from fewvit.answering.codes import Codes
+from fewvit.answering.nearest import Cloud, closest_among
+from fewvit.gallery import fitting
 from fewvit.heads.ranking import Ranking
-from fewvit.index import fitting
-from fewvit.index.search import compressed
-from fewvit.index.search.codes import Codes
-from fewvit.index.search.nearest import Cloud, closest_among
 from helpers import TINY, picture
 from vectors import answers, index_of
 
@@ -23,7 +23,7 @@ def test_a_large_index_is_compressed_and_edited_in_place(head, tmp_path, monkeyp
     queries = [picture(f"c{c}", 9, noise=4) for c in range(40)]
     exact = fewvit.Index.build(data, tmp_path / "exact.fv", head=head, **TINY)
     monkeypatch.setattr(fitting, "LARGE", 200)
-    monkeypatch.setattr("fewvit.index.search.codes.SHARD", 150)
+    monkeypatch.setattr("fewvit.answering.codes.SHARD", 150)
     index = fewvit.Index.build(data, tmp_path / "large.fv", head=head, **TINY)
     assert index.info()["approximate"] and not exact.info()["approximate"]
     assert [a.label for a in index.predict_many(queries)] == [
@@ -58,7 +58,7 @@ def test_the_best_classes_are_those_of_a_full_sort():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_nearest_photo_is_that_of_a_full_search(seed, monkeypatch):
-    monkeypatch.setattr("fewvit.index.search.nearest.MANY_POINTS", 10)
+    monkeypatch.setattr("fewvit.answering.nearest.MANY_POINTS", 10)
     rng = np.random.default_rng(seed)
     far, spread = rng.choice([0, 100]), rng.choice([0.01, 0.4, 5])  # Far out, products round badly.
 
@@ -88,7 +88,7 @@ def test_look_alikes_that_the_codes_cannot_tell_apart_get_more_candidates(tmp_pa
         return np.mean(np.array([answer.label for answer in answers(index, queries)]) == truths)
 
     assert recall() >= 0.98
-    monkeypatch.setattr(compressed, "MOST_CANDIDATES", compressed.CANDIDATES)
+    monkeypatch.setattr(search, "MOST_CANDIDATES", search.CANDIDATES)
     assert recall() < 0.8
 
 

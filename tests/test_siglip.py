@@ -13,11 +13,11 @@ from PIL import Image
 
 import fewvit
 from fewvit import FewvitError
-from fewvit.backbone.checkpoint import Checkpoint
-from fewvit.backbone.create import create_backbone
-from fewvit.backbone.text import TextTower
+from fewvit.arrays import unit
+from fewvit.encoders.checkpoint import Checkpoint
+from fewvit.encoders.text import TextTower
+from fewvit.networks.sources import create_backbone
 from fewvit.settings import Settings
-from fewvit.system.arrays import unit
 from fewvit_heads.whitened import Whitened
 from helpers import HEADS, TINY, picture, probabilities, process
 from siglip import HUB_NAME, save_siglip

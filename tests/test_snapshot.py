@@ -11,7 +11,8 @@ from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
 import fewvit
-from fewvit.index import albums, fitting, live
+from fewvit.answering import albums, live
+from fewvit.gallery import fitting
 from helpers import TINY, picture
 from vectors import answers, index_of
 

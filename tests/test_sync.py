@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import fewvit
-from fewvit.index import intake
+from fewvit.gallery import intake
 from helpers import TINY, picture, state_of
 from walk import QUERIES
 

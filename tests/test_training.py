@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 import fewvit
-from fewvit.backbone.vit import ViT
+from fewvit.networks.vit import ViT
 from fewvit.settings import Settings, resolve
-from fewvit.training import loop, rows, train
+from fewvit.training import loop, train
 from fewvit.training.augment import augment
-from fewvit.training.optimise import rate_at
+from fewvit.training.loop import rate_at
 from helpers import (
     FEWVIT,
     PLAIN_STEPS,
@@ -156,7 +156,7 @@ def test_a_frozen_trunk_runs_once_a_view_and_may_spill_to_disk(photos, monkeypat
     how = TINY | {"train_blocks": 1, "views": 2, "episodes": 40, "val_share": 0}
     in_memory = fewvit.train(photos, **how)
     assert 48 < sum(images) <= 2 * 48 + 1  # One more finds the trunk's shape.
-    monkeypatch.setattr(rows, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr("fewvit.training.photos.IN_MEMORY_BYTES", 0)
     assert torch.equal(weights(fewvit.train(photos, **how)), weights(in_memory))
 
 

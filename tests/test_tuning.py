@@ -10,16 +10,15 @@ import torch
 from PIL import Image
 
 import fewvit
+from fewvit.building import mixing, pool, recogniser, tuning
 from fewvit.calibration import holdout
-from fewvit.calibration.exposure import Exposure
-from fewvit.data.example import Example
-from fewvit.data.images import content_hash, short
+from fewvit.calibration.folds import Exposure
+from fewvit.datasets.examples import Example
 from fewvit.heads.support import Support
-from fewvit.index import preparation
-from fewvit.index.storage.connection import reading
-from fewvit.index.storage.trials import read_exposure
-from fewvit.training import loop
-from fewvit.training.tuning import mix, pool, tune, tuner, workspace
+from fewvit.images.decoding import content_hash, short
+from fewvit.store.connection import reading
+from fewvit.store.networks import read_exposure
+from fewvit.training import loop, tuner, workspace
 from helpers import FEWVIT, TINY, flags, picture, probabilities
 
 QUICK = TINY | {"crop": 1, "jitter": 0}
@@ -61,7 +60,7 @@ def short_runs(monkeypatch):
 
 @pytest.fixture
 def always_helps(short_runs, monkeypatch):
-    monkeypatch.setattr(tune, "best_of", lambda mixes: mixes[-1])
+    monkeypatch.setattr(tuning, "best_of", lambda mixes: mixes[-1])
 
 
 def test_it_helps_and_says_how_much(data, built, tmp_path, cli):
@@ -89,13 +88,17 @@ def test_where_it_does_not_help_the_index_is_the_untuned_one(
 
 
 def test_a_mix_must_be_as_accurate_as_no_tuning():
-    mixes = [mix.Mix(0, 0, 0.8, 0.3, 9), mix.Mix(1, 1, 0.7, 0.1, 9), mix.Mix(2, 2, 0.8, 0.2, 9)]
-    assert mix.best_of(mixes) is mixes[2] and mix.best_of(mixes[:2]) is mixes[0]
+    mixes = [
+        mixing.Mix(0, 0, 0.8, 0.3, 9),
+        mixing.Mix(1, 1, 0.7, 0.1, 9),
+        mixing.Mix(2, 2, 0.8, 0.2, 9),
+    ]
+    assert mixing.best_of(mixes) is mixes[2] and mixing.best_of(mixes[:2]) is mixes[0]
 
 
 def test_the_final_weights_take_a_larger_share_but_never_over_one():
-    assert mix.raised(mix.Mix(0.25, 3, 0.8, 0.3, 9)) == mix.Mix(0.5, 6, 0.8, 0.3, 9)
-    assert max(mix.SHARES) + mix.RAISE == 1
+    assert mixing.raised(mixing.Mix(0.25, 3, 0.8, 0.3, 9)) == mixing.Mix(0.5, 6, 0.8, 0.3, 9)
+    assert max(mixing.SHARES) + mixing.RAISE == 1
 
 
 def test_one_class_or_one_photo_each_still_builds(data, tmp_path, cli):
@@ -183,13 +186,13 @@ def test_beside_another_backbone_no_untuned_vector_is_computed_twice(
     siglip, always_helps, tmp_path, monkeypatch
 ):
     uncached = cast(tmp_path / "photos", "abcd", 4, seed=7)
-    widths, runner = [], preparation.graph_runner
+    widths, runner = [], recogniser.graph_runner
 
     def noting(graph):
         run = runner(graph)
         return lambda pixels: (vectors := run(pixels), widths.append(vectors.shape[1]))[0]
 
-    monkeypatch.setattr(preparation, "graph_runner", noting)
+    monkeypatch.setattr(recogniser, "graph_runner", noting)
     how = siglip | {"recipe": "accurate", "tune_backbone": "scratch-vit", "precision": "fp32"}
     index = fewvit.Index.build(uncached, tmp_path / "i.fv", tune=True, **how)
     with reading(index.path) as reader:
@@ -198,23 +201,23 @@ def test_beside_another_backbone_no_untuned_vector_is_computed_twice(
     assert widths and len(stored) not in widths
     model = index._live.model(index._live.manifest().build)
     np.testing.assert_allclose(stored, model.embed(photo.path)[0], atol=1e-4)
-    preprocess = preparation.preprocess_of(model)
+    preprocess = recogniser.preprocess_of(model)
     pixels = preprocess.pixels(preprocess.open(photo.path))
     np.testing.assert_allclose(stored, whole(pixels[None])[0], atol=1e-6)
 
 
 def test_a_slow_backbone_leaves_time_to_tune(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(tune, "best_of", lambda mixes: mixes[-1])
-    seconds, embed_pool = count_updates(monkeypatch), tune.embed_pool
+    monkeypatch.setattr(tuning, "best_of", lambda mixes: mixes[-1])
+    seconds, embed_pool = count_updates(monkeypatch), tuning.embed_pool
     monkeypatch.setattr(time, "monotonic", lambda: float(len(seconds)))
     monkeypatch.setattr(
-        tune, "embed_pool", lambda *given: (seconds.extend(range(100)), embed_pool(*given))[1]
+        tuning, "embed_pool", lambda *given: (seconds.extend(range(100)), embed_pool(*given))[1]
     )
     fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, minutes=1, **QUICK)
     assert 38 <= len(seconds) - 100 <= 48
 
 
-@pytest.mark.parametrize("recipe", sorted(fewvit.settings.recipe_files().keys() - {"accurate"}))
+@pytest.mark.parametrize("recipe", sorted(fewvit.recipes.recipe_files().keys() - {"accurate"}))
 def test_any_recipe_tunes(recipe, data, always_helps, tmp_path):
     small = TINY | {"size": 16, "stride": 4, "backbone": "scratch-vit"}
     index = fewvit.Index.build(
@@ -305,7 +308,7 @@ def test_it_resumes_after_a_real_kill(data, built, tmp_path, cli):
 
 
 def test_the_runs_share_the_minutes(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(tune, "best_of", lambda mixes: mixes[-1])
+    monkeypatch.setattr(tuning, "best_of", lambda mixes: mixes[-1])
     seconds = count_updates(monkeypatch)
     monkeypatch.setattr(time, "monotonic", lambda: float(len(seconds)))
     fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, minutes=1, **QUICK)

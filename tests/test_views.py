@@ -8,14 +8,14 @@ import torch
 from PIL import Image
 
 import fewvit
-from fewvit.calibration.exposure import Exposure
+from fewvit.calibration.folds import Exposure
 from fewvit.calibration.holdout import hold_out
-from fewvit.data.views import VIEWS, views_of
+from fewvit.encoders.embedding import embed
+from fewvit.gallery import fitting
 from fewvit.heads.support import Support
-from fewvit.index import fitting
-from fewvit.models.model import embedder_of
-from fewvit.models.pairing import pair
-from fewvit.runtime.embedding import embed
+from fewvit.images.views import VIEWS, views_of
+from fewvit.networks.model import embedder_of
+from fewvit.networks.pairing import pair
 from helpers import TINY, picture, probabilities
 
 DATA = {label: [picture(label, number) for number in range(3)] for label in "abcd"}

@@ -3,11 +3,11 @@
 import hashlib
 
 import fewvit
-from fewvit.index.build import write_index
-from fewvit.index.choices import Choices
-from fewvit.index.preparation import prepare
-from fewvit.runtime.embedding import Embedded
-from fewvit.system.outputs import Output
+from fewvit.building.build import write_index
+from fewvit.building.recipe import Choices
+from fewvit.building.recogniser import prepare
+from fewvit.encoders.embedding import Embedded
+from fewvit.outputs import Output
 from helpers import TINY
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fewvit
-from fewvit.index.storage.history import MOST_EDITS
+from fewvit.store.history import MOST_EDITS
 from first_format import downgrade
 from helpers import picture
 

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+from fewvit.arrays import log_softmax
 from fewvit.calibration.metrics import auroc
 from fewvit.calibration.outcomes import Outcome
-from fewvit.system.arrays import log_softmax
 
 DEFAULT_KEEP = 0.95
 DEFAULT_COVERAGE = 0.9

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from fewvit.arrays import unit
 from fewvit.calibration.calibration import (
     DEFAULT_KEEP,
     MOST_IMAGES,
@@ -17,10 +18,11 @@ from fewvit.calibration.calibration import (
     threshold_for,
 )
 from fewvit.calibration.estimate import Estimate, Guess, from_folds
-from fewvit.calibration.exposure import Exposure, Trial
 from fewvit.calibration.folds import (
     FEWEST_MATES,
+    Exposure,
     Fold,
+    Trial,
     can_be_held_out,
     deal_folds,
     made_fair,
@@ -29,11 +31,10 @@ from fewvit.calibration.folds import (
 from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.heads.ranking import lead_of
 from fewvit.heads.support import Support
-from fewvit.system.arrays import unit
 from fewvit_episodes.sampler import group_keys, positions
 
 if TYPE_CHECKING:
-    from fewvit.models.fitter import Fitter
+    from fewvit.heads.fitter import Fitter
 
 BEYOND_THRESHOLD = 20  # Held-out images. Once so many can fall below it, no more folds are fitted.
 FEW = 20  # Held-out images. None of them need lie below the threshold.

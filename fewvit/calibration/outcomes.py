@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewvit.arrays import unit
 from fewvit.heads.ranking import Ranking
-from fewvit.system.arrays import unit
 from fewvit_episodes.sampler import positions
 
 KEPT_LOGITS = 256

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewvit.arrays import log_softmax
 from fewvit.calibration.calibration import fit_temperature
-from fewvit.calibration.exposure import Trial
-from fewvit.calibration.folds import deal_folds
+from fewvit.calibration.folds import Trial, deal_folds
 from fewvit.calibration.holdout import cross_validate, on_trial
+from fewvit.heads.fitter import Fitter
 from fewvit.heads.support import Support
-from fewvit.models.fitter import Fitter
-from fewvit.system.arrays import log_softmax
 
 # A wrong label often has no clear rival, and a hard photo does. So this goes by how unlikely the
 # photo's own label is: as a share of chance, among so many classes at most.

@@ -53,9 +53,9 @@ def predict(
     Give - as the IMAGE to read standard input. If an image is unreadable, the command answers for
     the others and then exits with an error.
     """
-    from fewvit.data.inputs import gather
-    from fewvit.tools.piles import Sorter, sheet_at
-    from fewvit.tools.subject import open_either
+    from fewvit.datasets.inputs import gather
+    from fewvit.evaluation.piles import Sorter, sheet_at
+    from fewvit.evaluation.subject import open_either
 
     opened, piped = open_either(source, head, device), _piped(images)
     pile = gather([piped if image == "-" else image for image in images], strict)
@@ -155,7 +155,7 @@ def review(path: str, images: tuple[str, ...], strict: bool, as_json: bool, **op
 @flags.as_json
 def evaluate(source: str, data: str, as_json: bool, **chosen: Any) -> None:
     """Measure accuracy, calibration and "unknown" on labelled images."""
-    from fewvit.tools.summary import headline
+    from fewvit.evaluation.report import headline
 
     figures = flags.call(fewvit.evaluate, source, data, **chosen)
     if as_json:
@@ -205,7 +205,7 @@ def explain(source: str, image: str, as_json: bool, **chosen: Any) -> None:
 @flags.as_json
 def export(source: str, device: str, as_json: bool, **chosen: Any) -> None:
     """Export to ONNX, with the labels and preprocessing, and check the result."""
-    from fewvit.system.devices import choose_device
+    from fewvit.networks.devices import choose_device
 
     choose_device(device)
     config = flags.call(fewvit.export, source, **chosen)

@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 import fewvit
+from fewvit import ranks
 from fewvit.cli import answering, comparing, gallery, heads, index, serving, training
 from fewvit.cli.output import lines_of
 from fewvit.errors import FewvitError, log
-from fewvit.heads.faults import fault_in_head
-from fewvit.system import ranks
-from fewvit.system.files import REMEDIES
+from fewvit.files import REMEDIES
+from fewvit.heads.registry import fault_in_head
 
 # As torch and ONNX Runtime say it.
 OUT_OF_MEMORY = re.compile(r"out of memory|(can't|[Ff]ailed to) allocate memory|bad_alloc")

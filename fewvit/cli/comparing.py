@@ -59,7 +59,7 @@ def episode_eval(data: str, form: str | None, as_json: bool, **chosen: Any) -> N
     An episode is a small task: name some photos, given a few labelled ones. By default it has 5
     classes, with 1 labelled photo each.
     """
-    from fewvit.tools.comparison import tables
+    from fewvit.evaluation import tables
 
     if form and as_json:
         raise FewvitError("Give --table or --json, not both.")

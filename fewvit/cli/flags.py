@@ -11,7 +11,7 @@ import click
 
 import fewvit
 from fewvit.errors import FewvitError, log
-from fewvit.settings.options import parse_pairs
+from fewvit.options import parse_pairs
 
 device = click.option(
     "--device",
@@ -128,7 +128,7 @@ def data(command: Any) -> Any:
 
 def require_label(index: "fewvit.Index", label: str, photos: tuple[str, ...]) -> None:
     """Catch a forgotten LABEL, whose place the first photo or folder has taken."""
-    from fewvit.data.images import SUFFIXES, is_image
+    from fewvit.images.decoding import SUFFIXES, is_image
 
     is_photo = os.path.isfile(label) and (Path(label).suffix.lower() in SUFFIXES or is_image(label))  # noqa: PTH113
     if not photos and not os.path.exists(label):  # noqa: PTH110

@@ -8,7 +8,7 @@ from fewvit.cli import flags
 from fewvit.cli.output import report, say, say_json, table
 from fewvit.errors import FewvitError, plural
 from fewvit.heads import registry
-from fewvit.settings.options import describe
+from fewvit.options import describe
 
 
 @click.group()
@@ -64,7 +64,7 @@ def _describe(plugin: registry.Plugin) -> dict[str, Any]:
 @flags.as_json
 def new(name: str, out: str, force: bool, as_json: bool) -> None:
     """Write an installable package with a working head and its test."""
-    from fewvit.authoring.scaffold import write_package
+    from fewvit.heads.scaffold import write_package
 
     module = write_package(name, out, force)
     text = (
@@ -80,7 +80,7 @@ def new(name: str, out: str, force: bool, as_json: bool) -> None:
 @flags.as_json
 def check(name: str, pairs: tuple[str, ...], as_json: bool) -> None:
     """Test that a head follows the contract. NAME may also be FILE.py:Class or module:Class."""
-    from fewvit.authoring.conformance import broken_rules, run_rules
+    from fewvit.training.conformance.suite import broken_rules, run_rules
 
     results = flags.call(run_rules, name, pairs=pairs)
     broken = broken_rules(results)

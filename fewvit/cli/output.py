@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from fewvit.data.example import printable
-from fewvit.system import ranks
+from fewvit import ranks
+from fewvit.errors import printable
 
 
 def lines_of(text: str) -> str:

@@ -6,8 +6,8 @@ from dataclasses import fields
 import click
 
 from fewvit.cli.app import main
+from fewvit.options import describe
 from fewvit.settings import Settings
-from fewvit.settings.options import describe
 
 INTRODUCTION = """\
 # Command and settings reference

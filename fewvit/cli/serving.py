@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fewvit.cli import flags
-from fewvit.system.cpus import cores
+from fewvit.threads import cores
 
 
 @click.command(cls=flags.Command)

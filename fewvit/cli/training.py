@@ -8,7 +8,7 @@ import fewvit
 from fewvit.cli import flags
 from fewvit.cli.output import report, say, say_json, table
 from fewvit.errors import FewvitError, listing, plural
-from fewvit.settings import read_recipe, recipe_files
+from fewvit.recipes import read_recipe, recipe_files
 
 
 @click.command(cls=flags.Command)

@@ -16,8 +16,8 @@ from fewvit.heads.memory import InvalidMemoryError, Memory, class_count, require
 from fewvit.heads.records import Episode, Reading
 
 if TYPE_CHECKING:
-    from fewvit.backbone.tokens import Tokens
     from fewvit.heads.contract import Head
+    from fewvit.heads.records import Tokens
 
 
 class WrongReturnError(FewvitError):

@@ -14,7 +14,7 @@ from fewvit.heads.memory import Memory, class_count
 from fewvit.heads.records import Episode, Reading, Shape
 
 if TYPE_CHECKING:
-    from fewvit.backbone.tokens import Tokens
+    from fewvit.heads.records import Tokens
 
 
 def class_means(embeddings: Tensor, labels: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
+from fewvit.arrays import Array, all_finite, unit
 from fewvit.errors import FewvitError
-from fewvit.system.arrays import Array, all_finite, unit
 
 SCALES = (1e-20, 1e20)  # Beyond these, float32 logits vanish or overflow.
 ARRAYS = ("references", "classes", "bias", "weight", "offset")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fewvit.arrays import Array, squared_lengths, unit
 from fewvit.heads.support import Support
-from fewvit.system.arrays import Array, squared_lengths, unit
 
 GAIN = 30.0  # The weight of names that agree perfectly, at one photo per class.
 FADE = 1.25  # The weight goes as photos per class to the minus this.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fewvit.arrays import all_finite, squared_lengths, unit
 from fewvit.heads.memory import InvalidMemoryError, Memory, project
 from fewvit.heads.names import Names
 from fewvit.heads.support import Support
-from fewvit.system.arrays import all_finite, squared_lengths, unit
 
 SCORES_AT_ONCE = 2**20
 SCORES_IN_BULK = 2**25

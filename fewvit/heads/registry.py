@@ -7,16 +7,17 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fewvit.errors import FewvitError, first_line, suggest
-from fewvit.heads.faults import fault_in_head, fault_in_import
+from fewvit.options import Option, coerce, declared
+from fewvit.recipes import Recipe
 from fewvit.settings import SETTING_NAMES
-from fewvit.settings.options import Option, coerce, declared
-from fewvit.settings.recipes import Recipe
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -217,3 +218,34 @@ def recipe_options(recipe: Recipe, head: str | type[Head] | None) -> dict[str, A
         return recipe.options
     idle = find(recipe.head).options().keys() - find(head).options().keys() - SETTING_NAMES
     return {name: value for name, value in recipe.options.items() if name not in idle}
+
+
+def fault_in_head(error: BaseException) -> str | None:
+    """Describe an exception that came out of a head's own code. For any other, return None."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if _is_method_of_head(frame):
+            head, code = type(frame.f_locals["self"]).__name__, frame.f_code
+            return f"The head {head} fails in `{code.co_name}`, {_located(error, code.co_filename)}"
+    return None
+
+
+def fault_in_import(error: BaseException) -> str:
+    """Describe an exception from importing a plugin, whose module is the first that it ran."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return _located(error, next((f.filename for f in frames if f.name == "<module>"), ""))
+
+
+def _located(error: BaseException, file: str) -> str:
+    """Name the last line of a file that an exception passed, and the exception."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f"at {file}:{frame.lineno}: " for frame in frames if frame.filename == file]
+    return f"{places[-1] if places else ''}{type(error).__name__}: {first_line(error)}"
+
+
+def _is_method_of_head(frame: FrameType) -> bool:
+    """It goes by names, since importing `Head` would import torch."""
+    kinds = type(frame.f_locals.get("self")).__mro__
+    homes = [kind.__module__ for kind in kinds]
+    if "fewvit.heads.contract" not in homes:
+        return False
+    return frame.f_globals.get("__name__") in homes[: homes.index("fewvit.heads.contract")]

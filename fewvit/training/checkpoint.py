@@ -1,16 +1,24 @@
-"""The state of an unfinished run, as one safetensors file."""
+"""The state of an unfinished run, as one safetensors file with a checksum."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import Tensor
 
-from fewvit.models.model import Model
-from fewvit.training import sealed
+from fewvit.encoders.cache import digest
+from fewvit.errors import first_line
+from fewvit.files import write_whole
+from fewvit.networks.model import Model
+from fewvit.outputs import begins_with
+from fewvit.tensors import hash_tensors, pack_tensors
 
 NAME = "checkpoint.safetensors"
+VERSION = 2  # Raise it when the same record would go on differently.
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Run:
 
 
 def is_in(folder: Path) -> bool:
-    return sealed.is_sealed(folder / NAME)
+    return is_sealed(folder / NAME)
 
 
 def changing_state(model: Model) -> dict[str, Tensor]:
@@ -61,18 +69,18 @@ def save(
     tensors |= {f"best/{name}": value for name, value in best.items()}
     for number, state in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{number}/{k}": v for k, v in state.items() if v is not None}
-    sealed.write(folder / NAME, asdict(run), tensors)
+    write(folder / NAME, asdict(run), tensors)
 
 
 def read_run(folder: Path) -> Run:
-    stored, _ = sealed.read(folder / NAME)
+    stored, _ = read(folder / NAME)
     return Run(Asked(**stored.pop("asked")), **stored)
 
 
 def restore(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     """Load the model and the optimiser, and return the best weights so far."""
     parts: dict[str, dict[str, Tensor]] = {"now": {}, "best": {}, "optimizer": {}}
-    for key, tensor in sealed.read(folder / NAME)[1].items():
+    for key, tensor in read(folder / NAME)[1].items():
         part, name = key.split("/", 1)
         parts[part][name] = tensor
     model.load_state_dict(model.state_dict() | parts["now"])
@@ -82,3 +90,35 @@ def restore(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> dic
         state.setdefault(int(number), {})[name] = tensor
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     return parts["best"]
+
+
+class BrokenSealError(Exception):
+    """The file is not as this release wrote it."""
+
+
+def write(path: Path, record: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    stored = {"format": VERSION, "record": record, "checksum": _checksum(record, tensors)}
+    write_whole(path, pack_tensors(tensors, {"fewvit": json.dumps(stored)}))
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            stored = json.loads(file.metadata()["fewvit"])
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if stored["format"] != VERSION:
+            raise BrokenSealError("another release of fewvit wrote it")
+        if stored["checksum"] != _checksum(stored["record"], tensors):
+            raise BrokenSealError("it is damaged, and does not match its checksum")
+        return stored["record"], tensors
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise BrokenSealError(f"it is damaged ({first_line(error)})") from None
+
+
+def is_sealed(path: Path) -> bool:
+    """A safetensors file starts with its header's length in 8 bytes, and then its metadata."""
+    return begins_with(path, b'{"__metadata__":{"fewvit":', offset=8)
+
+
+def _checksum(record: dict[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    return digest(record, hash_tensors(tensors))

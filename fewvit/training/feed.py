@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewvit.backbone.tokens import Tokens
-from fewvit.models.model import Model, batch_size, blank_pixels, device_of
-from fewvit.system.devices import autocast
+from fewvit.heads.records import Tokens
+from fewvit.networks.devices import autocast
+from fewvit.networks.model import Model, batch_size, blank_pixels, device_of
 from fewvit.training.augment import augment, join, turn
-from fewvit.training.rows import Rows
+from fewvit.training.photos import Rows
 from fewvit_episodes import Draw
 
 FEWEST_PATCHES = 128  # With fewer, a picture cannot spare any.

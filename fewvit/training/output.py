@@ -1,19 +1,21 @@
 """The folder that a run writes: who may use it, and what it holds."""
 
+import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from fewvit.errors import FewvitError, log
-from fewvit.models.model import MANIFEST, Model, is_model, write_model
-from fewvit.system.files import PathLike, write_whole
-from fewvit.system.outputs import Output, contents, is_empty_folder, locked
-from fewvit.training import checkpoint, sealed
-from fewvit.training.curves import CURVES, draw_curves
+from fewvit.files import PathLike, write_whole
+from fewvit.networks.model import MANIFEST, Model, is_model, write_model
+from fewvit.outputs import Output, contents, is_empty_folder, locked
+from fewvit.training import checkpoint
 
 LOG = "metrics.jsonl"
 LOG_LINES = ({"episode", "seconds", "accuracy"}, {"episode", "seconds", "loss", "lr"})
+CURVES = "curves.png"
 
 
 @contextmanager
@@ -77,7 +79,7 @@ class RunFiles:
 def _read_run(folder: Path) -> checkpoint.Run:
     try:
         return checkpoint.read_run(folder)
-    except sealed.BrokenSealError as error:
+    except checkpoint.BrokenSealError as error:
         raise FewvitError(
             f"Cannot resume from {folder / checkpoint.NAME}: {error}. Start again with --force."
         ) from None
@@ -104,3 +106,42 @@ def _holds_a_log(folder: Path) -> bool:
         return bool(lines) and all(line.keys() - {"terms"} in LOG_LINES for line in lines)
     except (ValueError, AttributeError):
         return False
+
+
+def draw_curves(log: list[dict[str, Any]], best_episode: int, validation: str | None) -> bytes:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    panels = {"loss": "Training loss"} | (
+        {"accuracy": f"Accuracy on {validation}"} if validation else {}
+    )
+    for axes, (key, title) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
+        points = {line["episode"]: line[key] for line in log if key in line}
+        axes.plot(list(points), list(points.values()), marker=".")
+        axes.set_title(title, fontsize=10)
+        axes.set_xlabel("Episode")
+        axes.grid(alpha=0.3)
+        if key == "loss":
+            _draw_terms(axes, log)
+        else:
+            axes.plot(best_episode, points[best_episode], "o", color="tab:orange", label="kept")
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.legend()
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=100)
+    return stream.getvalue()
+
+
+def _draw_terms(axes: Any, log: list[dict[str, Any]]) -> None:
+    names = list(dict.fromkeys(name for line in log for name in line.get("terms", {})))
+    if len(names) < 2:
+        return
+    for name in names:
+        lines = [line for line in log if name in line.get("terms", {})]
+        values = [line["terms"][name] for line in lines]
+        axes.plot([line["episode"] for line in lines], values, linewidth=1)
+    for text in axes.legend(axes.lines, ["total", *names], fontsize=8).get_texts():
+        text.set_parse_math(False)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fewvit.data.example import Example
+from fewvit.datasets.examples import Example
 from fewvit.errors import FewvitError, complain, listing, log
-from fewvit.heads.episodes import shuffled
+from fewvit.options import Span
 from fewvit.settings import Settings
-from fewvit.settings.options import Span
 from fewvit.training.augment import TURNS
+from fewvit.training.episodes import shuffled
 from fewvit_episodes import BatchSampler, Draw, EpisodeSampler, PairSampler, SamplingError
 from fewvit_episodes.sampler import too_small
 from fewvit_episodes.splits import hold_out_images, hold_out_labels

@@ -7,8 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fewvit.heads import calls
 from fewvit.heads.records import Episode
-from fewvit.models.model import Model, batch_size, device_of
-from fewvit.system.devices import autocast, half_precision
+from fewvit.networks.devices import autocast, half_precision
+from fewvit.networks.model import Model, batch_size, device_of
 from fewvit.training.feed import LiveFeed
 from fewvit_episodes import Draw
 

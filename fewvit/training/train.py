@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from fewvit.data.dataset import Data
-from fewvit.data.images import short
+from fewvit import ranks as processes
+from fewvit.datasets.reading import Data
 from fewvit.errors import log, plural
+from fewvit.files import PathLike
 from fewvit.heads import registry
 from fewvit.heads.calls import overrides, seeded
 from fewvit.heads.contract import Head
-from fewvit.models.model import Model, is_model
+from fewvit.images.decoding import short
+from fewvit.networks.devices import choose_device
+from fewvit.networks.model import Model, is_model
+from fewvit.outputs import Output
 from fewvit.settings import Settings
-from fewvit.system import ranks as processes
-from fewvit.system.devices import choose_device
-from fewvit.system.files import PathLike
-from fewvit.system.outputs import Output
-from fewvit.system.tensors import hash_tensors
+from fewvit.tensors import hash_tensors
 from fewvit.training import budget, checkpoint
 from fewvit.training.feed import make_feed
 from fewvit.training.harm import without_harm
@@ -27,11 +27,16 @@ from fewvit.training.loop import Loop, learns_nothing
 from fewvit.training.output import RunFiles, claim_run
 from fewvit.training.photos import Photos, read_photos
 from fewvit.training.plan import Plan, make_plan
-from fewvit.training.resuming import asked_of, cannot_resume, choose, require_same_photos
-from fewvit.training.start import open_parent, starting_model
+from fewvit.training.start import (
+    asked_of,
+    cannot_resume,
+    choose,
+    open_parent,
+    require_same_photos,
+    starting_model,
+)
 from fewvit.training.step import Step
-from fewvit.training.validation import Validator
-from fewvit.training.verdict import summarise
+from fewvit.training.validation import Validator, summarise
 
 CLOSING_SECONDS = 3.0  # Kept back from --minutes, to save the model and draw its curves.
 

@@ -1,0 +1,1 @@
+"""From vectors to answers, on one revision of an index."""

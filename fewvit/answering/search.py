@@ -1,0 +1,129 @@
+"""Finding a query's best classes: among all the references, or among those that codes propose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from fewvit.answering.codes import Codes, could_miss
+from fewvit.arrays import squared_lengths
+from fewvit.encoders.engine import score_runner
+from fewvit.gallery.fitting import stored_fitter
+from fewvit.heads.memory import Memory
+from fewvit.heads.ranking import Gallery, Ranking, locate, searchable
+from fewvit.store.connection import LazyReader
+from fewvit.store.memories import gallery_of, read_gallery, read_template, read_whole_memory
+from fewvit.store.reader import Reader
+from fewvit.store.schema import ClassRow, from_blobs
+
+if TYPE_CHECKING:
+    from fewvit.heads.scoring import Scorer
+
+CANDIDATES = 50
+MOST_CANDIDATES = 6250  # A stranger has no clear best class, and would go on to the end.
+
+
+class Search(Protocol):
+    """Search over one revision. It never changes, so any thread may use it."""
+
+    memory: Memory  # Its map and metric. It may hold no references.
+
+    def rankings(self, read: LazyReader, vectors: np.ndarray, classes: int) -> Iterator[Ranking]:
+        """Score at least `classes` classes for each embedding, if there are so many.
+
+        `read` opens the revision, for a search that does not hold all that it needs.
+        """
+
+    def classes(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, ClassRow]:
+        """Return at least these classes, by id."""
+
+
+class ExactSearch:
+    def __init__(self, gallery: Gallery, classes: Mapping[int, ClassRow]) -> None:
+        self.gallery, self.memory, self._classes = gallery, gallery.memory, classes
+
+    def rankings(self, read: LazyReader, vectors: np.ndarray, classes: int) -> Iterator[Ranking]:
+        return self.gallery.rankings(vectors)
+
+    def classes(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, ClassRow]:
+        return self._classes
+
+
+class CompressedSearch:
+    def __init__(self, reader: Reader, previous: Search | None) -> None:
+        """Edits leave the codes alone, so those of a `previous` revision may still serve."""
+        fit = reader.manifest.fit
+        assert fit
+        self.memory, self._fit = read_template(reader), fit
+        if isinstance(previous, CompressedSearch) and previous._fit.id == fit.id:
+            self._codes: Codes = previous._codes
+        else:
+            self._codes = Codes.from_bytes(reader.blob("codes"))
+        # References added since the codes were made are searched exactly.
+        late = reader.references_from(len(self._codes))
+        self._late_ids = np.array([reference.id for reference in late], dtype=int)
+        self._late = searchable(self.memory, from_blobs((r.vector for r in late), fit.width))
+        self._late_squares = squared_lengths(self._late)
+
+    def rankings(self, read: LazyReader, vectors: np.ndarray, classes: int) -> Iterator[Ranking]:
+        for row, query in enumerate(locate(self.memory, vectors)):
+            rows = slice(row, row + 1)
+            (ranking,) = self._candidates(read(), query, classes).rankings(vectors[rows])
+            yield replace(ranking, rows=rows)
+
+    def classes(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, ClassRow]:
+        return {row.id: row for row in read().classes_numbered(class_ids)}
+
+    def _candidates(self, reader: Reader, query: np.ndarray, classes: int) -> Gallery:
+        """Take more and more candidates, until the best class is unlikely to be left out."""
+        closest_late = np.argsort(self._late_squares - 2 * self._late @ query)[:CANDIDATES]
+        late = self._late_ids[closest_late].tolist()
+        count = max(CANDIDATES, classes)
+        while True:
+            estimates = self._codes.search(query, count)
+            # A retired reference keeps its code, but drops out here.
+            references = reader.references_numbered([*estimates, *late])
+            proposed = sum(reference.id in estimates for reference in references)
+            exhausted = count >= len(self._codes)
+            if exhausted or proposed >= CANDIDATES // 2:
+                if self._fit.rule == "each":
+                    owners = {r.class_id for r in references if r.class_id}
+                    references = reader.references_of(reader.classes_numbered(owners))
+                gallery = gallery_of(self.memory, references)
+                if exhausted:
+                    return gallery
+                offsets = searchable(self.memory, gallery.memory.references) - query
+                ids = (reference.id for reference in references)
+                exact = dict(zip(ids, squared_lengths(offsets).tolist(), strict=True))
+                settled = count >= MOST_CANDIDATES or not could_miss(estimates, exact)
+                if settled and len(gallery.ids) >= classes:
+                    return gallery
+            count *= 5
+
+
+def read_scoring_gallery(reader: Reader) -> tuple[Gallery, dict[int, ClassRow]]:
+    gallery, classes = read_gallery(reader)
+    if reader.manifest.scoring == "graph":
+        gallery.score = score_runner(reader.blob("score"))
+    elif reader.manifest.scoring == "torch":
+        scorer = stored_scorer(reader)
+        gallery.score = lambda vectors: scorer().each_alone(vectors)
+    return gallery, classes
+
+
+def stored_scorer(reader: Reader) -> Callable[[], Scorer]:
+    """Read now, and import torch and the head only when asked, after the file is let go."""
+    make_fitter, classes = stored_fitter(reader), reader.count("classes")
+    memory = read_whole_memory(reader)
+
+    @cache
+    def make() -> Scorer:
+        from fewvit.heads.scoring import Scorer
+
+        return Scorer(make_fitter().head, memory, classes)
+
+    return make

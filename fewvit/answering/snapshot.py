@@ -1,0 +1,221 @@
+"""One revision of an index: vectors in, answers out. It needs no torch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fewvit.answering.albums import Albums
+from fewvit.answering.nearest import closest_among, distances
+from fewvit.answering.search import (
+    CompressedSearch,
+    ExactSearch,
+    Search,
+    read_scoring_gallery,
+    stored_scorer,
+)
+from fewvit.arrays import log_softmax, unit
+from fewvit.calibration.outcomes import RIVALS, Outcome, familiarity, outcomes
+from fewvit.encoders.embedding import Embedded, vectors_of
+from fewvit.errors import FewvitError, StaleError, StateError, log, plural
+from fewvit.heads.ranking import Ranking, locate
+from fewvit.results import Answer, Candidate, EnrolledPhoto, Prediction, Thumbnails, illustrated
+from fewvit.store.audit import audit
+from fewvit.store.connection import LazyReader, reading, reading_if_needed
+from fewvit.store.manifest import Build, Manifest
+from fewvit.store.reader import Reader
+from fewvit.store.schema import Photo, from_blobs
+from fewvit_episodes.sampler import positions
+
+NEIGHBOUR_CLASSES = 5
+
+
+class Neighbour(NamedTuple):
+    photo: Photo
+    label: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """It never changes and takes no lock, so any thread may use it.
+
+    What it does not hold, it reads when a batch needs it. That raises `MovedError` if the file
+    has left this revision by then.
+    """
+
+    path: Path
+    revision: str
+    manifest: Manifest
+    search: Search
+    albums: Albums
+
+    @classmethod
+    def load(cls, path: Path, reader: Reader, previous: "Snapshot | None" = None) -> "Snapshot":
+        if reader.manifest.fit is None:
+            raise StateError(f"{path} has no classes. Add one with `fewvit index add`.")
+        audit(reader)
+        search: Search
+        if reader.manifest.rule:
+            search = CompressedSearch(reader, previous.search if previous else None)
+        else:
+            search = ExactSearch(*read_scoring_gallery(reader))
+        albums = Albums(search.memory, reader.manifest.build.dimensions)
+        return cls(path, reader.revision, reader.manifest, search, albums)
+
+    def answers(
+        self, images: Sequence[Embedded], top: int, neighbours: int = 0, together: bool = False
+    ) -> list[Answer]:
+        """Answer for each image exactly as if it were alone, unless they come `together`."""
+        require_build(self.path, self.manifest.build, images)
+        readable = [image for image in images if not image.error]
+        found: list[Answer] = []
+        if readable:
+            vectors = vectors_of(readable)
+            joint = self._joint_logits(vectors) if together else None
+            with reading_if_needed(self.path, self.revision) as read:
+                for ranking in self.search.rankings(read, vectors, max(top, 1 + RIVALS)):
+                    rows = ranking.rows
+                    # "Unknown" was calibrated on single photos, so it always goes by those.
+                    known = self._familiarity(read, ranking, vectors[rows]).tolist()
+                    if joint is not None:
+                        ranking = replace(ranking, logits=joint[rows])
+                    found += self._answers(read, ranking, readable[rows], vectors[rows], known, top)
+        if neighbours:
+            found = list(map(partial(self._with_neighbours, neighbours), found, readable))
+        each = iter(found)
+        return [Answer.unreadable(i.path, i.error) if i.error else next(each) for i in images]
+
+    def neighbours(self, image: Embedded, count: int) -> list[Neighbour]:
+        """Return the closest photos of the likeliest classes, closest first."""
+        require_build(self.path, self.manifest.build, [image])
+        with reading_if_needed(self.path, self.revision) as read:
+            (ranking,) = self.search.rankings(read, image.vector[None], NEIGHBOUR_CLASSES)
+            (ids,) = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)].tolist()
+            albums, classes = self.albums.of(read, ids), self.search.classes(read, ids)
+        everyone = [
+            Neighbour(photo, classes[class_id].label)
+            for class_id, album in zip(ids, albums, strict=True)
+            for photo in album.photos
+        ]
+        points = np.concatenate([album.located.points for album in albums])
+        gaps = distances(points, locate(self.search.memory, image.vector[None]))
+        return [everyone[row] for row in np.argsort(gaps, kind="stable")[:count]]
+
+    def gaps(self, vectors: np.ndarray) -> np.ndarray:
+        """Return how far each embedding lies from its `nearest` photo."""
+        nearest: list[Photo] = []
+        with reading_if_needed(self.path, self.revision) as read:
+            for ranking in self.search.rankings(read, vectors, NEIGHBOUR_CLASSES):
+                likeliest = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)]
+                nearest += self._nearest(read, likeliest, vectors[ranking.rows])
+        others = from_blobs((photo.embedding for photo in nearest), vectors.shape[1])
+        offsets = locate(self.search.memory, vectors) - locate(self.search.memory, others)
+        return np.linalg.norm(offsets, axis=1)
+
+    def outcomes(self, vectors: np.ndarray, truths: Sequence[int | None]) -> list[Outcome]:
+        """Judge embeddings whose true classes are known, for calibration."""
+        with reading_if_needed(self.path, self.revision) as read:
+
+            def enrolled(class_id: int) -> np.ndarray:
+                return self.albums.of(read, [class_id])[0].embeddings
+
+            rankings = self.search.rankings(read, vectors, 1 + RIVALS)
+            return list(outcomes(rankings, truths, vectors, enrolled))
+
+    def _joint_logits(self, vectors: np.ndarray) -> np.ndarray | None:
+        if self.manifest.scoring != "together":
+            return None
+        assert isinstance(self.search, ExactSearch)
+        if len(vectors) < (classes := len(self.search.gallery.ids)):
+            log.warning(
+                f"--together needs a batch with several photos of every class, and this one has "
+                f"{plural(len(vectors), 'photo')} for {classes:,} classes."
+            )
+        with reading(self.path, self.revision) as reader:
+            scorer = stored_scorer(reader)
+        return self.search.gallery.with_names(scorer().together(vectors), vectors)
+
+    def _answers(
+        self,
+        read: LazyReader,
+        ranking: Ranking,
+        images: Sequence[Embedded],
+        vectors: np.ndarray,
+        known: Sequence[float],
+        top: int,
+    ) -> Iterator[Answer]:
+        calibration = self.manifest.calibration
+        logs = log_softmax(ranking.logits / calibration.temperature)
+        listed = np.ones(len(images), int)  # The length of each shortlist.
+        if calibration.cutoff is not None:
+            listed = np.maximum(1, (np.exp(logs) >= calibration.cutoff).sum(1))
+        best = ranking.best(max(top, NEIGHBOUR_CLASSES, listed.max()))
+        probabilities = np.exp(np.take_along_axis(logs, best[:, :top], 1)).tolist()
+        ids, threshold = ranking.ids[best], calibration.threshold
+        nearest = self._nearest(read, ids[:, :NEIGHBOUR_CLASSES], vectors)
+        classes = self.search.classes(read, ids.ravel().tolist())
+        for row, class_ids in enumerate(ids.tolist()):
+            labels = [classes[class_id].label for class_id in class_ids]
+            prediction = Prediction(
+                path=images[row].path,
+                label=labels[0],
+                confidence=probabilities[row][0],
+                top=tuple(map(Candidate, labels, probabilities[row])),
+                unknown=None if threshold is None else known[row] < threshold,
+                nearest=nearest[row].path,
+                shortlist=None if calibration.cutoff is None else tuple(labels[: listed[row]]),
+                data=classes[class_ids[0]].mapping or None,
+            )
+            read_nearest = partial(_thumbnail_of, self.path, nearest[row])
+            owner = classes[nearest[row].class_id or 0].label
+            thumbnails = Thumbnails(images[row].thumbnail, read_nearest, owner)
+            yield Answer(illustrated(prediction, thumbnails), known[row])
+
+    def _with_neighbours(self, count: int, answer: Answer, image: Embedded) -> Answer:
+        near = tuple(
+            EnrolledPhoto(p.id, label, p.path) for p, label in self.neighbours(image, count)
+        )
+        plain = answer.prediction
+        fuller = illustrated(replace(plain, neighbours=near), plain._thumbnails)
+        return answer._replace(prediction=fuller)
+
+    def _familiarity(self, read: LazyReader, ranking: Ranking, vectors: np.ndarray) -> np.ndarray:
+        score, best = self.manifest.calibration.score, ranking.best(1 + RIVALS)
+        if score != "image":
+            return familiarity(np.take_along_axis(ranking.logits, best, 1) / ranking.scale)[score]
+        cosines, winners = np.empty(len(vectors)), positions(ranking.ids[best[:, 0]].tolist())
+        for album, rows in zip(self.albums.of(read, winners), winners.values(), strict=True):
+            cloud, queries = album.directions, unit(vectors[rows])
+            cosines[rows] = (cloud.points[cloud.closest(queries)] * queries).sum(1)
+        return cosines
+
+    def _nearest(self, read: LazyReader, likeliest: np.ndarray, vectors: np.ndarray) -> list[Photo]:
+        class_ids, choices = np.unique(likeliest, return_inverse=True)
+        albums = self.albums.of(read, class_ids.tolist())
+        found = closest_among(
+            [album.located for album in albums],
+            choices.reshape(likeliest.shape),
+            locate(self.search.memory, vectors),
+        )
+        return [albums[number].photos[row] for number, row in found]
+
+
+def _thumbnail_of(path: Path, photo: Photo) -> bytes | None:
+    """An answer may outlive its index."""
+    with suppress(FewvitError), reading(path) as reader:
+        return reader.thumbnail(photo)
+    return None
+
+
+def require_build(path: Path, build: Build, images: Sequence[Embedded]) -> None:
+    """Vectors from the model of another build would be nonsense in this one."""
+    if any(image.build != build.id for image in images):
+        raise rebuilt(path)
+
+
+def rebuilt(path: Path) -> FewvitError:
+    return StaleError(f"{path} was rebuilt with another model meanwhile. Try again.")

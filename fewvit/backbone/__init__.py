@@ -1,1 +1,0 @@
-"""The shared backbone. Only this package knows the insides of timm."""

@@ -1,1 +1,0 @@
-"""Folders and label files -> examples; files -> pixels."""

@@ -1,0 +1,1 @@
+"""Labelled data in any of its forms, as lists of examples."""

@@ -1,0 +1,107 @@
+"""Putting images into one folder per label, whatever the labels and whatever is there already."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import count
+from pathlib import Path, PurePath
+
+from fewvit.datasets.tree import CLUTTER
+from fewvit.files import explaining_writes
+
+LONGEST_NAME = 200  # Bytes. File systems allow 255, and a number may follow.
+DEEPEST = 8
+# What some system forbids, hides or trims, and a % that would pass for an escape.
+UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|^[. ]|[. ]\Z|%(?=[0-9A-F]{2})')
+DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|\Z)", re.IGNORECASE)
+
+
+class Cabinet:
+    """It writes only new files, and only inside its root. No label's folder is `reserved`."""
+
+    def __init__(self, root: Path, reserved: Iterable[str] = ()) -> None:
+        self._root, self._reserved = root, {name.casefold() for name in reserved}
+        self._folders: dict[tuple[str, ...], Path] = {(): root}
+        self._taken: set[tuple[int, int]] = set()
+        with explaining_writes(root):
+            root.mkdir(parents=True, exist_ok=True)
+
+    def put(self, label: str, name: str, image: bytes) -> Path:
+        """A label such as `fruit/apple` is a folder in a folder, as it is when they are read."""
+        parts = label.split("/")
+        if not all(parts) or len(parts) > DEEPEST:
+            parts = [label]
+        names = [_safe(part) for part in parts]
+        if names[0].casefold() in self._reserved:
+            names[0] = _escaped(names[0][0]) + names[0][1:]
+        return self._put(tuple(names), name, image)
+
+    def put_apart(self, reserved: str, name: str, image: bytes) -> Path:
+        return self._put((reserved,), name, image)
+
+    def _put(self, folders: tuple[str, ...], name: str, image: bytes) -> Path:
+        """The same image under the same name is not written twice."""
+        stem, suffix = _safe(PurePath(name).stem), UNSAFE.sub("", PurePath(name).suffix[1:])[:20]
+        with explaining_writes(self._root):
+            folder = self._folder(folders)
+            paths = (folder / f"{each}.{suffix}".rstrip(".") for each in _numbered(stem))
+            return next(path for path in paths if _holds(path, image) or _create(path, image))
+
+    def _folder(self, names: tuple[str, ...]) -> Path:
+        if names not in self._folders:
+            above = self._folder(names[:-1])
+            paths = (above / name for name in _numbered(names[-1]))
+            self._folders[names] = next(filter(self._claim, paths))
+        return self._folders[names]
+
+    def _claim(self, folder: Path) -> bool:
+        """A link could lead outside, and on some disks `Cat` is the folder that `cat` has."""
+        with suppress(FileExistsError):
+            folder.mkdir()
+        if folder.is_symlink() or not folder.is_dir():
+            return False
+        status = folder.stat()
+        is_free = not status.st_ino or (status.st_dev, status.st_ino) not in self._taken
+        self._taken.add((status.st_dev, status.st_ino))
+        return is_free
+
+
+def _safe(name: str) -> str:
+    """Escape as a URL does, so that different names stay different."""
+    text = UNSAFE.sub(lambda match: _escaped(match[0]), name)
+    if DEVICE.match(text) or CLUTTER.fullmatch(text):
+        text = _escaped(text[0]) + text[1:]
+    if len(encoded := text.encode()) <= LONGEST_NAME:
+        return text
+    start = encoded[: LONGEST_NAME - 9].decode(errors="ignore")
+    return f"{start}~{hashlib.sha256(encoded).hexdigest()[:8]}"
+
+
+def _escaped(character: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in os.fsencode(character))
+
+
+def _numbered(name: str) -> Iterator[str]:
+    yield name
+    yield from (f"{name} ({number})" for number in count(2))
+
+
+def _holds(path: Path, image: bytes) -> bool:
+    is_alike = path.is_file() and not path.is_symlink() and path.stat().st_size == len(image)
+    return is_alike and path.read_bytes() == image
+
+
+def _create(path: Path, image: bytes) -> bool:
+    try:
+        file = path.open("xb")
+    except FileExistsError:
+        return False
+    try:
+        with file:
+            file.write(image)
+    except BaseException:
+        path.unlink()
+        raise
+    return True

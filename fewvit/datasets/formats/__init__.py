@@ -1,0 +1,1 @@
+"""Label files: one reader for each format, and the column rules that tables share."""

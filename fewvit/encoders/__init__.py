@@ -1,0 +1,1 @@
+"""From pixels to vectors, through ONNX graphs. Nothing here needs torch."""

@@ -1,0 +1,115 @@
+"""`fewvit.check`: what is wrong with a data set, before a long job finds out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fewvit.arrays import unit
+from fewvit.datasets.examples import similar_names
+from fewvit.datasets.reading import Data, read
+from fewvit.encoders.embedding import Embedded, hashed, vectors_of
+from fewvit.encoders.embedding import embed as embed_images
+from fewvit.errors import FewvitError
+from fewvit.files import PathLike
+from fewvit_episodes.sampler import positions
+
+if TYPE_CHECKING:
+    from fewvit.heads.contract import Head
+    from fewvit.heads.fitter import Fitter
+    from fewvit.networks.model import Model
+
+SMALL_CLASS = 3  # A default episode takes three images of a class.
+IMBALANCE = 5
+NEAR_DUPLICATE = 0.98  # Cosine.
+
+
+def check(
+    data: Data,
+    *,
+    label_column: str | None = None,
+    embed: bool = False,
+    model: Model | PathLike | None = None,
+    head: str | type[Head] | None = None,
+    device: str = "auto",
+    **options: Any,
+) -> dict[str, Any]:
+    """Read every image once. With `embed`, also look for near-duplicates and wrong labels."""
+    if not embed and (model is not None or head or options):
+        raise FewvitError("--model, --backbone, --head and -o apply only with --embed.")
+    found = read(data, label_column=label_column)
+    examples = found.examples
+    if embed:
+        from fewvit.building.recipe import Choices
+        from fewvit.building.recogniser import prepare
+
+        prepared = prepare(examples, model, Choices(head, options), "auto", device)
+        results = list(embed_images(prepared.embedder, [example.image for example in examples]))
+    else:
+        results = list(hashed([example.image for example in examples], decode=True))
+    for number, (example, result) in enumerate(zip(examples, results, strict=True)):
+        result.label, result.path = example.label, result.caption or f"image {number}"
+    good = [result for result in results if not result.error]
+    sizes = Counter(result.label for result in good)
+    labels = sorted({example.label for example in examples})
+    copies = [
+        [good[i] for i in rows]
+        for rows in positions(r.hash for r in good).values()
+        if len(rows) > 1
+    ]
+    ranked = sizes.most_common()
+    problems = {
+        "warnings": found.remarks,
+        "unreadable": [{"path": r.path, "error": r.error} for r in results if r.error],
+        "empty_classes": found.empty + [label for label in labels if not sizes[label]],
+        "small_classes": {label: n for label, n in sorted(sizes.items()) if n < SMALL_CLASS},
+        "imbalance": dict([ranked[0], ranked[-1]])
+        if good and ranked[0][1] >= IMBALANCE * ranked[-1][1]
+        else {},
+        "duplicates_within": [
+            [r.path for r in same] for same in copies if len({r.label for r in same}) == 1
+        ],
+        "duplicates_across": [
+            [r.path for r in same] for same in copies if len({r.label for r in same}) > 1
+        ],
+        "similar_names": similar_names(labels),
+    }
+    if embed and good:
+        problems["near_duplicates"] = list(_near_duplicates(good))
+        problems["suspect_labels"] = list(_suspect_labels(good, prepared.fitter))
+    return {
+        "images": len(good),
+        "classes": len(sizes),
+        "labels": dict(sorted(sizes.items())),
+        "ok": not any(problems.values()),
+        **problems,
+    }
+
+
+def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:
+    """Pair each image with the most alike earlier one, if they are close but not the same file."""
+    distinct = list({image.hash: image for image in images}.values())
+    vectors = unit(vectors_of(distinct))
+    for start in range(0, len(vectors), 256):
+        cosines = np.tril(vectors[start : start + 256] @ vectors[: start + 256].T, start - 1)
+        for row in np.flatnonzero(cosines.max(1) >= NEAR_DUPLICATE):
+            yield [distinct[cosines[row].argmax()].path, distinct[start + row].path]
+
+
+def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str, Any]]:
+    from fewvit.calibration.suspects import find_suspects
+    from fewvit.heads.support import Support
+
+    names, classes = np.unique([image.label for image in images], return_inverse=True)
+    hashes, groups = [image.hash for image in images], [image.group for image in images]
+    support = Support(vectors_of(images), classes, hashes, groups=groups)
+    for row, likely, probability, _ in sorted(find_suspects(fitter, support)):
+        yield {
+            "path": images[row].path,
+            "label": images[row].label,
+            "likely": str(names[likely]),
+            "probability": probability,
+        }

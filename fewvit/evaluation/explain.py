@@ -1,0 +1,135 @@
+"""`fewvit.explain`: a picture of where the model looked, and why it answered so."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fewvit.datasets.inputs import only_image
+from fewvit.encoders.embedding import embed
+from fewvit.errors import FewvitError, printable
+from fewvit.evaluation.subject import IndexSubject, Subject, open_either, subject_of
+from fewvit.files import PathLike, write_whole
+from fewvit.images.sources import ImageLike, path_of
+from fewvit.networks.model import Model, device_of, preprocess_of
+from fewvit.networks.vit import ViTTokens
+from fewvit.outputs import claim_file
+from fewvit.results import Prediction
+
+if TYPE_CHECKING:
+    from fewvit.heads.contract import Head
+    from fewvit.index import Index
+
+MARK = "fewvit explain"
+NEIGHBOURS = 4
+WIDE_FONTS = ("Noto Sans CJK", "Arial Unicode", "Malgun Gothic", "Microsoft YaHei", "PingFang")
+
+
+class Panel(NamedTuple):
+    title: str
+    picture: np.ndarray
+    overlay: np.ndarray | None = None  # (rows, columns): weights, or booleans for boxes.
+
+
+def explain(
+    source: Index | Model | PathLike,
+    image: ImageLike,
+    out: PathLike,
+    *,
+    head: str | type[Head] | None = None,
+    force: bool = False,
+    device: str = "auto",
+) -> Prediction | None:
+    """Draw a PNG for one image. Return the answer, unless the model has no classes to give."""
+    with claim_file(out, force, _is_explanation) as output:
+        subject = subject_of(open_either(source, head, device), 1)
+        prediction, picture = _explain(subject, only_image(image, "explain"))
+        output.require_free()
+        write_whole(output.path, picture)
+    return prediction
+
+
+def _is_explanation(path: Path) -> bool:
+    try:
+        with Image.open(path, formats=["PNG"]) as picture:
+            return picture.info.get("Software") == MARK
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
+
+
+def _explain(subject: Subject, image: ImageLike) -> tuple[Prediction | None, bytes]:
+    model = subject.model
+    (result,) = embed(subject.embedder(), [image], keep=False)
+    if result.error:
+        raise FewvitError(f"Cannot read {path_of(image) or 'the image'}: {result.error}")
+    preprocess = preprocess_of(model)
+    pixels = preprocess.pixels(preprocess.open(image))
+    with torch.no_grad():
+        tokens = model.backbone(torch.from_numpy(pixels[None]).to(device_of(model)))
+        focus = tokens.focus() if isinstance(tokens, ViTTokens) else None
+        maps = {} if focus is None else {"Attention": focus.unflatten(1, tokens.grid)}
+        maps |= model.head.regions(tokens)
+        answers = (
+            isinstance(subject, IndexSubject)
+            or model.head.decode(model.head.embed(tokens)) is not None
+        )
+    panels = [
+        Panel("Input", pixels),
+        *(Panel(k, pixels, v[0].cpu().numpy()) for k, v in maps.items()),
+    ]
+    for neighbour in subject.neighbours(result, NEIGHBOURS):
+        small = Image.open(io.BytesIO(neighbour.thumbnail)) if neighbour.thumbnail else None
+        picture = np.asarray(small or Image.new("RGB", (1, 1), "lightgrey"))
+        panels.append(Panel(f"Enrolled: {neighbour.label}", picture))
+    prediction = subject.answers([result], 5)[0].prediction if answers else None
+    title = f"{prediction.words()}, {prediction.confidence:.0%}" if prediction else ""
+    return prediction, _draw(title, panels, model.settings.stride)
+
+
+def _draw(title: str, panels: list[Panel], stride: int | None) -> bytes:
+    from matplotlib import font_manager
+    from matplotlib.figure import Figure
+
+    height, width = panels[0].picture.shape[:2]
+    columns = min(len(panels), 2 if width > 2 * height else 3 if len(panels) in (5, 6) else 4)
+    rows, cell = -(-len(panels) // columns), 4 if width > 2 * height else 2.4
+    size = (columns * cell, rows * (cell * min(height / width, 2) + 0.4) + 0.4)
+    figure = Figure(figsize=size, layout="constrained")
+    installed = sorted(font_manager.get_font_names())
+    fonts = ["DejaVu Sans", *(name for name in installed if name.startswith(WIDE_FONTS))]
+    text: dict[str, Any] = {"parse_math": False, "family": fonts}
+    figure.suptitle(printable(title)[:90], **text)
+    for number, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        axes.set_axis_off()
+        axes.set_title(textwrap.fill(printable(panel.title), 32, max_lines=2), fontsize=9, **text)
+        axes.imshow(panel.picture, extent=(0, panel.picture.shape[1], panel.picture.shape[0], 0))
+        if panel.overlay is not None:
+            _overlay(axes, panel.overlay, (height, width), stride)
+    stream = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # A script that no installed font has.
+        figure.savefig(stream, format="png", dpi=90, metadata={"Software": MARK})
+    return stream.getvalue()
+
+
+def _overlay(axes: Any, values: np.ndarray, size: tuple[int, int], stride: int | None) -> None:
+    from matplotlib.patches import Rectangle
+
+    if values.dtype != bool:
+        # The square root keeps one dominant patch from hiding the rest.
+        shades = values.astype(float).clip(min=0) ** 0.5
+        extent = (0, size[1], size[0], 0)
+        axes.imshow(shades, cmap="inferno", alpha=0.6, extent=extent, interpolation="bicubic")
+        return
+    steps = np.array([stride] * 2 if stride else np.array(size) // values.shape)
+    down, across = size - steps * (np.array(values.shape) - 1)
+    for top, left in np.argwhere(values) * steps:
+        axes.add_patch(Rectangle((left, top), across, down, fill=False, color="red", linewidth=1.5))

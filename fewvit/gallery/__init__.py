@@ -1,0 +1,1 @@
+"""Looking after the enrolled photos: edits, undo, sync, the inbox and review."""

@@ -1,0 +1,107 @@
+"""An index's estimate as a user reads it, with the next step that is most likely to help."""
+
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+from fewvit.calibration.calibration import MOST_IMAGES
+from fewvit.calibration.estimate import Estimate
+from fewvit.errors import plural
+from fewvit.settings import DEFAULT_BACKBONE, SCRATCH_BACKBONES
+from fewvit.store.networks import read_exposure
+from fewvit.store.reader import Reader
+
+ENOUGH_PHOTOS = 5  # Per class. Up to here, each one adds several points.
+NEARLY_PERFECT = 0.95
+TRAINED_ON = "The model was trained on these photos. Run `fewvit index calibrate` on others."
+
+
+def describe_estimate(reader: Reader) -> dict[str, Any] | None:
+    if (estimate := reader.manifest.estimate) is None:
+        return None
+    ids = {class_id for *pair, _ in estimate.confused for class_id in pair}
+    labels = {row.id: row.label for row in reader.classes_numbered(ids)}
+    confused = [
+        {"labels": sorted([labels[first], labels[second]]), "images": count}
+        for first, second, count in estimate.confused
+    ]
+    return {
+        "accuracy": estimate.accuracy,
+        "interval": estimate.interval,
+        "images": estimate.images,
+        "confused": confused,
+        "next_step": _next_step(reader, estimate, confused),
+    }
+
+
+def why_no_estimate(reader: Reader) -> str | None:
+    """Say what is missing, and how to supply it."""
+    manifest, classes = reader.manifest, reader.count("classes")
+    if manifest.estimate:
+        return None
+    if classes < 2:
+        return "An estimate needs two classes. Add another with `fewvit index add`."
+    if not manifest.estimated:
+        return "This index predates estimates. Run `fewvit index refit`."
+    if manifest.calibration.kind == "separate":
+        return "Calibrate again, on photos of most classes that the model was not trained on."
+    if _holds_trained_photos(reader):
+        return TRAINED_ON
+    flags = ", and try --recipe accurate --names" if _is_default(reader) else ""
+    return f"Most classes need several photos, from different groups. Add more to each{flags}."
+
+
+def why_uncalibrated(reader: Reader) -> str | None:
+    if reader.manifest.calibration.kind != "none":
+        return None
+    if _holds_trained_photos(reader):
+        return TRAINED_ON
+    return (
+        "Calibration needs classes with several photos, from different groups. Add photos, or "
+        "run `fewvit index calibrate`."
+    )
+
+
+def describe_tuning(reader: Reader) -> dict[str, Any] | None:
+    if (tuning := reader.manifest.tuning) is None:
+        return None
+    return asdict(tuning) | {"added_since": reader.count_photos_after(reader.manifest.last_built)}
+
+
+def _holds_trained_photos(reader: Reader) -> bool:
+    """Whether that, and not a lack of photos, keeps most classes from being judged."""
+    exposure = read_exposure(reader)
+    if not exposure.trained_on or 2 * reader.count_classes_under(2) > reader.count("classes"):
+        return False
+    return any(exposure.has_seen(photo.hash) for photo in islice(reader.photos(), MOST_IMAGES))
+
+
+def _is_default(reader: Reader) -> bool:
+    return (
+        reader.manifest.build.backbone == DEFAULT_BACKBONE and not read_exposure(reader).trained_on
+    )
+
+
+def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]]) -> str:
+    if estimate.flattered:
+        return "Many photos are near-copies, so this figure is too high. Add more varied ones."
+    if estimate.accuracy < NEARLY_PERFECT:
+        if _is_default(reader):
+            return (
+                "Run `fewvit index rebuild` with --recipe accurate --tune. It usually helps a lot."
+            )
+        if thin := reader.count_classes_under(ENOUGH_PHOTOS):
+            return f"Add photos to the {plural(thin, 'class')} with fewer than {ENOUGH_PHOTOS}."
+        if (
+            reader.manifest.tuning is None
+            and reader.manifest.build.backbone not in SCRATCH_BACKBONES
+        ):
+            return (
+                "Run `fewvit index rebuild` with --tune, which learns from these photos in minutes."
+            )
+        if confused:
+            first, second = confused[0]["labels"]
+            return f"Add varied photos of {first!r} and {second!r}, and check their labels."
+    if reader.manifest.calibration.kind != "separate":
+        return "Take photos on another day, and run `fewvit index calibrate` on them."
+    return "Test it on photos of other classes, with `fewvit evaluate --unknown`."

@@ -1,0 +1,116 @@
+"""Finding the enrolled photos that a user means, by id or by content."""
+
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from io import IOBase
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fewvit.datasets.inputs import gather
+from fewvit.encoders.embedding import hash_of
+from fewvit.errors import FewvitError, MissingError, listing
+from fewvit.gallery.photos import storable
+from fewvit.images.sources import ImageLike
+from fewvit.store.reader import Reader
+from fewvit.store.schema import Photo
+
+PhotoLike = int | ImageLike  # An id, or the image itself.
+LONGEST_ID = 18  # Digits.
+MOST_EXPLAINED = 5  # Looking for the nearest match reads every photo.
+PATHS_COMPARED = 2000
+
+
+class Wanted(NamedTuple):
+    name: str  # As the user gave it.
+    id: int | None = None
+    hash: str | None = None
+    error: str | None = None  # Why the image cannot be read.
+
+
+def wanted_photos(photos: PhotoLike | Iterable[PhotoLike]) -> list[Wanted]:
+    """Hash the images now, so that the file is not held open meanwhile."""
+    is_one = isinstance(photos, str | bytes | IOBase) or getattr(photos, "ndim", 1) != 1
+    items: Iterable[Any] = photos if isinstance(photos, Iterable) and not is_one else [photos]
+    wanted: list[Wanted] = []
+    for item in items:
+        wanted += [_by_id(item)] if _is_id(item) else map(_by_content, gather(item))
+    if not wanted:
+        raise FewvitError("No photo was named. Give its id from `fewvit index list`, or its file.")
+    return wanted
+
+
+def find_photos(reader: Reader, wanted: Sequence[Wanted]) -> list[Photo]:
+    """Return each photo once, or stop if any name means none or several."""
+    aliases = cache(reader.aliases)  # It scans every picture, so it waits for a miss.
+    matches = {each: _matching(reader, each, aliases) for each in wanted}
+    if unclear := [each for each, photos in matches.items() if len(photos) != 1]:
+        lines = [_why_not(reader, each, matches[each]) for each in unclear[:MOST_EXPLAINED]]
+        if rest := [each.name for each in unclear[MOST_EXPLAINED:]]:
+            lines.append(f"These do not name exactly one photo either: {listing(rest)}.")
+        kind = FewvitError if any(matches[each] for each in unclear) else MissingError
+        raise kind("\n".join([*lines, "Nothing was changed."]))
+    return list({photo.id: photo for (photo,) in matches.values()}.values())
+
+
+def _is_id(item: PhotoLike) -> bool:
+    if isinstance(item, str):
+        return item.isascii() and item.isdigit() and len(item) <= LONGEST_ID
+    return isinstance(item, Integral) and not isinstance(item, bool)
+
+
+def _by_id(item: int | str) -> Wanted:
+    if isinstance(item, str) and Path(item).is_file():
+        raise FewvitError(
+            f"{item} is both an id and a file here. Write ./{item} for the file, or 0{item} for "
+            "the id."
+        )
+    return Wanted(str(item), id=int(item))
+
+
+def _by_content(image: ImageLike) -> Wanted:
+    found = hash_of(image)
+    return Wanted(found.path or "an image in memory", hash=found.hash or None, error=found.error)
+
+
+def _matching(reader: Reader, wanted: Wanted, aliases: Callable[[], dict[str, str]]) -> list[Photo]:
+    if wanted.id is not None:
+        return reader.photos_among([wanted.id])
+    if wanted.hash is None:
+        return []
+    return reader.photos_with(wanted.hash) or reader.photos_with(aliases().get(wanted.hash, ""))
+
+
+def _why_not(reader: Reader, wanted: Wanted, matches: Sequence[Photo]) -> str:
+    if matches:
+        each = listing([_describe(reader, photo) for photo in matches], separator=" and ")
+        return f"{wanted.name} is enrolled more than once, as {each}. Give the id that you mean."
+    if (photo_id := wanted.id) is not None:
+        cause = f"The index has no photo {photo_id}."
+        if reader.photos_among([photo_id], "dropped"):
+            cause = f"Photo {photo_id} has been dropped."
+        nearest = min(reader.photos(), key=lambda photo: abs(photo.id - photo_id), default=None)
+    elif wanted.error and reader.class_named(storable(wanted.name)):
+        return f"{wanted.name!r} is a class, not a photo. See `fewvit index remove` and `merge`."
+    else:
+        cause = f"No enrolled photo has the content of {wanted.name}."
+        if wanted.error:
+            cause = f"{wanted.name} is not an id, and cannot be read as a file: {wanted.error}."
+        nearest = _nearest_by_path(reader, wanted.name)
+    by = "path" if wanted.id is None else "id"
+    return f"{cause} The nearest by {by} is {_describe(reader, nearest)}." if nearest else cause
+
+
+def _nearest_by_path(reader: Reader, name: str) -> Photo | None:
+    ids = {photo.path: photo.id for photo in reader.photos()}
+    namesakes = [path for path in ids if path.endswith(Path(name).name)]
+    candidates = [name] if name in ids else (namesakes or list(ids))[:PATHS_COMPARED]
+    for path in difflib.get_close_matches(name, candidates, n=1, cutoff=0):
+        return reader.photos_among([ids[path]])[0]
+    return None
+
+
+def _describe(reader: Reader, photo: Photo) -> str:
+    (owner,) = reader.classes_numbered([photo.class_id or 0])
+    return f"photo {photo.id} ({photo.path}, in {owner.label!r})"

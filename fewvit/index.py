@@ -1,0 +1,391 @@
+"""`fewvit.Index`."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fewvit import ranks as processes
+from fewvit.answering.live import LiveIndex
+from fewvit.answering.predicting import predictions
+from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
+from fewvit.datasets.examples import Example, clean_data, clean_label
+from fewvit.datasets.inputs import gather, stream
+from fewvit.datasets.reading import Data, first_of_each, load_examples, load_strangers
+from fewvit.encoders.embedding import all_readable, embed, labelled, vectors_of
+from fewvit.errors import FewvitError, log
+from fewvit.files import PathLike
+from fewvit.gallery import browsing, calibrating, edits, inbox
+from fewvit.gallery.advice import why_uncalibrated
+from fewvit.gallery.intake import intake
+from fewvit.gallery.lookup import PhotoLike, wanted_photos
+from fewvit.gallery.photos import storable
+from fewvit.heads import registry
+from fewvit.images.decoding import THUMBNAIL
+from fewvit.images.sources import ImageLike
+from fewvit.networks.devices import choose_device
+from fewvit.options import share, whole_number
+from fewvit.outputs import claim_file
+from fewvit.results import Prediction, predict_one
+from fewvit.store.connection import is_index, reading
+from fewvit.store.reader import Page
+
+if TYPE_CHECKING:
+    from fewvit.heads.contract import Head
+    from fewvit.networks.model import Model
+
+
+class Index:
+    """Enrolled classes in one file. Threads and processes may share it, and see each other's edits.
+
+    `head` supplies the class of a head that is not installed, which only edits need.
+    """
+
+    def __init__(
+        self, path: PathLike, *, head: str | type[Head] | None = None, device: str = "auto"
+    ) -> None:
+        supplied = None if head is None else registry.find(head)
+        if device not in ("auto", "cpu"):
+            choose_device(device)
+        self.path = Path(path)
+        with reading(self.path) as reader:
+            names = [reader.manifest.build.head]
+            if supplied:
+                names.append(reader.description("model")["head"]["name"])
+        registry.require_among(supplied, names, self.path)
+        self._live = LiveIndex(self.path.absolute(), device)
+
+    @classmethod
+    def build(
+        cls,
+        data: Data,
+        out: PathLike,
+        *,
+        label_column: str | None = None,
+        recipe: PathLike | None = None,
+        names: bool = False,
+        tune: bool = False,
+        minutes: float | None = None,
+        model: Model | PathLike | None = None,
+        head: str | type[Head] | None = None,
+        shots: int | None = None,
+        precision: str = "auto",
+        thumbnails: bool = True,
+        keep_photos: bool = False,
+        force: bool = False,
+        strict: bool = False,
+        device: str = "auto",
+        **options: Any,
+    ) -> Index:
+        """Enrol every class of `data`, or the first `shots` images of each.
+
+        `recipe="accurate"` gives the best answers, and with it `names` adds what the labels say.
+        `tune` learns from the photos too, within `minutes` (5), and keeps that only if it helps.
+        `keep_photos` stores a copy of each photo, so that `rebuild` needs no originals.
+        `options` are backbone settings (`backbone`, `size`, ...), `extra_views` and the head's own.
+        """
+        shots = None if shots is None else whole_number("shots", shots, 1)
+        budget = {} if minutes is None else {"minutes": minutes}
+        with claim_file(out, force, is_index) as output:
+            examples = load_examples(data, strict, label_column)
+            examples = first_of_each(examples, shots) if shots else examples
+            from fewvit.building.build import build
+            from fewvit.building.recipe import choose
+            from fewvit.building.recogniser import prepare, tuned
+            from fewvit.training.workspace import offering_to_resume
+
+            choices = choose(recipe, head, names, options | budget, tune)
+            ranks = processes.join(choose_device(device))
+            prepared = prepare(examples, model, choices, precision, device, ranks)
+            with offering_to_resume(output.path):
+                if how := choices.tune:
+                    prepared = tuned(prepared, examples, how, precision, output.path, ranks)
+                build(output, examples, prepared, thumbnails, keep_photos, strict, ranks)
+        index = cls(output.path, device=device)
+        with reading(index.path) as reader:
+            if reason := why_uncalibrated(reader):
+                log.warning(
+                    f'This index never says "unknown", and its confidence is a guess. {reason}'
+                )
+        return index
+
+    @classmethod
+    def create(
+        cls,
+        out: PathLike,
+        *,
+        recipe: PathLike | None = None,
+        model: Model | PathLike | None = None,
+        head: str | type[Head] | None = None,
+        precision: str = "auto",
+        device: str = "auto",
+        **options: Any,
+    ) -> Index:
+        """Start an index with no classes, which keeps its photos. The arguments are `build`'s."""
+        from fewvit.building.build import write_empty
+        from fewvit.building.recipe import choose
+        from fewvit.building.recogniser import prepare
+
+        with claim_file(out, False, is_index) as output:
+            choices = choose(recipe, head, False, options)
+            write_empty(output, prepare([], model, choices, precision, device))
+        return cls(output.path, device=device)
+
+    def predict(
+        self, image: ImageLike, *, top: int = 5, neighbours: int = 0, collect: bool = False
+    ) -> Prediction:
+        """Name one image: a path, an open file, a PIL image or an array."""
+        many = partial(self.predict_many, neighbours=neighbours, collect=collect)
+        return predict_one(many, image, top)
+
+    def predict_many(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        *,
+        top: int = 5,
+        neighbours: int = 0,
+        collect: bool = False,
+        together: bool = False,
+    ) -> Iterator[Prediction]:
+        """Yield an answer for each image or folder's image. An unreadable one has an `error`.
+
+        A generator is read only a few images ahead of the answers. Each answer lists so many
+        `neighbours` among the enrolled photos. `collect` keeps doubtful photos in the inbox.
+        `together` lets a transductive head see all the images before it answers for any.
+        """
+        top, neighbours = whole_number("top", top, 1), whole_number("neighbours", neighbours, 0)
+        yield from predictions(self._live, stream(images), top, neighbours, collect, together)
+
+    def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
+        """Return one vector for each image, as the head receives them: (images, width)."""
+        build, listed = self._live.manifest().build, gather(images)
+        results = list(embed(self._live.embedder(build, len(listed)), listed, keep=False))
+        return (
+            vectors_of(all_readable(results))
+            if results
+            else np.empty((0, build.dimensions), np.float32)
+        )
+
+    def review(
+        self, images: ImageLike | Iterable[ImageLike], *, strict: bool = False
+    ) -> builtins.list[dict[str, Any]]:
+        """Group a pile's look-alikes, with the most useful to label first.
+
+        A group has its `paths`, their `positions` in the pile, and a `suggestion`: a label, or
+        None for a likely new class. Its most typical photo comes first.
+        """
+        from fewvit.gallery.review import review
+
+        return review(self._live, gather(images, strict), strict)
+
+    def inbox(self) -> builtins.list[dict[str, Any]]:
+        """Group the collected photos as `review` does, with their `ids` in place of positions."""
+        return inbox.groups(self._live)
+
+    def accept(self, label: str, ids: Iterable[int]) -> int:
+        """Enrol photos of the inbox in a new or an existing class. Return how many were new."""
+        return inbox.accept(self._live, clean_label(label), builtins.list(ids))
+
+    def discard(self, ids: Iterable[int]) -> int:
+        """Take photos out of the inbox. Return how many."""
+        return inbox.discard(self._live.path, builtins.list(ids))
+
+    def add(
+        self,
+        label: str,
+        images: ImageLike | Iterable[ImageLike],
+        *,
+        keep_photos: bool = False,
+        strict: bool = False,
+    ) -> int:
+        """Enrol images in a new or an existing class. Return how many it did not have yet.
+
+        `keep_photos` stores copies even if the index usually keeps none.
+        """
+        label = clean_label(label)
+        if not (examples := [Example(image, label) for image in gather(images, strict)]):
+            raise FewvitError(f"There are no images to add to {label!r}.")
+        with intake(self._live, len(examples), enrolling=True, keep_photos=keep_photos) as take_in:
+            readable = list(labelled(examples, take_in(examples), strict))
+            return edits.add(self._live.path, label, readable, strict)
+
+    def list(self, label: str | None = None) -> builtins.list[dict[str, Any]]:
+        """Return the `id`, `label`, `path` and `group` of every photo, or of one class's."""
+        with reading(self._live.path) as reader:
+            return browsing.list_photos(reader, None if label is None else clean_label(label))
+
+    def classes(
+        self,
+        *,
+        search: str = "",
+        label: str | None = None,
+        fewer_than: int | None = None,
+        samples: int = 0,
+        limit: int = 100,
+        offset: int = 0,
+    ) -> dict[str, Any]:
+        """Return a page of `classes` in order of label, and the `total` that match.
+
+        `search` looks in labels and data, and `fewer_than` counts photos. Each class lists the ids
+        of its first `samples` photos.
+        """
+        page, samples = _page(search, limit, offset), whole_number("samples", samples, 0)
+        label = None if label is None else clean_label(label)
+        with reading(self._live.path) as reader:
+            return browsing.page_of_classes(reader, page, label, fewer_than, samples)
+
+    def photos(
+        self, *, search: str = "", label: str | None = None, limit: int = 100, offset: int = 0
+    ) -> dict[str, Any]:
+        """Return a page of `photos` in order of id, and the `total`. `search` looks in paths."""
+        label = None if label is None else clean_label(label)
+        with reading(self._live.path) as reader:
+            return browsing.page_of_photos(reader, _page(search, limit, offset), label)
+
+    def thumbnail(self, photo: int, *, size: int = THUMBNAIL) -> bytes:
+        """Return a JPEG of an enrolled or a collected photo, with sides of up to `size` pixels."""
+        return browsing.thumbnail_of(self._live.path, int(photo), whole_number("size", size, 1))
+
+    def suspects(self) -> builtins.list[dict[str, Any]]:
+        """List the photos that the others take for another class, the likeliest mistake first."""
+        from fewvit.gallery.suspects import suspects
+
+        return suspects(self._live.path)
+
+    def drop(self, photos: PhotoLike | Iterable[PhotoLike]) -> int:
+        """Take out photos, each given by its id or its image. Return how many."""
+        return edits.drop(self._live.path, wanted_photos(photos))
+
+    def move(self, label: str, photos: PhotoLike | Iterable[PhotoLike]) -> int:
+        """Move photos to a new or an existing class. Return how many were in another."""
+        return edits.move(self._live.path, clean_label(label), wanted_photos(photos))
+
+    def merge(self, source: str, target: str) -> None:
+        """Move a whole class into another. Where their data disagree, the target's stays."""
+        edits.merge(self._live.path, clean_label(source), clean_label(target))
+
+    def set(self, label: str, data: Mapping[str, str]) -> dict[str, str]:
+        """Add text to a class's data, and return all of it. An empty value takes its key away."""
+        return edits.set_data(self._live.path, clean_label(label), clean_data(data))
+
+    def sync(
+        self,
+        data: Data,
+        *,
+        label_column: str | None = None,
+        prune: bool = False,
+        dry_run: bool = False,
+        strict: bool = False,
+    ) -> dict[str, Any]:
+        """Add the new photos of `data`, and move those that it has under another label.
+
+        `prune` also drops those that it lacks, unless they came through `add`.
+        """
+        from fewvit.gallery.sync import sync
+
+        return sync(self._live, load_examples(data, strict, label_column), prune, dry_run, strict)
+
+    def undo(self, *, edit: int | None = None) -> str:
+        """Take back the last edit that still stands, and say what it was.
+
+        Given the id of an `edit` from `status`, it refuses to take back any other.
+        """
+        return edits.undo(self._live.path, edit)
+
+    def forget(self) -> int:
+        """Erase the history, and with it the dropped photos. Return how many those were."""
+        return edits.forget(self._live.path)
+
+    def rebuild(
+        self,
+        *,
+        recipe: PathLike | None = None,
+        names: bool | None = None,
+        tune: bool = False,
+        minutes: float | None = None,
+        model: Model | PathLike | None = None,
+        head: str | type[Head] | None = None,
+        precision: str | None = None,
+        keep_photos: bool = False,
+        strict: bool = False,
+        **options: Any,
+    ) -> None:
+        """Embed the photos again, from their originals or their kept copies. It cannot be undone.
+
+        The arguments are those of `build`. Without a `recipe`, `model` or `backbone`, the index
+        keeps its own model and whatever else is not given.
+        """
+        from fewvit.building.rebuild import rebuild
+        from fewvit.building.remodelling import Request
+
+        options |= {} if minutes is None else {"minutes": minutes}
+        request = Request(recipe, model, head, names, tune, precision, options, self._live.device)
+        rebuild(self._live.path, request, keep_photos, strict)
+
+    def extract(self, out: PathLike) -> int:
+        """Write the photos into a new folder, with one folder per class. Return how many."""
+        from fewvit.gallery.extract import extract
+
+        return extract(self._live.path, Path(out))
+
+    def remove(self, label: str) -> None:
+        edits.remove(self._live.path, clean_label(label))
+
+    def rename(self, old: str, new: str) -> None:
+        edits.rename(self._live.path, clean_label(old), clean_label(new))
+
+    def refit(self) -> None:
+        """Fit the memory and the calibration afresh. Only a large index ever needs it."""
+        edits.refit(self._live.path)
+
+    def calibrate(
+        self,
+        data: Data,
+        *,
+        unknown: Data | None = None,
+        label_column: str | None = None,
+        keep: float = DEFAULT_KEEP,
+        coverage: float = DEFAULT_COVERAGE,
+        strict: bool = False,
+    ) -> dict[str, Any]:
+        """Calibrate on photos that are not enrolled, and start giving shortlists.
+
+        `keep` is the share of known images not to call unknown, and `coverage` the share of
+        shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
+        """
+        rates = Rates(share("keep", keep), share("coverage", coverage))
+        parts = (
+            load_examples(data, strict, label_column),
+            load_strangers(unknown, strict, label_column),
+        )
+        with intake(self._live, sum(map(len, parts)), enrolling=False) as take_in:
+            known, strangers = (list(labelled(part, take_in(part), strict)) for part in parts)
+            calibrating.calibrate(self._live.path, known, strangers, rates, strict)
+        return asdict(self._live.manifest().calibration)
+
+    def info(self) -> dict[str, Any]:
+        with reading(self._live.path) as reader:
+            return browsing.facts(reader)
+
+    def status(self) -> dict[str, Any]:
+        """Return the counts, the revision and the last edit. Unlike `info`, it is always quick."""
+        with reading(self._live.path) as reader:
+            return browsing.status(reader)
+
+    def __repr__(self) -> str:
+        return f"Index({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        with reading(self._live.path) as reader:
+            return browsing.index_card(self.path, reader)
+
+
+def _page(search: str, limit: int, offset: int) -> Page:
+    limit, offset = whole_number("limit", limit, 0), whole_number("offset", offset, 0)
+    return Page(storable(str(search).strip()), limit, offset)

@@ -1,1 +1,0 @@
-"""The prototype index. Only this package knows SQLite and FAISS."""

@@ -1,1 +1,0 @@
-"""Finding a query's best classes and its nearest photos."""

@@ -1,1 +1,0 @@
-"""A backbone with a head, and its folder."""

@@ -1,0 +1,1 @@
+"""Backbones and models in torch. Only this package knows timm."""

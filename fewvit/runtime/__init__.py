@@ -1,1 +1,0 @@
-"""Embedding images: in torch, or through an exported graph with no torch at all."""

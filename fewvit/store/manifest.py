@@ -1,0 +1,121 @@
+"""What an index says of itself, as one checksummed JSON value."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from fewvit.calibration.calibration import Calibration, Rates
+from fewvit.calibration.estimate import Estimate
+from fewvit.encoders.ensemble import EmbedderSpec
+from fewvit.heads.memory import Scoring
+from fewvit.images.resizing import Preprocess
+from fewvit.options import Size
+
+Rule = Literal["mean", "each"]  # A class's references: its photos' mean, or one for each photo.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `--tune` found. The figures are null if no photo could be held out."""
+
+    photos: int  # That the weights were tuned on, or 0 if tuning was left out.
+    share: float  # Of the tuned embedding, beside the untuned one.
+    before: float | None  # The accuracy to expect.
+    after: float | None
+    held_out: int
+
+
+@dataclass(frozen=True)
+class Build:
+    """What `index build` chose. Only a rebuild changes it."""
+
+    id: str  # The same only for builds whose vectors are interchangeable.
+    backbone: str
+    head: str
+    height: int
+    width: int
+    fit: str
+    dimensions: int
+    graph: str  # Its SHA-256.
+    precision: str
+    reason: str  # For the precision.
+    thumbnails: bool
+    extra_views: int = 0  # Of each enrolled photo.
+    text_tower: str | None = None  # Under `--names`: its hub name or folder.
+    keep_photos: bool = False
+    tune_backbone: str | None = None  # What the recipe gave, for a later `rebuild --tune`.
+
+    @property
+    def graph_spec(self) -> EmbedderSpec:
+        preprocess = Preprocess(Size(self.height, self.width), self.fit)
+        return EmbedderSpec(self.graph, preprocess, self.precision, "onnx")
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The memory, apart from its arrays."""
+
+    id: str
+    metric: Literal["euclidean", "cosine", "dot"]
+    scale: float
+    normalize: bool
+    width: int
+    rule: Rule | None = None  # Set when search is compressed.
+    edits: int = 0  # Since the fit. Only a compressed index has any.
+    names_weight: float = 0.0
+    scoring: Scoring = "memory"
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What the file must hold. A checksum shows a changed row, and this shows a lost one."""
+
+    rows: dict[str, int] = field(default_factory=dict)  # By table.
+    last_ids: dict[str, int] = field(default_factory=dict)  # So that no id is used twice.
+    blobs: dict[str, list[str]] = field(default_factory=dict)  # The SHA-256 of each part.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    build: Build
+    fit: Fit | None = None  # None while there are no classes.
+    calibration: Calibration = Calibration()
+    rates: Rates | None = None  # As asked of `index calibrate`.
+    ledger: Ledger = field(default_factory=Ledger)
+    estimate: Estimate | None = None
+    estimated: bool = False  # An older file has no estimate only because none was tried.
+    tuning: Tuning | None = None
+    last_built: int = 0  # The id of the last photo that came with the build.
+
+    @property
+    def rule(self) -> Rule | None:
+        return self.fit.rule if self.fit else None
+
+    @property
+    def scoring(self) -> Scoring:
+        return self.fit.scoring if self.fit else "memory"
+
+    @property
+    def names_weight(self) -> float | None:
+        """None if the index was built without `--names`."""
+        if not self.build.text_tower:
+            return None
+        return self.fit.names_weight if self.fit else 0.0
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def loads(cls, text: str) -> "Manifest":
+        stored = json.loads(text)
+        return cls(
+            Build(**stored["build"]),
+            stored["fit"] and Fit(**stored["fit"]),
+            Calibration(**stored["calibration"]),
+            stored["rates"] and Rates(**stored["rates"]),
+            Ledger(**stored["ledger"]),
+            Estimate(**stored["estimate"]) if stored.get("estimate") else None,
+            stored.get("estimated", False),
+            Tuning(**stored["tuning"]) if stored.get("tuning") else None,
+            stored.get("last_built", 0),
+        )

@@ -1,1 +1,0 @@
-"""The machine and its libraries. Nothing here knows about images, heads or indexes."""

@@ -1,0 +1,48 @@
+"""Hashing, storing and tracing torch's tensors and modules."""
+
+import hashlib
+import io
+import warnings
+from collections.abc import Mapping
+
+import safetensors.torch
+import torch
+
+OPSET = 20  # The first with GELU as one operator.
+
+
+def hash_tensors(tensors: Mapping[str, torch.Tensor]) -> str:
+    state = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        state.update(name.encode())
+        state.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return state.hexdigest()
+
+
+def pack_tensors(
+    tensors: Mapping[str, torch.Tensor], metadata: dict[str, str] | None = None
+) -> bytes:
+    """Return a safetensors file. The copies let tensors share memory or have any layout."""
+    layout = torch.contiguous_format
+    copies = {name: t.detach().cpu().clone(memory_format=layout) for name, t in tensors.items()}
+    return safetensors.torch.save(copies, metadata)
+
+
+def trace(module: torch.nn.Module, inputs: Mapping[str, torch.Tensor], outputs: list[str]) -> bytes:
+    """Return an ONNX graph for the shapes of these named inputs.
+
+    torch has deprecated this exporter, but it is many times as fast as the newer one, and any edit
+    of an index may need it.
+    """
+    stream = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            module.eval(),
+            tuple(inputs.values()),
+            stream,  # type: ignore[arg-type]
+            input_names=list(inputs),
+            output_names=outputs,
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    return stream.getvalue()

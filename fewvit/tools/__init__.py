@@ -1,1 +1,0 @@
-"""What a user does with an index or a model: measure, check, show and export."""

@@ -1,1 +1,0 @@
-"""`fewvit.episode_eval`: heads, models and backbones on the same episodes."""

@@ -1,0 +1,229 @@
+"""`fewvit.episode_eval`: heads, models and backbones on the same episodes."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import fewvit
+from fewvit.datasets.examples import Example, shared_labels
+from fewvit.datasets.reading import Data, load_examples
+from fewvit.encoders.cache import digest
+from fewvit.encoders.embedding import embed, hashed, labelled, vectors_of
+from fewvit.errors import FewvitError, complain, listing, log, plural
+from fewvit.heads.calls import overrides, scores_each_photo, seeded
+from fewvit.heads.fitter import Fitter
+from fewvit.images.decoding import short
+from fewvit.images.sources import caption_of
+from fewvit.networks.model import Model, embedder_of, with_head
+from fewvit.networks.pairing import doubts_about, pair
+from fewvit.options import Span, coerce, whole_number
+from fewvit.settings import BACKBONE_SETTINGS
+from fewvit.tensors import hash_tensors
+from fewvit.training.entries import Entry, HeadChoice, ModelChoice, list_entries
+from fewvit.training.episodes import draw_episodes, right_answers, sees_other_queries
+from fewvit_episodes import Draw, EpisodeSampler, SamplingError
+from fewvit_episodes.sampler import too_small
+
+USUAL_WAYS = USUAL_QUERIES = 5
+HASH_DIGITS = 12
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """With the data, it decides the episodes."""
+
+    ways: str
+    shots: str
+    queries: int
+    episodes: int
+    seed: int
+    imbalance: float | None
+
+
+@dataclass
+class Field:
+    """Readable images. Which those are does not depend on any model."""
+
+    examples: list[Example]
+    hashes: list[str]
+    _last: tuple[str, Tensor] | None = None  # Rivals often embed alike, and follow each other.
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], strict: bool) -> "Field":
+        results = list(hashed([example.image for example in examples], decode=True))
+        hashes = [result.hash for result in labelled(examples, results, strict)]
+        return cls([e for e, r in zip(examples, results, strict=True) if not r.error], hashes)
+
+    @property
+    def labels(self) -> list[str]:
+        return [example.label for example in self.examples]
+
+    def embedded_by(self, model: Model) -> Tensor:
+        """The result may serve the next caller too, so it must not be changed."""
+        embedder = embedder_of(model)
+        if self._last is None or self._last[0] != embedder.spec.key:
+            results = list(embed(embedder, [example.image for example in self.examples]))
+            for example, result in zip(self.examples, results, strict=True):
+                if result.error:
+                    name = caption_of(example.image) or "an image"
+                    raise FewvitError(
+                        f"Cannot evaluate {model.spec.name} on {name}: {result.error}."
+                    )
+            self._last = embedder.spec.key, torch.from_numpy(vectors_of(results))
+        return self._last[1]
+
+    def overlap(self, subject: str, labels: Sequence[str], hashes: Sequence[str]) -> Iterator[str]:
+        """Say which of these classes and images something else has seen, given its short hashes."""
+        if classes := shared_labels(self.labels, labels):
+            yield (
+                f"{subject} {plural(len(classes), 'class')} of these, so they are not new: "
+                f"{listing(classes, 5)}."
+            )
+        if images := set(map(short, self.hashes)).intersection(hashes):
+            yield f"{subject} {plural(len(images), 'image')} of these, which inflates the figures."
+
+
+def episode_eval(
+    data: Data,
+    *,
+    heads: Sequence[HeadChoice] = (),
+    model: ModelChoice | Sequence[ModelChoice] | None = None,
+    base: Data | None = None,
+    label_column: str | None = None,
+    ways: int | str | None = None,
+    shots: int | str = 1,
+    queries: int | None = None,
+    imbalance: float | None = None,
+    episodes: int = 600,
+    seed: int = 0,
+    strict: bool = False,
+    device: str = "auto",
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """Score each head on each `model` and `backbone`, on the same seeded episodes.
+
+    A head may carry its options, as "tim,alpha=2" or (TIM, {"alpha": 2}). Heads `prepare` on
+    `base`. `ways` and `queries` default to 5, or to as many as the data allows, and `imbalance`
+    draws each class's share of the queries from a Dirichlet. Each row holds a 95% `interval`, and
+    the paired `difference` from the best row with its own interval.
+    """
+    episodes, seed = whole_number("episodes", episodes, 2), whole_number("seed", seed, 0)
+    queries = None if queries is None else whole_number("queries", queries, 1)
+    if (imbalance := coerce("imbalance", imbalance, float | None)) is not None and imbalance <= 0:
+        raise FewvitError(f"--imbalance must be above 0, not {imbalance}. The usual value is 2.")
+    examples = load_examples(data, strict, label_column)
+    entries = list_entries(heads, model, options, device)
+    field = Field.of(examples, strict)
+    base_field = None
+    if base is not None:
+        base_field = Field.of(load_examples(base, strict, label_column), strict)
+    span, support, queries = _fitted_to(field, ways, shots, queries, strict)
+    protocol = Protocol(str(span), str(support), queries, episodes, seed, imbalance)
+    try:
+        groups = [example.group for example in field.examples]
+        sampler = EpisodeSampler(
+            field.labels, span, support, queries, groups=groups, seed=seed, imbalance=imbalance
+        )
+        draws = draw_episodes(sampler, episodes, seed)
+    except SamplingError as error:
+        raise FewvitError(
+            f"Cannot evaluate: {error}. Lower --ways, --shots or --queries."
+        ) from None
+    rows = [_row(entry, field, base_field, draws, seed, device) for entry in entries]
+    if base_field and not any(row["prepared"] for row in rows):
+        log.warning("--base changes nothing here: none of these heads has a `prepare`.")
+    for warning in dict.fromkeys(warning for row in rows for warning in row["warnings"]):
+        log.warning(warning)
+    common = asdict(protocol) | {
+        "mean_queries": float(np.mean([len(draw.query) / len(draw.classes) for draw in draws])),
+        "data_hash": digest(field.labels, groups, field.hashes)[:HASH_DIGITS],
+        "version": fewvit.__version__,
+    }
+    best = np.array(max(rows, key=lambda row: row["accuracy"])["scores"])
+    return [row | _against(best, np.array(row["scores"])) | common for row in rows]
+
+
+def _fitted_to(
+    field: Field, ways: int | str | None, shots: int | str, queries: int | None, strict: bool
+) -> tuple[Span, Span, int]:
+    """Return the ways, shots and queries, with those that were not given fitted to the data."""
+    labels, support = field.labels, coerce("shots", shots, Span)
+    if queries is None:
+        median = int(np.median(np.unique(labels, return_counts=True)[1]))
+        queries = max(1, min(USUAL_QUERIES, median - support.high))
+    if small := too_small(labels, support.high, queries, [e.group for e in field.examples]):
+        complain(
+            f"Leaving out classes with fewer than {support.high + queries} images: "
+            f"{listing(small)}.",
+            strict,
+        )
+    if ways is None:
+        ways = max(2, min(USUAL_WAYS, len(set(labels)) - len(small)))
+    return coerce("ways", ways, Span), support, queries
+
+
+@torch.no_grad()
+def _row(
+    entry: Entry, field: Field, base: Field | None, draws: list[Draw], seed: int, device: str
+) -> dict[str, Any]:
+    model, fitter = pair(entry.model, entry.plugin.name, entry.options, device, seed=seed)
+    head, warnings = fitter.head, list(doubts_about(model, fitter, seed))
+    trained_labels = [*model.labels, *model._earlier_labels]
+    warnings += field.overlap(
+        f"{entry.model_name} was trained on", trained_labels, model.trained_on
+    )
+    prepared = bool(base) and overrides(head, "prepare")
+    if base and prepared:
+        warnings += field.overlap("--base holds", base.labels, list(map(short, base.hashes)))
+        model = _prepare(model, fitter, base, seed)
+    embeddings = field.embedded_by(model)
+    scores = [float(right.mean()) for right in right_answers(head, embeddings, draws, seed)]
+    if scores_each_photo(head) and sees_other_queries(head, embeddings, draws[0]):
+        warnings.append(
+            f"The head {fitter.spec.name} scores a query differently when it is alone, so an "
+            "index would not reach this figure. If that is meant, set `transductive = True`."
+        )
+    settings = model.settings.to_json()
+    return {
+        "head": fitter.spec.name,
+        "title": entry.title,
+        "options": fitter.spec.options,
+        "transductive": bool(head.transductive),
+        "prepared": prepared,
+        "model": entry.model_name,
+        "backbone": model.settings.backbone,
+        "settings": {name: settings[name] for name in BACKBONE_SETTINGS},
+        "weights_hash": hash_tensors(model.backbone.state_dict())[:HASH_DIGITS],
+        "accuracy": float(np.mean(scores)),
+        "interval": np.clip(_interval(np.array(scores)), 0, 1).tolist(),
+        "scores": scores,
+        "warnings": warnings,
+    }
+
+
+def _prepare(model: Model, fitter: Fitter, base: Field, seed: int) -> Model:
+    """Return the model that embeds from now on, since `embed` may read what `prepare` keeps."""
+    labels = torch.from_numpy(np.unique(base.labels, return_inverse=True)[1])
+    embeddings = base.embedded_by(model).clone()
+    with seeded(seed):
+        fitter.head.prepare(embeddings, labels)
+    if fitter.spec.name != model.spec.name:
+        return model
+    return with_head(model, fitter.spec, copy.deepcopy(fitter.head))
+
+
+def _against(best: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
+    return {
+        "difference": float((scores - best).mean()),
+        "difference_interval": _interval(scores - best),
+    }
+
+
+def _interval(values: np.ndarray) -> list[float]:
+    margin = 1.96 * values.std(ddof=1) / len(values) ** 0.5
+    return [float(values.mean() - margin), float(values.mean() + margin)]

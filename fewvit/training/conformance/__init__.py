@@ -1,0 +1,1 @@
+"""The suite that tests a head against the contract."""

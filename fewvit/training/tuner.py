@@ -1,0 +1,200 @@
+"""Tuning: runs of the training loop over one pool of photos, each from the untuned weights."""
+
+import copy
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
+
+from fewvit.arrays import unit
+from fewvit.building.pool import Pool
+from fewvit.errors import FewvitError, log, plural
+from fewvit.heads.contract import Head
+from fewvit.heads.records import Episode
+from fewvit.heads.registry import HeadSpec
+from fewvit.networks.branch import Branch
+from fewvit.networks.model import Model, device_of, preprocess_of
+from fewvit.networks.sources import create_backbone
+from fewvit.ranks import Ranks
+from fewvit.settings import (
+    BACKBONE_SETTINGS,
+    SCRATCH_BACKBONES,
+    TRAINING_SETTINGS,
+    Settings,
+    resolve,
+)
+from fewvit.training import checkpoint
+from fewvit.training.budget import Budget
+from fewvit.training.feed import SparseFeed, make_feed
+from fewvit.training.harm import without_harm
+from fewvit.training.loop import Loop, learns_nothing
+from fewvit.training.photos import decode
+from fewvit.training.plan import Plan
+from fewvit.training.step import Step
+from fewvit.training.workspace import Workspace
+from fewvit_episodes import BatchSampler
+
+FROM_SCRATCH = {"train_blocks": "all", "lr": 1e-3}
+DEFAULTS = {"minutes": 5.0, "train_blocks": 5, "lr": 6e-5, "mirror": False}
+EPISODE_SETTINGS = {"ways", "shots", "queries", "turns", "join", "sampling", "episodes"}
+TUNING_SETTINGS = TRAINING_SETTINGS - EPISODE_SETTINGS - {"split", "val_share", "validations"}
+# Longer runs forget more than they learn.
+EPOCHS = 7
+FEWEST_STEPS = 60
+SCALE = 16.0
+SMOOTHING = 0.1
+TRAINING_SHARE = 0.85  # Of a run's time. The rest embeds the photos, and saves.
+FINAL = "Final run"
+SUM = "sum of "  # Before a weight's name.
+
+
+@dataclass(frozen=True)
+class TuneOptions:
+    chosen: Mapping[str, Any] = field(default_factory=dict)  # Among the `TUNING_SETTINGS`.
+    backbone: str | None = None  # Tuned in place of a copy of the model's own.
+
+    def settings_for(self, untuned: Settings, is_trained: bool) -> Settings:
+        """A network that has learned nothing yet starts from the rates of a scratch ViT."""
+        own = untuned.to_json()
+        kept = ("size", "fit", "seed") if self.backbone else (*BACKBONE_SETTINGS, "seed")
+        network = {name: own[name] for name in kept} | {
+            "backbone": self.backbone or own["backbone"]
+        }
+        is_blank = network["backbone"] in SCRATCH_BACKBONES and not is_trained
+        return resolve(
+            DEFAULTS,
+            FROM_SCRATCH if is_blank else {},
+            network,
+            {"sampling": "batches"},
+            self.chosen,
+        )
+
+
+class Tuner:
+    """It trains a copy of the model's backbone, or another if the `settings` name one."""
+
+    def __init__(
+        self, untuned: Model, settings: Settings, chosen: Collection[str], pool: Pool, folder: Path
+    ) -> None:
+        if not (settings.train_blocks and settings.lr):
+            raise learns_nothing("the backbone is frozen")
+        photos = decode(pool.examples, [], preprocess_of(untuned), folder)
+        if photos.hashes != dict(enumerate(pool.support.hashes)):
+            raise FewvitError("Some photos changed while they were being read. Try again.")
+        settings = without_harm(settings, chosen, photos, photos.own)
+        self._is_copy = settings.backbone == untuned.settings.backbone
+        backbone = copy.deepcopy(untuned.backbone) if self._is_copy else create_backbone(settings)
+        backbone.unfreeze(settings.train_blocks)
+        head, spec = Classifier(pool.labels, backbone.width), HeadSpec("classifier", "fewvit", {})
+        self._model = Model(settings, spec, pool.labels, backbone, head).to(device_of(untuned))
+        self._feed = make_feed(self._model, photos.pixels, folder, SparseFeed)
+        self._numbers, self._folder = np.arange(len(pool.examples)), folder
+        self._step = Step(self._model, self._feed, self._feed.plain(self._numbers[:1]))
+        self._labels = [example.label for example in pool.examples]
+        self._start, self._embeddings = self.weights(), self.embed()
+        self.width = backbone.width
+
+    def train(self, among: np.ndarray, run: checkpoint.Run, seconds: float, title: str) -> None:
+        """Train on the photos of a mask, for as long as it takes or as `seconds` allow."""
+        model, rows = self._model, self._numbers[among]
+        settings, labels = model.settings, [self._labels[row] for row in rows]
+        self.load(self._start)
+        assert isinstance(model.head, Classifier)
+        model.head.start_at_means(self._embeddings[rows], labels)
+        sampler = BatchSampler(labels, settings.batch, seed=settings.seed)
+        plan = Plan(settings, rows, rows[:0], sampler, rows)
+        steps = max(FEWEST_STEPS, EPOCHS * len(rows) // settings.batch)
+        budget = Budget(time.monotonic(), steps, seconds)
+        with torch.random.fork_rng(devices=[]):
+            Loop(run, plan, self._feed, self._step, None, self._folder, Ranks(), budget).train(
+                title
+            )
+
+    def embed(self) -> Tensor:
+        return self._step.embed_plain(self._numbers).cpu()
+
+    def weights(self) -> dict[str, Tensor]:
+        return checkpoint.changing_state(self._model)
+
+    def load(self, weights: dict[str, Tensor]) -> None:
+        self._model.load_state_dict(self._model.state_dict() | weights)
+
+    def into_branch(self, weight: float) -> Branch:
+        """Give up the backbone as it is now."""
+        backbone = self._model.backbone.cpu()
+        backbone.fuse_attention(True)
+        return Branch(backbone, self._model.settings, backbone.frozen * self._is_copy, weight)
+
+
+class Classifier(Head):
+    """Cosines between centred embeddings and one vector for each class."""
+
+    centre: Tensor
+
+    def __init__(self, labels: Sequence[str], width: int) -> None:
+        super().__init__()
+        self._numbers = {label: number for number, label in enumerate(labels)}
+        self.weight = nn.Parameter(torch.zeros(len(labels), width))
+        self.register_buffer("centre", torch.zeros(width))
+
+    @torch.no_grad()
+    def start_at_means(self, embeddings: Tensor, labels: Sequence[str]) -> None:
+        """From a random start, the first steps would undo what the backbone knows."""
+        self.centre.copy_(embeddings.mean(0))
+        sums = torch.zeros_like(self.weight)
+        sums.index_add_(0, self._targets(labels), embeddings.to(sums) - self.centre)
+        self.weight.copy_(normalize(sums))
+
+    def loss(self, episode: Episode) -> Tensor:
+        cosines = normalize(episode.query - self.centre) @ normalize(self.weight).T
+        targets = self._targets(episode.classes)[episode.query_labels]
+        return cross_entropy(SCALE * cosines, targets, label_smoothing=SMOOTHING)
+
+    def _targets(self, labels: Sequence[str]) -> Tensor:
+        numbers = torch.tensor([self._numbers[label] for label in labels])
+        return numbers.to(self.weight.device, non_blocking=True)
+
+
+class Runs:
+    """They share the time evenly. One that has finished is not repeated."""
+
+    def __init__(self, tuner: Tuner, work: Workspace, seconds: float, trials: int) -> None:
+        self._tuner, self._work, self._seconds, self._trials = tuner, work, seconds, trials
+
+    def trial(self, number: int, among: np.ndarray) -> np.ndarray:
+        """Return every photo's embedding, of length 1, after training on those `among` a mask."""
+        title = f"Trial {number + 1} of {self._trials}"
+        if title not in self._work.results:
+            began = self._train(title, among, runs_left=self._trials - number + 1)
+            self._record(title, self._tuner.embed(), began)
+        return unit(self._work.results[title].numpy())
+
+    def final(self, among: np.ndarray) -> None:
+        """Leave the tuner with the mean of every run's weights, which beats any one of them."""
+        if FINAL not in self._work.results:
+            began = self._train(FINAL, among, runs_left=1)
+            self._record(FINAL, torch.empty(0), began)
+        sums, runs = self._work.results, self._trials + 1
+        self._tuner.load({name: sums[SUM + name] / runs for name in self._tuner.weights()})
+
+    def _train(self, title: str, among: np.ndarray, runs_left: int) -> float:
+        """Return when the run would have begun, had nothing interrupted it."""
+        run = self._work.run_for(title)
+        began = time.monotonic() - run.seconds
+        log.info(f"{title}, on {plural(int(among.sum()), 'photo')}.")
+        seconds = TRAINING_SHARE * (self._seconds - self._work.seconds) / runs_left
+        self._tuner.train(among, run, seconds, title)
+        return began
+
+    def _record(self, title: str, embeddings: torch.Tensor, began: float) -> None:
+        sums = {
+            SUM + name: weight + self._work.results.get(SUM + name, 0)
+            for name, weight in self._tuner.weights().items()
+        }
+        self._work.record({title: embeddings, **sums}, time.monotonic() - began)

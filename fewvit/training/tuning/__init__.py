@@ -1,1 +1,0 @@
-"""Tuning a model on the photos that it is to enrol."""
