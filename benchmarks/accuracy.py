@@ -7,10 +7,8 @@ from statistics import mean
 from typing import Any
 
 import fewvit as api
-from common import DATA, DOMAINS, GROCERY, WORK, fewvit, indexed, main, show, trained
+from common import DATA, DOMAINS, FAST, GROCERY, WORK, fewvit, indexed, main, show, trained
 from fewvit.calibration.metrics import wilson_interval
-
-ACCURATE = ("--recipe", "accurate")
 
 
 def score(source: Path, test: Path, *keys: str) -> dict[str, Any]:
@@ -24,7 +22,7 @@ def novel(*arguments: object) -> dict[str, Any]:
 
 def untrained() -> None:
     for shots in (1, 5, 10):
-        index = indexed(GROCERY / "train", "--shots", shots)
+        index = indexed(GROCERY / "train", "--shots", shots, *FAST)
         precision = fewvit("index", "info", index)["precision"]
         show(
             f"untrained, 81 classes, {shots} photos",
@@ -34,7 +32,7 @@ def untrained() -> None:
     for shots in (1, 5):
         show(
             f"untrained protonet, novel, {shots} photos",
-            **novel("--head", "protonet", "--shots", shots),
+            **novel("--head", "protonet", "--shots", shots, *FAST),
         )
 
 
@@ -67,9 +65,10 @@ def on_domain(domain: str, with_codes: bool, *arguments: object) -> dict[str, An
 def domains() -> None:
     builds = {
         "default": (False, ()),
-        "accurate": (False, ACCURATE),
-        "accurate, names": (False, (*ACCURATE, "--names")),
-        "accurate, codes for names": (True, (*ACCURATE, "--names")),
+        "names": (False, ("--names",)),
+        "codes for names": (True, ("--names",)),
+        "SigLIP alone": (False, ("-o", "second_backbone=none")),
+        "fast": (False, FAST),
     }
     for name, (with_codes, flags) in builds.items():
         for shots in (1, 5):

@@ -12,6 +12,7 @@ GROCERY = DATA / "grocery"
 DOMAINS = ("grocery", "coffee", "hands", "clothing")
 WORK = Path(os.environ.get("FEWVIT_WORK", Path(__file__).parent / "work")).absolute()
 WORK.mkdir(parents=True, exist_ok=True)
+FAST = ("--recipe", "fast")
 FEWVIT = [sys.executable, "-m", "fewvit"]
 
 

@@ -27,12 +27,14 @@ import numpy as np
 import fewvit
 from common import WORK, show
 from fewvit.store.connection import reading
+from fewvit.store.schema import FORMAT
 from fewvit.training import checkpoint, loop
 
 FOLDER = WORK / "kills"
 INDEX, MODEL = FOLDER / "index.fv", FOLDER / "model"
 JOURNAL = FOLDER / "index.fv-journal"
-FIRST_FORMAT = sorted(Path(__file__).parent.parent.glob("tests/formats/1/*.fv"))
+FORMATS = Path(__file__).parent.parent / "tests/formats"
+RELEASED = [FORMATS / name for name in ("1/index.fv", "1/compressed.fv", "2/tuned-shared.fv")]
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # With a GPU in sight, torch cannot train after a fork.
 TINY_MODEL: dict[str, Any] = {"backbone": "scratch-vit", "size": 16, "width": 32, "depth": 1}
 TINY: dict[str, Any] = TINY_MODEL | {"device": "cpu"}
@@ -72,9 +74,9 @@ def remove() -> Changes:
 
 
 def migrate() -> Changes:
-    """Each round's first edit migrates a fresh copy of a format 1 file, which the state names."""
+    """Each round's first edit migrates a fresh copy of an older file, which the state names."""
     for step in count():
-        index = fewvit.Index(shutil.copy(FIRST_FORMAT[step % 2], FOLDER / f"old-{step}.fv"))
+        index = fewvit.Index(shutil.copy(RELEASED[step % len(RELEASED)], FOLDER / f"old-{step}.fv"))
         yield step, partial(index.rename, min(index.info()["classes"]), "renamed")
 
 
@@ -82,8 +84,9 @@ def contents(path: Path) -> tuple[int, Any]:
     """Return the format, and all else that a user sees, with labels left out."""
     index = fewvit.Index(path)
     info = index.info()
-    assert ("renamed" in info["classes"]) == (info["format"] == 2)
+    assert ("renamed" in info["classes"]) == (info["format"] == FORMAT)
     answers = [(a.confidence, a.unknown, a.nearest) for a in index.predict_many(images(0))]
+    info.pop("estimate")  # It names classes.
     return info.pop("format"), (sorted(info.pop("classes").values()), info, answers)
 
 
@@ -91,11 +94,11 @@ def kill_a_migration(delay: float, outcomes: Counter[str]) -> None:
     *done, last = kill_during(migrate, delay)
     path = FOLDER / f"old-{last}.fv"
     outcomes["migration left a journal"] += path.with_name(f"{path.name}-journal").exists()
-    original = FIRST_FORMAT[last % 2]
+    original = RELEASED[last % len(RELEASED)]
     found, state = contents(path)
     assert state == contents(original)[1]
-    assert found == 2 or path.read_bytes() == original.read_bytes()
-    assert all(contents(FOLDER / f"old-{step}.fv")[0] == 2 for step in done[-1:])
+    assert found == FORMAT or path.read_bytes() == original.read_bytes()
+    assert all(contents(FOLDER / f"old-{step}.fv")[0] == FORMAT for step in done[-1:])
     outcomes[f"migration left format {found}"] += 1
     for leftover in FOLDER.glob("old-*"):
         leftover.unlink()

@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -15,12 +16,13 @@ import numpy as np
 import torch
 
 from common import GROCERY, main, show
-from fewvit.building.recipe import choose
-from fewvit.building.recogniser import prepare
+from fewvit.building.recipe import Recipe
+from fewvit.building.recogniser import Recogniser
 from fewvit.datasets.examples import Example
-from fewvit.encoders.engine import graph_runner, load_onnxruntime
-from fewvit.networks.model import Model, preprocess_of
-from fewvit.networks.tracing import compiler_for
+from fewvit.encoders.engine import load_onnxruntime, open_session
+from fewvit.networks.model import Model
+from fewvit.networks.network import Network
+from fewvit.networks.pairing import pair
 from fewvit.tensors import trace
 from fewvit.threads import cores, in_threads
 
@@ -62,14 +64,18 @@ def timm_ways(network: Timm) -> Ways:
         yield f"timm {precision}", in_batches(run)
 
 
+def _run(session: Any, pixels: np.ndarray) -> Any:
+    return session.run(None, {"pixels": pixels})
+
+
 def onnx_runtime_ways(single: list[bytes], batched: bytes) -> Ways:
     for graph in single:
-        yield "ONNX Runtime fp32", one_on_each_thread(graph_runner(graph))
+        yield "ONNX Runtime fp32", one_on_each_thread(partial(_run, open_session(graph)))
     runtime = load_onnxruntime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = cores()
     session = runtime.InferenceSession(batched, options)
-    yield "ONNX Runtime fp32", in_batches(lambda pixels: session.run(None, {"pixels": pixels}))
+    yield "ONNX Runtime fp32", in_batches(partial(_run, session))
 
 
 def openvino_ways(single: list[bytes], batched: bytes) -> Ways:
@@ -103,18 +109,19 @@ def rate(embed: Embed, images: np.ndarray) -> float:
     return len(images) / (time.perf_counter() - began)
 
 
-def compare(recipe: str | None) -> None:
+def compare(**options: Any) -> None:
     photos = sorted(GROCERY.glob("train/*/*/01.jpg"))
     examples = [Example(photo, "") for photo in photos]
-    prepared = prepare(examples, None, choose(recipe, None, False, {}), "auto", "cpu")
-    model, ours = prepared.model, one_on_each_thread(prepared.embedder.run)
-    preprocess, network = preprocess_of(model), Timm(model)
+    model, _ = pair(None, None, options, "cpu")
+    ensemble = Recogniser(Recipe(model, device="cpu"), examples).ensemble
+    ours = one_on_each_thread(ensemble.engines["main"].run)
+    preprocess, network = model.preprocess, Timm(model)
     images = np.stack([preprocess.pixels(preprocess.open(photo)) for photo in photos[:IMAGES]])
     plain, batched = (
         trace(network, {"pixels": torch.from_numpy(images[:count])}, ["embedding"])
         for count in (1, BATCH)
     )
-    single = [plain, compiler_for(model).graph()]
+    single = [plain, Network(model).compiler(["embedding"]).graph()]
     best: dict[str, tuple[float, float]] = {}  # fewvit's ratio to each peer, and the peer's rate.
     own_rates = []
     for ways in (
@@ -131,16 +138,16 @@ def compare(recipe: str | None) -> None:
     backbone = model.settings.backbone
     for name, (ratio, theirs_a_second) in best.items():
         show(f"{backbone}, {name}", images_a_second=theirs_a_second, fewvit_times_as_fast=ratio)
-    show(f"{backbone}, fewvit", images_a_second=median(own_rates), why=prepared.compiled.reason)
+    show(f"{backbone}, fewvit", images_a_second=median(own_rates), why=ensemble.encoders[0].reason)
 
 
-def default() -> None:
-    compare(None)
+def dinov2() -> None:
+    compare()
 
 
-def accurate() -> None:
-    compare("accurate")
+def siglip() -> None:
+    compare(backbone="google/siglip2-base-patch16-224", texture=0.5)
 
 
 if __name__ == "__main__":
-    main(default, accurate)
+    main(dinov2, siglip)

@@ -24,7 +24,7 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     import faiss
 
     import synthetic
-    from fewvit.encoders.embedding import Embedded
+    from fewvit.encoders.ensemble import Embedded
     from fewvit.gallery import edits
     from fewvit.heads.ranking import locate, searchable
     from fewvit.store.connection import reading
@@ -62,7 +62,7 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
         photo("", rng.choice(centres(family))) for family in rng.integers(families, size=QUERIES)
     ]
     strangers = [photo("", centres(families + number)[0]) for number in range(QUERIES // 10)]
-    projected = locate(memory, np.stack([query.vector for query in queries]))
+    projected = locate(memory, np.vstack([query.vectors for query in queries]))
     exact = flat.search(projected, 1)[1][:, 0]
     answer, ours, theirs, agree = synthetic.answerer(path), [], [], 0
     for number, query in enumerate(queries):
@@ -71,12 +71,12 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
             flat.search(projected[number : number + 1], 1)
             theirs.append(time.perf_counter() - began)
         began = time.perf_counter()
-        agree += answer([query.vector])[0].label == rows[gallery.ids[exact[number]]].label
+        agree += answer(query.vectors).label == rows[gallery.ids[exact[number]]].label
         ours.append(time.perf_counter() - began)
     doubts = []
     for stranger in strangers:
         began = time.perf_counter()
-        answer([stranger.vector])
+        answer(stranger.vectors)
         doubts.append(time.perf_counter() - began)
     figures |= {
         "open_seconds": ours[0],
@@ -88,7 +88,7 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     began = time.perf_counter()
     edits.add(path, "new", [new])
     figures["add_seconds"] = time.perf_counter() - began
-    assert answer([new.vector])[0].label == "new"
+    assert answer(new.vectors).label == "new"
     show(
         f"{classes:,} classes in families of {members:,}",
         approximate=manifest.rule is not None,

@@ -9,7 +9,7 @@ import numpy as np
 
 import fewvit
 from common import WORK, run, show
-from fewvit.encoders.embedding import Embedded
+from fewvit.encoders.ensemble import Embedded
 
 HEADS = ("relation", "frn")
 PHOTOS, ANSWERS = 5, 100
@@ -18,23 +18,11 @@ PHOTOS, ANSWERS = 5, 100
 def build(path: Path, head: str, classes: int) -> int:
     """Enrol made-up embeddings, and return their width."""
     import synthetic
-    from fewvit.building.build import write_index
-    from fewvit.building.recipe import Choices
-    from fewvit.building.recogniser import prepare
-    from fewvit.networks.pairing import embedding_shape
-    from fewvit.outputs import Output
 
-    prepared = prepare([], None, Choices(head, dict(synthetic.SMALL_MODEL)), "fp32", "cpu")
-    rng, width = np.random.default_rng(0), embedding_shape(prepared.model).width
-    centres = rng.standard_normal((classes, 1, width), np.float32)
-    vectors = (centres + rng.standard_normal((classes, PHOTOS, width), np.float32)) / 28
-    photos = (
-        Embedded(None, rng.bytes(32).hex(), vector, label=str(number))
-        for number, own in enumerate(vectors)
-        for vector in own
-    )
-    path.unlink(missing_ok=True)
-    write_index(Output(path, False, bool), photos, prepared, thumbnails=False)
+    rng, width = np.random.default_rng(0), synthetic.recogniser(head).ensemble.encoders[0].width
+    centres = enumerate(rng.standard_normal((classes, width), np.float32) / 28)
+    photos = (synthetic.photo(str(n), c, rng, 1 / 28) for n, c in centres for _ in range(PHOTOS))
+    synthetic.write(path, photos, head=head)
     return width
 
 
@@ -43,7 +31,9 @@ def answer(path: Path, width: int) -> None:
     snapshot, seconds = fewvit.Index(path, device="cpu")._live.snapshot(), []
     for vector in np.random.default_rng(1).standard_normal((ANSWERS, width), np.float32) / 20:
         began = time.perf_counter()
-        snapshot.answers([Embedded(None, vector=vector, build=snapshot.manifest.build.id)], 5)
+        snapshot.answers(
+            [Embedded(None, vectors=vector[None], build=snapshot.manifest.build.id)], 5
+        )
         seconds.append(time.perf_counter() - began)
     print(1000 * median(seconds))
 

@@ -22,7 +22,7 @@ import numpy as np
 
 import fewvit
 import synthetic
-from common import FEWVIT, GROCERY, WORK, indexed, main, run, show
+from common import FAST, FEWVIT, GROCERY, WORK, indexed, main, run, show
 from fewvit.images.decoding import open_image, thumbnail
 
 PHOTOS = sorted(GROCERY.glob("test/*/*/*.jpg"))
@@ -37,7 +37,7 @@ ALL_IN_VIEW_SHOWN = """() => {
 
 @cache
 def grocery() -> Path:
-    return indexed(GROCERY / "train", "--shots", 5)
+    return indexed(GROCERY / "train", "--shots", 5, *FAST)
 
 
 @contextmanager
@@ -99,12 +99,12 @@ def throughput() -> None:
 def overhead() -> None:
     """Each photo is decoded and embedded in this process, and then sent to the server."""
     live, embedding, beyond = fewvit.Index(grocery())._live, [], []
-    embedder = live.embedder(live.manifest().build, 1)
-    preprocess = embedder.spec.preprocess
+    ensemble = live.ensemble(live.manifest().build)
+    preprocess, engine = ensemble.encoders[0].preprocess, ensemble.engines["main"]
     with serving(grocery()) as port, connected(port) as own:
         for image in map(Path.read_bytes, PHOTOS[::4]):
             began = time.perf_counter()
-            embedder.run(preprocess.pixels(preprocess.open(image))[None])
+            engine.run(preprocess.pixels(preprocess.open(image))[None])
             embedding.append(time.perf_counter() - began)
             beyond.append(post(own, "/v1/predict", image) - embedding[-1])
     milliseconds = {"embedding_ms": 1000 * median(embedding), "beyond_ms": 1000 * median(beyond)}

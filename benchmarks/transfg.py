@@ -9,7 +9,6 @@ from torch.nn.functional import normalize
 import fewvit
 from common import GROCERY, as_flags, main, show, trained
 from fewvit.calibration.metrics import wilson_interval
-from fewvit.networks.model import preprocess_of
 from fewvit.networks.pairing import pair
 from fewvit.training.validation import gain_interval
 from fewvit_heads.transfg import rollout
@@ -52,7 +51,7 @@ def selection() -> None:
     torch.manual_seed(0)
     for options in ({}, {"stride": 10}):
         model, _ = pair(None, None, options, "cpu")
-        preprocess, rows = preprocess_of(model), []
+        preprocess, rows = model.preprocess, []
         for photo in photos:
             tokens = model.backbone(torch.tensor(preprocess.pixels(preprocess.open(photo)))[None])
             rows.append({"all patches": tokens.cls} if options else _ways_to_select(tokens))

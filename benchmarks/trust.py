@@ -4,10 +4,10 @@ import csv
 from pathlib import Path
 
 import fewvit as api
-from common import GROCERY, WORK, fewvit, indexed, main, show
+from common import FAST, GROCERY, WORK, fewvit, indexed, main, show
 from fewvit.answering.live import Job
 from fewvit.calibration.metrics import auroc
-from fewvit.encoders.embedding import embed, vectors_of
+from fewvit.encoders.ensemble import vectors_of
 
 
 def photos(folder: Path, numbers: range) -> Path:
@@ -24,13 +24,13 @@ def photos(folder: Path, numbers: range) -> Path:
 def scores() -> None:
     """Compare the novelty scores on training photos alone, each half of the classes in turn."""
     for enrolled, strangers in (("novel", "base"), ("base", "novel")):
-        index = api.Index(indexed(GROCERY / "train" / enrolled, "--shots", 5))
+        index = api.Index(indexed(GROCERY / "train" / enrolled, "--shots", 5, *FAST))
         job, sides = Job(index._live, 1), []
         for part in (enrolled, strangers):
             images = [
                 p for p in sorted((GROCERY / "train" / part).rglob("*.jpg")) if int(p.stem) > 5
             ]
-            vectors = vectors_of(list(embed(job.embedder, images)))
+            vectors = vectors_of(list(job.ensemble.embed(images)))
             sides.append(job.snapshot.outcomes(vectors, [None] * len(vectors)))
         areas = {
             name: auroc(*([row.familiarity[name] for row in side] for side in sides))
@@ -40,7 +40,7 @@ def scores() -> None:
 
 
 def strangers() -> None:
-    for flags in ((), ("--recipe", "accurate"), ("--recipe", "accurate", "--names")):
+    for flags in ((), ("--names",), FAST):
         index = indexed(GROCERY / "train/novel", "--shots", 5, *flags)
         test, others = GROCERY / "test/novel", GROCERY / "test/base"
         figures = fewvit("evaluate", index, test, "--unknown", others)

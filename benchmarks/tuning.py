@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image
 
 import fewvit as api
-from accuracy import ACCURATE, DOMAINS, score
-from common import DATA, FEWVIT, GROCERY, WORK, indexed, main, run, show
+from accuracy import DOMAINS, score
+from common import DATA, FAST, FEWVIT, GROCERY, WORK, indexed, main, run, show
 
 
 def tuned(name: str, data: Path, *arguments: object) -> tuple[Path, dict[str, Any]]:
@@ -36,21 +36,22 @@ def default() -> None:
     on_domains("default", 5)
 
 
-def accurate() -> None:
-    on_domains("accurate", 5, *ACCURATE)
+def fast() -> None:
+    on_domains("fast", 5, *FAST)
 
 
 def ten_photos() -> None:
     for domain in DOMAINS:
-        index = indexed(DATA / domain / "train")
+        index = indexed(DATA / domain / "train", *FAST)
         show(f"untuned, 10 photos, {domain}", **score(index, DATA / domain / "test"))
-    on_domains("default", 10)
+    on_domains("fast", 10, *FAST)
 
 
 def new_classes() -> None:
     """Enrol grocery's base classes, add the novel ones, and name and time the novel test photos."""
     base, novel = GROCERY / "train/base", GROCERY / "test/novel"
-    paths = {"untuned": indexed(base, "--shots", 5), "tuned": tuned("base", base, "--shots", 5)[0]}
+    flags = ("--shots", 5, *FAST)
+    paths = {"untuned": indexed(base, *flags), "tuned": tuned("base", base, *flags)[0]}
     for name, path in paths.items():
         index = api.Index(path)
         for folder in sorted((GROCERY / "train/novel").iterdir()):
@@ -70,8 +71,8 @@ def memory() -> None:
         with Image.open(photo) as picture:
             for quality in range(70, 95, 5):
                 picture.save(folder / f"{photo.stem}-{quality}.jpg", quality=quality)
-    show("4,050 photos", **tuned("many", WORK / "many")[1])
+    show("4,050 photos", **tuned("many", WORK / "many", *FAST)[1])
 
 
 if __name__ == "__main__":
-    main(default, accurate, ten_photos, new_classes, memory)
+    main(default, fast, ten_photos, new_classes, memory)

@@ -8,6 +8,8 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fewvit.errors import require_torch
+
 if TYPE_CHECKING:
     from fewvit.errors import FewvitError as FewvitError
     from fewvit.estimator import FewShotClassifier as FewShotClassifier
@@ -16,8 +18,8 @@ if TYPE_CHECKING:
     from fewvit.evaluation.explain import explain as explain
     from fewvit.evaluation.export import export as export
     from fewvit.heads.contract import Head as Head
-    from fewvit.heads.contract import class_means as class_means
     from fewvit.heads.memory import Memory as Memory
+    from fewvit.heads.memory import class_means as class_means
     from fewvit.heads.records import Episode as Episode
     from fewvit.heads.records import Reading as Reading
     from fewvit.heads.records import Shape as Shape
@@ -51,7 +53,7 @@ _HOMES = {
     "Tokens": "heads.records",
     "check": "evaluation.check",
     "check_head": "training.conformance.suite",
-    "class_means": "heads.contract",
+    "class_means": "heads.memory",
     "count_pixels": "images.decoding",
     "episode_eval": "training.comparison",
     "evaluate": "evaluation.evaluate",
@@ -66,6 +68,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fewvit' has no attribute {name!r}")
+    if name == "Head":
+        require_torch()
     return getattr(import_module(f"fewvit.{_HOMES[name]}"), name)
 
 

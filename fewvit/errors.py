@@ -5,6 +5,7 @@ import logging
 import os
 import unicodedata
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 log = logging.getLogger("fewvit")
@@ -46,6 +47,14 @@ class StaleError(FewvitError):
     """Another program changed the index meanwhile. The same call is likely to work now."""
 
     kind = "stale"
+
+
+def require_torch(work: str = "This") -> None:
+    if find_spec("torch") is None:
+        raise FewvitError(
+            f"{work} needs torch, which the lite install leaves out. In a clone of fewvit, run "
+            "`pip install .`"
+        )
 
 
 def complain(message: str, strict: bool) -> None:

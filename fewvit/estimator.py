@@ -14,15 +14,15 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from fewvit.datasets.examples import clean_label
-from fewvit.encoders.embedding import all_readable, hashed
+from fewvit.encoders.ensemble import all_readable, hashed
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
+from fewvit.heads.registry import HeadLike
 from fewvit.images.decoding import settled
 from fewvit.images.sources import ImageLike, path_of
 from fewvit.index import Index
 
 if TYPE_CHECKING:
-    from fewvit.heads.contract import Head
     from fewvit.networks.model import Model
 
 
@@ -38,7 +38,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         *,
         recipe: PathLike | None = None,
         model: Model | PathLike | None = None,
-        head: str | type[Head] | None = None,
+        head: HeadLike = None,
         names: bool = False,
         tune: bool = False,
         options: Mapping[str, Any] | None = None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -11,25 +11,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fewvit import ranks as processes
 from fewvit.answering.live import LiveIndex
 from fewvit.answering.predicting import predictions
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
 from fewvit.datasets.examples import Example, clean_data, clean_label
 from fewvit.datasets.inputs import gather, stream
 from fewvit.datasets.reading import Data, first_of_each, load_examples, load_strangers
-from fewvit.encoders.embedding import all_readable, embed, labelled, vectors_of
-from fewvit.errors import FewvitError, log
+from fewvit.encoders.encoder import MAIN
+from fewvit.encoders.engine import Engine
+from fewvit.encoders.ensemble import all_readable, labelled, vectors_of
+from fewvit.errors import FewvitError, log, require_torch
 from fewvit.files import PathLike
 from fewvit.gallery import browsing, calibrating, edits, inbox
 from fewvit.gallery.advice import why_uncalibrated
-from fewvit.gallery.intake import intake
+from fewvit.gallery.copies import intake
 from fewvit.gallery.lookup import PhotoLike, wanted_photos
 from fewvit.gallery.photos import storable
 from fewvit.heads import registry
+from fewvit.heads.fitter import Saved
+from fewvit.heads.registry import HeadLike
 from fewvit.images.decoding import THUMBNAIL
 from fewvit.images.sources import ImageLike
-from fewvit.networks.devices import choose_device
 from fewvit.options import share, whole_number
 from fewvit.outputs import claim_file
 from fewvit.results import Prediction, predict_one
@@ -37,7 +39,6 @@ from fewvit.store.connection import is_index, reading
 from fewvit.store.reader import Page
 
 if TYPE_CHECKING:
-    from fewvit.heads.contract import Head
     from fewvit.networks.model import Model
 
 
@@ -47,19 +48,19 @@ class Index:
     `head` supplies the class of a head that is not installed, which only edits need.
     """
 
-    def __init__(
-        self, path: PathLike, *, head: str | type[Head] | None = None, device: str = "auto"
-    ) -> None:
+    def __init__(self, path: PathLike, *, head: HeadLike = None, device: str = "auto") -> None:
         supplied = None if head is None else registry.find(head)
         if device not in ("auto", "cpu"):
+            from fewvit.networks.devices import choose_device
+
             choose_device(device)
         self.path = Path(path)
         with reading(self.path) as reader:
             names = [reader.manifest.build.head]
             if supplied:
-                names.append(reader.description("model")["head"]["name"])
+                names.append(reader.description(MAIN)["head"]["name"])
         registry.require_among(supplied, names, self.path)
-        self._live = LiveIndex(self.path.absolute(), device)
+        self._live = LiveIndex(self.path.absolute(), device, _engine_in_torch)
 
     @classmethod
     def build(
@@ -73,7 +74,7 @@ class Index:
         tune: bool = False,
         minutes: float | None = None,
         model: Model | PathLike | None = None,
-        head: str | type[Head] | None = None,
+        head: HeadLike = None,
         shots: int | None = None,
         precision: str = "auto",
         thumbnails: bool = True,
@@ -85,28 +86,22 @@ class Index:
     ) -> Index:
         """Enrol every class of `data`, or the first `shots` images of each.
 
-        `recipe="accurate"` gives the best answers, and with it `names` adds what the labels say.
+        `recipe="fast"` gives up accuracy for speed, and `names` adds what the labels say.
         `tune` learns from the photos too, within `minutes` (5), and keeps that only if it helps.
         `keep_photos` stores a copy of each photo, so that `rebuild` needs no originals.
         `options` are backbone settings (`backbone`, `size`, ...), `extra_views` and the head's own.
         """
         shots = None if shots is None else whole_number("shots", shots, 1)
-        budget = {} if minutes is None else {"minutes": minutes}
         with claim_file(out, force, is_index) as output:
+            require_torch("Building an index")
             examples = load_examples(data, strict, label_column)
             examples = first_of_each(examples, shots) if shots else examples
             from fewvit.building.build import build
-            from fewvit.building.recipe import choose
-            from fewvit.building.recogniser import prepare, tuned
-            from fewvit.training.workspace import offering_to_resume
+            from fewvit.building.recipe import resolve
 
-            choices = choose(recipe, head, names, options | budget, tune)
-            ranks = processes.join(choose_device(device))
-            prepared = prepare(examples, model, choices, precision, device, ranks)
-            with offering_to_resume(output.path):
-                if how := choices.tune:
-                    prepared = tuned(prepared, examples, how, precision, output.path, ranks)
-                build(output, examples, prepared, thumbnails, keep_photos, strict, ranks)
+            options |= {"names": names, "tune": tune, "minutes": minutes}
+            resolved = resolve(recipe, model, head, precision, device, **options)
+            build(output, examples, resolved, thumbnails, keep_photos, strict)
         index = cls(output.path, device=device)
         with reading(index.path) as reader:
             if reason := why_uncalibrated(reader):
@@ -122,19 +117,17 @@ class Index:
         *,
         recipe: PathLike | None = None,
         model: Model | PathLike | None = None,
-        head: str | type[Head] | None = None,
+        head: HeadLike = None,
         precision: str = "auto",
         device: str = "auto",
         **options: Any,
     ) -> Index:
         """Start an index with no classes, which keeps its photos. The arguments are `build`'s."""
-        from fewvit.building.build import write_empty
-        from fewvit.building.recipe import choose
-        from fewvit.building.recogniser import prepare
+        from fewvit.building.build import build
+        from fewvit.building.recipe import resolve
 
         with claim_file(out, False, is_index) as output:
-            choices = choose(recipe, head, False, options)
-            write_empty(output, prepare([], model, choices, precision, device))
+            build(output, [], resolve(recipe, model, head, precision, device, **options))
         return cls(output.path, device=device)
 
     def predict(
@@ -160,17 +153,15 @@ class Index:
         `together` lets a transductive head see all the images before it answers for any.
         """
         top, neighbours = whole_number("top", top, 1), whole_number("neighbours", neighbours, 0)
-        yield from predictions(self._live, stream(images), top, neighbours, collect, together)
+        offer = inbox.Collector(self._live.path).offer if collect else None
+        yield from predictions(self._live, stream(images), top, neighbours, together, offer)
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
         """Return one vector for each image, as the head receives them: (images, width)."""
-        build, listed = self._live.manifest().build, gather(images)
-        results = list(embed(self._live.embedder(build, len(listed)), listed, keep=False))
-        return (
-            vectors_of(all_readable(results))
-            if results
-            else np.empty((0, build.dimensions), np.float32)
-        )
+        build = self._live.manifest().build
+        if results := list(self._live.ensemble(build).embed(gather(images), keep=False)):
+            return vectors_of(all_readable(results))
+        return np.empty((0, build.dimensions), np.float32)
 
     def review(
         self, images: ImageLike | Iterable[ImageLike], *, strict: bool = False
@@ -211,7 +202,7 @@ class Index:
         label = clean_label(label)
         if not (examples := [Example(image, label) for image in gather(images, strict)]):
             raise FewvitError(f"There are no images to add to {label!r}.")
-        with intake(self._live, len(examples), enrolling=True, keep_photos=keep_photos) as take_in:
+        with intake(self._live, enrolling=True, keep_photos=keep_photos) as take_in:
             readable = list(labelled(examples, take_in(examples), strict))
             return edits.add(self._live.path, label, readable, strict)
 
@@ -310,7 +301,7 @@ class Index:
         tune: bool = False,
         minutes: float | None = None,
         model: Model | PathLike | None = None,
-        head: str | type[Head] | None = None,
+        head: HeadLike = None,
         precision: str | None = None,
         keep_photos: bool = False,
         strict: bool = False,
@@ -322,11 +313,11 @@ class Index:
         keeps its own model and whatever else is not given.
         """
         from fewvit.building.rebuild import rebuild
-        from fewvit.building.remodelling import Request
+        from fewvit.building.recipe import resolve_for
 
-        options |= {} if minutes is None else {"minutes": minutes}
-        request = Request(recipe, model, head, names, tune, precision, options, self._live.device)
-        rebuild(self._live.path, request, keep_photos, strict)
+        options |= {"recipe": recipe, "model": model, "head": head, "tune": tune}
+        path, options["minutes"], options["device"] = self._live.path, minutes, self._live.device
+        rebuild(path, partial(resolve_for, path, names, precision, **options), keep_photos, strict)
 
     def extract(self, out: PathLike) -> int:
         """Write the photos into a new folder, with one folder per class. Return how many."""
@@ -364,7 +355,7 @@ class Index:
             load_examples(data, strict, label_column),
             load_strangers(unknown, strict, label_column),
         )
-        with intake(self._live, sum(map(len, parts)), enrolling=False) as take_in:
+        with intake(self._live, enrolling=False) as take_in:
             known, strangers = (list(labelled(part, take_in(part), strict)) for part in parts)
             calibrating.calibrate(self._live.path, known, strangers, rates, strict)
         return asdict(self._live.manifest().calibration)
@@ -389,3 +380,10 @@ class Index:
 def _page(search: str, limit: int, offset: int) -> Page:
     limit, offset = whole_number("limit", limit, 0), whole_number("offset", offset, 0)
     return Page(storable(str(search).strip()), limit, offset)
+
+
+def _engine_in_torch(saved: Sequence[Saved], precision: str, device: str) -> Engine:
+    require_torch("This index, or this --device,")
+    from fewvit.building.recogniser import engine_in_torch
+
+    return engine_in_torch(saved, precision, device)

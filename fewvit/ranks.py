@@ -35,9 +35,12 @@ class Ranks:
         return values
 
 
+ALONE = Ranks()
+
+
 def current() -> Ranks:
     if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
-        return Ranks()
+        return ALONE
     return Ranks(int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1)))
 
 

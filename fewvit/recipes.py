@@ -2,7 +2,6 @@
 
 import os
 import tomllib
-from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,8 @@ from typing import Any
 from fewvit.errors import FewvitError, cause_of, suggest
 from fewvit.files import PathLike, read_up_to
 
-INDEX_KEYS = ("extra_views", "names", "tune_backbone")  # Only `index build` reads these.
-
-
-@dataclass(frozen=True)
-class Recipe:
-    head: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)  # Settings, and that head's options.
-    for_index: dict[str, Any] = field(default_factory=dict)
+# Only `index build` reads these.
+INDEX_KEYS = ("extra_views", "names", "second_backbone", "second_weight", "tune_backbone")
 
 
 def recipe_files() -> dict[str, Path]:
@@ -35,12 +28,3 @@ def read_recipe(recipe: PathLike) -> dict[str, Any]:
         return tomllib.loads(read_up_to(path, megabytes=1).decode("utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise FewvitError(f"Cannot read the recipe {path}: {cause_of(error)}") from None
-
-
-def load_recipe(recipe: PathLike) -> Recipe:
-    keys = read_recipe(recipe)
-    keys.pop("description", None)
-    if not isinstance(head := keys.pop("head", None), str | None):
-        raise FewvitError(f"In the recipe {recipe}, head must be a name in quotes, not {head!r}.")
-    for_index = {key: keys.pop(key) for key in INDEX_KEYS if key in keys}
-    return Recipe(head, keys, for_index)

@@ -103,6 +103,12 @@ class Settings:
                 f"the limit of {MAX_PATCHES:,}. Lower size, or raise patch or stride."
             )
 
+    def for_other(self, backbone: str | None) -> dict[str, Any]:
+        """Return the settings of a copy of this backbone, or of another with the same input."""
+        backbone = backbone or self.backbone
+        shared = BACKBONE_SETTINGS if backbone == self.backbone else ("size", "fit")
+        return {name: getattr(self, name) for name in (*shared, "seed")} | {"backbone": backbone}
+
     def to_json(self) -> dict[str, Any]:
         return {k: str(v) if isinstance(v, Size | Span) else v for k, v in vars(self).items()}
 

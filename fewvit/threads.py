@@ -1,6 +1,7 @@
 """Spreading work that releases the GIL over the cores."""
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,17 @@ cores = cache(loky.cpu_count)  # Within a container's quota.
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 WAIT_SECONDS = 0.02  # Longer than a busy thread waits for its turn.
+
+
+def once(make: Callable[[], Result]) -> Callable[[], Result]:
+    """Remember the result. Threads that ask meanwhile wait for it."""
+    lock, remembered = threading.Lock(), cache(make)
+
+    def made() -> Result:
+        with lock:
+            return remembered()
+
+    return made
 
 
 def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

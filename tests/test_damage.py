@@ -10,13 +10,12 @@ import pytest
 
 import fewvit
 from fewvit.gallery import fitting
-from first_format import RELEASED, downgrade
-from helpers import TINY, picture
-from vectors import answers, index_of
+from helpers import ROOT, TINY, picture
 
 TRIALS = int(os.environ.get("FEWVIT_TRIALS", 250))
 QUERIES = [picture(label, 99) for label in "abcdefx"]
 PAGE = 8192
+FORMATS = ROOT / "tests/formats"
 
 
 @pytest.fixture(params=["whitened", "matching", "ridge", "compressed"])
@@ -90,10 +89,9 @@ def test_changed_bytes_never_change_an_answer(act, sound, tmp_path):
     assert refusals > trials / 4
 
 
-@pytest.mark.parametrize("old", [False, True])
-def test_a_file_that_is_cut_short_is_refused(old, sound, tmp_path):
-    if old:
-        downgrade(sound)
+@pytest.mark.parametrize("name", [None, "1/index.fv", "2/index.fv"])
+def test_a_file_that_is_cut_short_is_refused(name, saved_index, tmp_path):
+    sound = FORMATS / name if name else saved_index
     data, path, rng = sound.read_bytes(), tmp_path / "cut.fv", np.random.default_rng(0)
     for lost in [1, 100, 3000, PAGE, 2 * PAGE, len(data) - 50, *rng.integers(1, len(data), 20)]:
         path.write_bytes(data[:-lost])
@@ -110,11 +108,14 @@ def run(path, sql, *values):
     [
         "DELETE FROM refs WHERE id = 2",
         "DELETE FROM classes WHERE label = 'b'",
-        "DELETE FROM photos WHERE id = 3",
+        "DELETE FROM examples WHERE id = 3",
+        "DELETE FROM images WHERE image = 3",
+        "DELETE FROM vectors WHERE example = 3",
+        "UPDATE vectors SET data = (SELECT data FROM vectors WHERE example = 1)",
         "DELETE FROM blobs WHERE name = 'map'",
         "UPDATE refs SET class = 7 - class",
         "UPDATE classes SET label = 'z' WHERE label = 'a'",
-        "UPDATE photos SET path = 'elsewhere'",
+        "UPDATE images SET path = 'elsewhere'",
         "UPDATE meta SET value = json_set(value, '$.calibration.threshold', 9) "
         "WHERE key = 'manifest'",
     ],
@@ -125,53 +126,34 @@ def test_a_lost_or_altered_row_is_noticed(sql, index):
         behaviour(index.path)
 
 
-@pytest.mark.parametrize("name", ["index.fv", "compressed.fv"])
-@pytest.mark.parametrize(("table", "column"), [("refs", "vector"), ("images", "embedding")])
-def test_a_changed_vector_in_format_1_is_refused_and_never_migrated(name, table, column, tmp_path):
-    path = shutil.copy(RELEASED / name, tmp_path / name)
-    ((vector,),) = run(path, f"SELECT {column} FROM {table} WHERE id = 2")
-    path.write_bytes(damaged := path.read_bytes().replace(vector, vector[:8] + vector[:-8]))
-    for act in (behaviour, after_an_edit, lambda _: fewvit.Index(path).add("x", picture("x"))):
-        with pytest.raises(fewvit.FewvitError, match=f"{name} is damaged"):
-            act(path)
-    assert path.read_bytes() == damaged
-
-
+@pytest.mark.parametrize("name", ["1/index.fv", "1/compressed.fv"])
 @pytest.mark.parametrize("act", [behaviour, after_an_edit])
-def test_changed_bytes_in_format_1_never_end_in_a_traceback(act, sound, tmp_path):
-    downgrade(sound)
-    data, offsets, path = sound.read_bytes(), outside_blobs(sound), tmp_path / "damaged.fv"
-    refusals, trials = 0, TRIALS // (2 if act is behaviour else 8)
+def test_changed_bytes_in_format_1_never_end_in_a_traceback(act, name, tmp_path):
+    data, offsets = (FORMATS / name).read_bytes(), outside_blobs(FORMATS / name)
+    refusals, trials, path = 0, TRIALS // (1 if act is behaviour else 4), tmp_path / "damaged.fv"
     for seed in range(trials):
         path.write_bytes(changed(data, offsets, np.random.default_rng(seed)))
         try:
-            act(path)
+            with np.errstate(all="ignore"):
+                act(path)
         except fewvit.FewvitError:
             refusals += 1
     assert refusals > trials / 5
 
 
-@pytest.mark.parametrize("spread", [1, 1e-2, 1e-3, 1e-4])
-def test_rounding_in_a_sound_format_1_file_is_not_damage(spread, tmp_path, monkeypatch):
-    rng, labels = np.random.default_rng(0), np.arange(40).repeat(3)
-    centres = rng.standard_normal((40, 32)) * np.geomspace(1, spread, 40)[:, None]
-    vectors = (9 + centres[labels] + 0.3 * spread * rng.standard_normal((120, 32))).astype("f4")
-    index = index_of(tmp_path / "i.fv", vectors, labels)
-    expected = answers(index, vectors)
-    downgrade(index.path)
-    monkeypatch.delattr("fewvit.store.audit._errors_of_a_fit")  # It would import torch.
-    assert answers(index, vectors) == expected
+@pytest.mark.parametrize("name", ["2/lived-in.fv", "2/tuned-shared.fv"])
+@pytest.mark.parametrize("act", [behaviour, after_an_edit])
+def test_a_migration_never_vouches_for_changed_bytes(act, name, tmp_path):
+    data, offsets = (FORMATS / name).read_bytes(), outside_blobs(FORMATS / name)
+    path = shutil.copy(FORMATS / name, tmp_path / "damaged.fv")
+    expected, refusals, trials = act(path), 0, TRIALS // 4
+    for seed in range(trials):
+        path.write_bytes(changed(data, offsets, np.random.default_rng(seed)))
+        refusals += refused(act, path, expected)
+    assert refusals > trials / 4
 
 
-def test_a_changed_reference_that_only_a_fit_shows_is_never_migrated(photos, tmp_path):
-    index = fewvit.Index.build(photos, tmp_path / "i.fv", head="ridge", **TINY)
-    downgrade(index.path)
-    run(index.path, "UPDATE refs SET vector = (SELECT vector FROM refs WHERE id = 0) WHERE id = 1")
-    with pytest.raises(fewvit.FewvitError, match="is damaged"):
-        index.rename("a", "z")
-
-
-@pytest.mark.parametrize("tree", ["sqlite_autoindex_classes_1", "photos_by_hash"])
+@pytest.mark.parametrize("tree", ["sqlite_autoindex_classes_1", "examples_by_hash"])
 def test_an_edit_does_not_trust_a_damaged_lookup(tree, index, photos):
     ((page,),) = run(index.path, "SELECT rootpage FROM sqlite_schema WHERE name = ?", tree)
     data, part = bytearray(index.path.read_bytes()), slice((page - 1) * PAGE, page * PAGE)

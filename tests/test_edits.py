@@ -17,7 +17,7 @@ from walk import QUERIES, Walk
 @pytest.mark.parametrize(
     ("seed", "head"), list(enumerate(["whitened", "matching", "ridge", "protonet"]))
 )
-def test_any_edits_reopenings_and_migrations_equal_a_fresh_build(
+def test_any_edits_and_reopenings_equal_a_fresh_build(
     seed, head, compressed, model_folder, tmp_path, monkeypatch
 ):
     if compressed:
@@ -29,7 +29,6 @@ def test_any_edits_reopenings_and_migrations_equal_a_fresh_build(
         if step % 5 == 4 and walk.can_be_built():
             if compressed:
                 walk.index.refit()
-                walk.format = 2
             found, expected = (list(i.predict_many(QUERIES)) for i in (walk.index, walk.fresh()))
             for ours, theirs in zip(found, expected, strict=True):
                 if compressed:  # There, a fit and a query round differently.

@@ -114,8 +114,11 @@ def edit(path, sql):
         (lambda path: path.write_bytes(b"x" * 5000), "not a fewvit index"),
         (lambda path: path.write_bytes(b""), "not a fewvit index"),
         (lambda path: edit(path, "PRAGMA application_id = 1"), "not a fewvit index"),
-        (lambda path: edit(path, "PRAGMA user_version = 3"), "Upgrade fewvit"),
-        (lambda path: edit(path, "UPDATE blobs SET data = x'00' WHERE name = 'graph'"), "checksum"),
+        (lambda path: edit(path, "PRAGMA user_version = 4"), "Upgrade fewvit"),
+        (
+            lambda path: edit(path, "UPDATE blobs SET data = x'00' WHERE name = 'main/graph'"),
+            "checksum",
+        ),
     ],
 )
 def test_a_bad_index_gets_a_short_message(damage, message, index, photos, cli):
@@ -182,7 +185,7 @@ def test_no_network_and_no_cached_weights(photos, tmp_path):
     printed = process(
         *FEWVIT, "index", "build", photos, "--out", tmp_path / "i.fv", ok=False, env=offline
     )
-    assert "Cannot download the backbone 'facebook/dinov2-small'" in printed.stderr
+    assert "Cannot download the backbone 'google/siglip2-base-patch16-224'" in printed.stderr
 
 
 def test_no_network_with_cached_weights(real_data, monkeypatch):

@@ -129,7 +129,7 @@ def test_a_description_stands_in_for_the_label(photos, siglip, tmp_path):
         return fewvit.Index.build(data, tmp_path / f"{first}.fv", names=True, **siglip)
 
     def names(index):
-        return sorted(cells(index.path, "SELECT extra FROM classes"))
+        return sorted(cells(index.path, "SELECT name_vector FROM classes"))
 
     def scores(index):
         return np.array([[p for _, p in answer.top] for answer in index.predict_many(QUERIES)])
@@ -178,7 +178,11 @@ def test_the_history_is_bounded_in_depth_and_in_size(index, monkeypatch):
     monkeypatch.setattr(history, "MOST_EDITS", 3)
     for photo_id in range(1, 6):
         index.drop(photo_id)
-    assert cells(index.path, "SELECT id FROM dropped") == [3, 4, 5]
+    assert cells(index.path, "SELECT id FROM examples WHERE role = 'dropped' ORDER BY id") == [
+        3,
+        4,
+        5,
+    ]
     assert cells(index.path, "SELECT count(*) FROM pictures") == [46]
     monkeypatch.setattr(history, "MOST_BYTES", 1)
     index.remove("b")
@@ -192,12 +196,12 @@ def test_forgetting_leaves_no_byte_of_a_dropped_photo(photos, tmp_path, cli):
     picture("a", 77).save(secret)
     data = {"a": [photos / "a", secret], "b": photos / "b"}
     index = fewvit.Index.build(data, tmp_path / "i.fv", keep_photos=True, **TINY)
-    own = f"(SELECT hash FROM photos WHERE id = {id_of(index, secret)})"
+    own = f"(SELECT hash FROM examples WHERE id = {id_of(index, secret)})"
     traces = [
         secret.name.encode(),
         *cells(index.path, f"SELECT data FROM pictures WHERE hash = {own}"),
     ]
-    traces += cells(index.path, f"SELECT embedding FROM photos WHERE hash = {own}")
+    traces += cells(index.path, f"SELECT data FROM vectors WHERE example = {id_of(index, secret)}")
     index.move("b", secret)
     index.drop(secret)
     assert len(traces) == 4 and all(trace in index.path.read_bytes() for trace in traces[::3])

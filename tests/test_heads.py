@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 import fewvit
 from fewvit.training.episodes import draw_episodes, right_answers
 from fewvit_episodes import EpisodeSampler
-from fewvit_heads import whitened
+from fewvit_heads import whitening
 from fewvit_heads.anil import Anil
 from fewvit_heads.matching import Matching
 from fewvit_heads.metric import Metric
@@ -106,7 +106,7 @@ def whitened_by_formula(support, labels, query, ridge, centre):
 @pytest.mark.parametrize("block", [4, 999])
 @pytest.mark.parametrize("width", [6, 40])
 def test_whitened_matches_the_formula(width, block, monkeypatch):
-    monkeypatch.setattr(whitened, "BLOCK", block)
+    monkeypatch.setattr(whitening, "BLOCK", block)
     support, labels, query = task(width)
     features = normalize(support)
     mean_eigenvalue = (
@@ -130,8 +130,8 @@ def test_closed_form_leave_one_out_equals_refitting(width):
         )[0]
         margins.append(cosines[labels[row]] - cosines[torch.arange(4) != labels[row]].max())
     margins = torch.stack(margins)
-    statistics = whitened.Support(support, labels)
-    found = whitened.LeaveOneOut(statistics, *statistics.spectrum()).whitened(0.2)
+    statistics = whitening.Support(support, labels)
+    found = whitening.LeaveOneOut(statistics, *statistics.spectrum()).whitened(0.2)
     assert found == pytest.approx(
         torch.tanh(3 * margins / margins.abs().mean()).mean().item(), abs=1e-3
     )
@@ -213,3 +213,29 @@ def test_numpy_and_torch_score_alike_even_at_a_large_scale(metric):
     expected = memory.logits(query)
     assert expected.isfinite().all()
     np.testing.assert_allclose(memory.numpy().logits(query.numpy()), expected, rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_whitened_fits_arrays_as_it_fits_tensors(seed):
+    rng = np.random.default_rng(seed)
+    shrinkage, width = [None, 1.0, 0.01][seed % 3], rng.choice([8, 70, 200])
+    labels = rng.permutation(np.arange(4).repeat(rng.integers(1, [2, 4, 40, 90][seed % 4], 4)))
+    centres, spread = rng.standard_normal((4, width)), np.geomspace(3, 0.1, width)
+    support, queries = (
+        (centres[own] + spread * rng.standard_normal((len(own), width))).astype("f4")
+        for own in (labels, np.arange(4))
+    )
+    head = Whitened(shrinkage)
+    state = {name: value.numpy() for name, value in head.state_dict().items()}
+    ours = whitening.fit(support, labels, state, {"shrinkage": shrinkage}).logits(queries)
+    theirs = head.fit(torch.tensor(support), torch.tensor(labels)).logits(torch.tensor(queries))
+    assert ours.dtype == np.float32
+    np.testing.assert_allclose(ours, theirs.detach(), atol=0.01)
+
+
+@pytest.mark.parametrize("size", [1, 64, 65, 301])
+def test_the_inverse_cholesky_factor_is_numpys(size):
+    rows = np.random.default_rng(0).standard_normal((2 * size, size))
+    matrix = rows.T @ rows + np.eye(size)
+    expected = np.linalg.inv(np.linalg.cholesky(matrix)).T
+    np.testing.assert_allclose(whitening.inverse_cholesky(matrix), expected, atol=1e-10)

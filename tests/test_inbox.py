@@ -3,6 +3,7 @@
 import io
 import random
 import shutil
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -60,11 +61,11 @@ def test_a_stream_that_reuses_its_buffer_is_collected_frame_by_frame(index):
 
 
 def test_a_full_or_locked_inbox_costs_no_answer(index, strangers, monkeypatch, caplog):
-    monkeypatch.setattr("fewvit.gallery.collecting.PATIENCE", 0.01)
+    monkeypatch.setattr("fewvit.gallery.inbox.PATIENCE", 0.01)
     with write_lock(index.path):
         assert index.predict(picture("w"), collect=True).unknown
     assert "was not collected" in caplog.text
-    monkeypatch.setattr("fewvit.gallery.collecting.INBOX_LIMIT", 3)
+    monkeypatch.setattr("fewvit.gallery.inbox.INBOX_LIMIT", 3)
     assert len(collect(index, strangers)) == 20 and index.status()["inbox"] == 3
 
 
@@ -110,22 +111,23 @@ def test_collecting_during_an_edit_does_not_restart_it(index, monkeypatch):
         return refit(*arguments)
 
     monkeypatch.setattr(changes, "_refit", interrupted)
-    monkeypatch.setattr("fewvit.gallery.collecting.DOUBTFUL_BELOW", 2)  # Whatever its answer.
+    monkeypatch.setattr("fewvit.gallery.inbox.DOUBTFUL_BELOW", 2)  # Whatever its answer.
     index.add("w", picture("w"))
     assert len(fits) == 1 and len(waiting(index)) == len(index.list("w")) == 1
 
 
-@pytest.mark.parametrize("renewed", [True, False])
-def test_the_inbox_outlives_a_change_of_model(renewed, index, strangers, monkeypatch):
-    collect(index, strangers)
-    paths = list(waiting(index))
-    if not renewed:  # As if they had come in just before the rebuild's commit.
-        monkeypatch.setattr("fewvit.gallery.collecting.renewal", lambda *_: lambda writer: None)
+@pytest.mark.parametrize("late", [False, True])
+def test_the_inbox_outlives_a_change_of_model(late, index, strangers):
+    """A stream that began before the rebuild goes on with the old model's vectors."""
+    stream = index.predict_many(iter(sorted(strangers.glob("*/*"))), collect=True)
+    list(islice(stream, 3 if late else None))
+    before = waiting(index)
     index.rebuild(**TINY | {"width": 64})
+    list(stream)
+    paths = list(waiting(index))
+    assert before.items() <= waiting(index).items() and (len(paths) > len(before)) == late
     assert [g["paths"] for g in index.inbox()] == [g["paths"] for g in index.review(paths)]
-    assert cells(index.path, "SELECT DISTINCT length(embedding) / 4 FROM inbox") == [
-        64 if renewed else 32
-    ]
+    assert cells(index.path, "SELECT DISTINCT length(data) / 4 FROM vectors") == [64]
     index.accept("w", [waiting(index)[paths[0]]])
     assert index.predict(paths[0]).nearest == paths[0]
 
@@ -141,7 +143,7 @@ def test_a_format_1_index_is_browsed_unchanged_and_collects(name, tmp_path, monk
     ]
     assert name == "compressed.fv" or index.thumbnail(classes["classes"][0]["samples"][0])
     assert index.status()["last_edit"] is None and index.path.read_bytes() == old.read_bytes()
-    monkeypatch.setattr("fewvit.gallery.collecting.DOUBTFUL_BELOW", 2)
+    monkeypatch.setattr("fewvit.gallery.inbox.DOUBTFUL_BELOW", 2)
     assert index.predict(picture("w"), collect=True) == index.predict(picture("w"))
     assert len(waiting(index)) == 1 and index.classes(samples=1) == classes
 
@@ -177,7 +179,7 @@ def test_an_open_file_gives_its_name_but_no_place_on_the_disk(index):
     index.add("w", file, keep_photos=True)
     (photo,) = index.list("w")
     with reading(index.path) as reader:
-        assert reader.photos_among([photo["id"]])[0].location is None
+        assert reader.photo(photo["id"]).location is None
     sizes = [
         Image.open(io.BytesIO(index.thumbnail(photo["id"], size=n))).size for n in (32, 96, 400)
     ]

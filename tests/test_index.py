@@ -81,7 +81,7 @@ def test_int8_is_chosen_only_if_it_agrees_and_is_faster(photos, tmp_path, monkey
     ):
         monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / str(number)))
         monkeypatch.setattr(
-            precision.Compiler, "_try_schemes", lambda *_, measured=measured: (0, measured)
+            precision.Compiler, "_try", lambda *_, measured=measured: ((), *measured)
         )
         assert (
             fewvit.Index.build(photos, tmp_path / f"{number}.fv", **TINY).info()["precision"]

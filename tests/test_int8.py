@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fewvit.encoders import engine, precision
-from fewvit.encoders.engine import graph_runner
+from fewvit.encoders.engine import open_session
 from fewvit.encoders.quantization import SCHEMES, quantize
 from fewvit.images.resizing import Preprocess
 from fewvit.networks.sources import create_backbone
@@ -20,7 +20,7 @@ from helpers import TINY, picture
 
 
 def error(graph, inputs, expected):
-    found = graph_runner(graph)(inputs.numpy())
+    (found,) = open_session(graph).run(None, {"pixels": inputs.numpy()})
     return np.linalg.norm(found - expected.numpy(), axis=-1) / expected.norm(dim=-1).numpy()
 
 
@@ -85,23 +85,23 @@ def test_auto_takes_the_fastest_graph_that_agrees(noises, chosen, tmp_path, monk
 
     def run(graph, _):
         if graph == b"fp32":
-            return exact, 2.0
-        return exact + (noises[int(graph)] / 3) ** 0.5, 1.0
+            return [exact], 2.0
+        return [exact + (noises[int(graph)] / 3) ** 0.5], 1.0
 
     monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
     monkeypatch.setattr(precision, "_run", run)
     monkeypatch.setattr(precision, "quantize", lambda _, s: b"%d" % SCHEMES.index(s))
-    model = precision.Exportable("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
-    compiled = precision.Compiler(model).choose("auto", [picture(name) for name in "abc"])
+    compiler = precision.Compiler("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
+    compiled = compiler.choose("auto", [picture(name) for name in "abc"])
     assert compiled.graph == (b"fp32" if chosen is None else b"%d" % chosen)
 
 
 def test_int8_that_is_known_to_be_faster_need_not_win_the_timing(tmp_path, monkeypatch):
     monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(precision, "_run", lambda *_: (np.eye(3), 1.0))
+    monkeypatch.setattr(precision, "_run", lambda *_: ([np.eye(3)], 1.0))
     monkeypatch.setattr(precision, "quantize", lambda *_: b"int8")
-    model = precision.Exportable("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
-    compiler, images = precision.Compiler(model), [picture(name) for name in "abc"]
+    compiler = precision.Compiler("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
+    images = [picture(name) for name in "abc"]
     assert compiler.choose("auto", images).graph == b"fp32"
     assert compiler.choose("auto", images, timed=False).graph == b"int8"
 

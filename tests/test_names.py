@@ -7,8 +7,7 @@ from PIL import Image
 import fewvit
 from fewvit import FewvitError, Memory
 from fewvit.encoders.engine import open_session
-from fewvit.encoders.text import TextTower
-from fewvit.gallery.naming import prompts
+from fewvit.encoders.text import TextTower, prompts
 from fewvit.heads.names import weigh_names
 from fewvit.heads.ranking import Gallery, lead_of
 from fewvit.heads.support import Support

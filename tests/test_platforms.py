@@ -1,6 +1,5 @@
 """Where fewvit meets its libraries and the system. Other systems' rules are imitated."""
 
-import ctypes
 import errno
 import json
 import os
@@ -21,7 +20,6 @@ from fewvit import files
 from fewvit.answering import codes
 from fewvit.encoders import precision
 from fewvit.encoders.checkpoint import Checkpoint
-from fewvit.networks import devices
 from fewvit.store.connection import uri_of
 from fewvit.training.loop import make_optimizer
 from helpers import FEWVIT, TINY, TINY_FLAGS, picture, process
@@ -69,21 +67,6 @@ def test_a_rename_is_synced_to_the_disk(photos, tmp_path, monkeypatch):
 def test_a_failed_write_gets_the_advice_that_fits(number, advice):
     with pytest.raises(fewvit.FewvitError, match=advice), files.explaining_writes(Path("out")):
         raise OSError(number, "no")
-
-
-@linux_only
-@pytest.mark.parametrize(
-    ("status", "count", "likely"), [(0, 1, True), (0, 0, False), (100, 1, False)]
-)
-def test_only_the_driver_says_that_there_is_a_gpu(status, count, likely, monkeypatch):
-    def get_count(place):
-        place._obj.value = count
-
-    driver = SimpleNamespace(cuInit=lambda _: status, cuDeviceGetCount=get_count)
-    monkeypatch.setattr(ctypes, "CDLL", lambda _: driver)
-    assert devices.gpu_likely() == likely
-    monkeypatch.setitem(sys.modules, "torch", None)
-    assert not devices.gpu_likely()
 
 
 def test_a_model_too_large_for_one_graph_runs_in_torch(photos, tmp_path, monkeypatch, caplog):
@@ -215,7 +198,7 @@ def test_offline_a_file_that_the_cache_never_saw_is_not_taken_for_absent(tmp_pat
     files.write_whole(repository / f".no_exist/{commit}/absent.json", b"")
     script = f"""
 from {Checkpoint.__module__} import Checkpoint
-print([Checkpoint("acme/vit", True).optional_json(f"{{n}}.json") for n in ("absent", "unseen")])
+print([Checkpoint.named("acme/vit").optional_json(f"{{n}}.json") for n in ("absent", "unseen")])
 """
     offline = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     result = process(sys.executable, "-c", script, env=offline)

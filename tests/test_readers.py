@@ -153,4 +153,5 @@ def test_a_string_is_as_likely_as_all_its_spellings():
 @pytest.mark.parametrize("name", recipe_files())
 def test_every_recipe_trains(name, photos):
     shrunk = TINY | {"stride": None, "episodes": 1, "val_share": 0, "ways": 3}
-    assert fewvit.train(photos, recipe=name, **shrunk).spec.name == read_recipe(name)["head"]
+    head = read_recipe(name).get("head", "protonet")
+    assert fewvit.train(photos, recipe=name, **shrunk).spec.name == head

@@ -47,7 +47,7 @@ def test_everything_carries_over_to_another_model_with_the_originals_gone(
     assert state_of(index, QUERIES) == state_of(fresh, QUERIES)
     assert result.records[0]["estimate"] and "cannot be undone" in result.stderr
     assert {path.name for path in tmp_path.iterdir()} == {"i.fv", "f.fv"}
-    assert cells(index.path, "SELECT count(*) FROM dropped") == [0]
+    assert cells(index.path, "SELECT count(*) FROM examples WHERE role = 'dropped'") == [0]
     index.add("new", picture("new", 9))
     assert index.list("new")[-1]["id"] > 51
 

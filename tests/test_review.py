@@ -5,8 +5,8 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import fewvit
-from fewvit.encoders.embedding import Embedded
-from fewvit.gallery import fitting, grouping
+from fewvit.encoders.ensemble import Embedded
+from fewvit.gallery import fitting, review
 from fewvit.gallery.review import groups_of
 from helpers import TINY, picture
 from vectors import answers, index_of
@@ -21,7 +21,7 @@ def around(centres, seed):
 def reviewed(index, vectors):
     snapshot = index._live.snapshot()
     build = snapshot.manifest.build.id
-    return groups_of(snapshot, [Embedded(None, vector=v, build=build) for v in vectors])
+    return groups_of(snapshot, [Embedded(None, vectors=v[None], build=build) for v in vectors])
 
 
 @pytest.mark.parametrize("how", ["plain", "compressed", "in parts"])
@@ -29,7 +29,7 @@ def test_new_classes_come_first_and_the_largest_of_them_first(how, tmp_path, mon
     if how == "compressed":
         monkeypatch.setattr(fitting, "LARGE", 1)
     if how == "in parts":
-        monkeypatch.setattr(grouping, "MOST_AT_ONCE", 30)
+        monkeypatch.setattr(review, "MOST_AT_ONCE", 30)
     enrolled = np.arange(12).repeat(8)
     index = index_of(tmp_path / "i.fv", around(CENTRES[enrolled], 1), enrolled, "protonet")
     truth = np.repeat([0, 1, 2, 12, 13, 14], [8, 8, 8, 3, 9, 6])
@@ -69,7 +69,7 @@ def test_the_order_is_that_of_the_plain_greedy_rule(seed):
             row = min(tier, key=lambda row: np.minimum(remaining, squares[row]) @ doubts)
             remaining = np.minimum(remaining, squares[row])
             expected.append(row), tier.remove(row)
-    assert list(grouping.most_useful_first(points, gaps, doubts, tiers)) == expected
+    assert list(review.most_useful_first(points, gaps, doubts, tiers)) == expected
 
 
 def test_the_command_lists_every_readable_photo_once(

@@ -1,6 +1,5 @@
 """Embedding as a stream, and the cache."""
 
-import dataclasses
 import shutil
 import time
 from itertools import count, islice
@@ -11,11 +10,8 @@ import torch
 from PIL import Image
 
 import fewvit
-from fewvit.encoders import embedding
+from fewvit.encoders import ensemble
 from fewvit.encoders.cache import Cache, digest
-from fewvit.encoders.ensemble import EmbedderSpec
-from fewvit.images.resizing import Preprocess
-from fewvit.options import Size
 from fewvit.threads import WAIT_SECONDS, cores
 from helpers import TINY, picture, probabilities
 
@@ -23,8 +19,8 @@ from helpers import TINY, picture, probabilities
 @pytest.fixture
 def decoded(monkeypatch):
     """Count the images that are embedded, by the thumbnails that are made."""
-    made, thumbnail = [], embedding.thumbnail
-    monkeypatch.setattr(embedding, "thumbnail", lambda image: made.append(1) or thumbnail(image))
+    made, thumbnail = [], ensemble.thumbnail
+    monkeypatch.setattr(ensemble, "thumbnail", lambda image: made.append(1) or thumbnail(image))
     return made
 
 
@@ -64,25 +60,10 @@ def test_pruning_spares_what_the_cache_did_not_write(tmp_path, monkeypatch):
     assert cache.get(digest(0)) is None and len(list((tmp_path / "test").iterdir())) <= 9
 
 
-def variations(value):
-    """Yield copies of a record that differ from it in one field, however deep that lies."""
-    if dataclasses.is_dataclass(value):
-        for name, part in vars(value).items():
-            yield from (dataclasses.replace(value, **{name: other}) for other in variations(part))
-    elif isinstance(value, tuple):
-        for name, part in value._asdict().items():
-            yield from (value._replace(**{name: other}) for other in variations(part))
-    else:
-        yield value * 2 or 1
-
-
-def test_every_field_of_an_embedder_changes_its_key():
-    spec = EmbedderSpec("abc", Preprocess(Size(8, 8), "pad"), "fp32", "onnx")
-    others = list(variations(spec))
-    assert len({spec.key, *(other.key for other in others)}) == 1 + len(others) >= 8
-
-
-@pytest.mark.parametrize("change", [{"fit": "crop"}, {"fit": "pad"}, {"precision": "int8"}])
+@pytest.mark.parametrize(
+    "change",
+    [{"fit": "crop"}, {"fit": "pad"}, {"precision": "int8"}, {"extra_views": 1}, {"seed": 1}],
+)
 def test_a_warm_cache_gives_the_answers_of_an_empty_one(change, tmp_path, monkeypatch):
     data = {name: [picture(name, n).resize((60, 20)) for n in range(3)] for name in "abc"}
 

@@ -238,6 +238,6 @@ def test_training_prepares_and_the_statistics_reach_an_index(photos, strangers, 
 
 
 def test_untrained_layers_are_named_and_cannot_be_widened(photos, tmp_path, caplog):
-    with pytest.raises(FewvitError, match="--tune widens"):
+    with pytest.raises(FewvitError, match="widen the embedding"):
         Index.build(photos, tmp_path / "i.fv", head="relation", tune=True, **TINY)
     assert "never trained" in caplog.text

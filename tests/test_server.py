@@ -252,8 +252,8 @@ def test_without_torch_or_collect_it_answers_and_stores_nothing(saved_index, tmp
         large = [("images", ("large.png", png("w") + bytes(2**21)))]
         assert server.ok("POST", "/v1/predict?neighbours=2", files=large)["results"][0]["unknown"]
         assert server.ok("GET", "/v1/health")["estimate"]
-        assert "needs torch" in server.refusal(400, "DELETE", "/v1/photos/1")
-    assert (tmp_path / "shop.fv").read_bytes() == saved_index.read_bytes()
+        assert (tmp_path / "shop.fv").read_bytes() == saved_index.read_bytes()
+        assert server.ok("DELETE", "/v1/photos/1")["dropped"] == 1
     assert not list(empty.iterdir())
 
 
@@ -264,4 +264,6 @@ def test_a_missing_index_starts_empty(real_data, tmp_path):
         hat, *_ = sorted((real_data / "clothing/train/hat").iterdir())
         server.ok("POST", "/v1/photos?label=hat", content=hat.read_bytes())
         assert server.ok("POST", "/v1/predict", content=png("a"))["results"][0]["label"] == "hat"
-    assert fewvit.Index(tmp_path / "new.fv").info()["keep_photos"]
+    facts = fewvit.Index(tmp_path / "new.fv").info()
+    assert facts["keep_photos"] and "siglip2" in facts["backbone"]
+    assert all("on drawings" in encoder["reason"] for encoder in facts["encoders"])

@@ -1,10 +1,7 @@
 """SigLIP as a backbone, and the recipe that uses it."""
 
-import logging
 import sys
-from types import SimpleNamespace
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -139,21 +136,6 @@ def test_predicting_needs_no_torch_text_tower_or_checkpoint(photos, tmp_path):
     assert index.add("a", picture("a", 99)) == 1  # Its name is stored.
     with pytest.raises(FewvitError, match=r"siglip, which is gone"):
         index.add("new", picture("new"))
-
-
-def test_a_large_download_is_announced_and_a_failed_one_names_the_remedy(monkeypatch, caplog):
-    def offline(*_):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(
-        huggingface_hub, "get_hf_file_metadata", lambda _: SimpleNamespace(size=1_500_800_904)
-    )
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    caplog.set_level(logging.INFO, "fewvit")
-    with pytest.raises(FewvitError, match=r"no route.*hf download made/up.*--backbone"):
-        Checkpoint.named("made/up").path("model.safetensors")
-    assert "1,501 MB" in caplog.text
 
 
 def test_a_recipe_file_builds_what_its_options_would(photos, later, tmp_path):

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
 import fewvit
-from fewvit.answering import albums, live
+from fewvit.answering import live
 from fewvit.gallery import fitting
 from helpers import TINY, picture
 from vectors import answers, index_of
@@ -91,7 +91,7 @@ def test_a_stream_finishes_on_its_own_build(other, index, strangers):
 
 def test_a_stream_that_needs_the_file_stops_when_that_is_rebuilt(photos, tmp_path, monkeypatch):
     monkeypatch.setattr(fitting, "LARGE", 1)
-    monkeypatch.setattr(albums, "MOST_PHOTOS", 1)
+    monkeypatch.setattr("fewvit.store.reader.MOST_PHOTOS", 1)
     index = fewvit.Index.build(photos, tmp_path / "i.fv", **TINY)
     stream = index.predict_many(iter(STREAM))
     next(stream)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import fewvit
-from fewvit.gallery import intake
+from fewvit.encoders.ensemble import Ensemble
 from helpers import TINY, picture, state_of
 from walk import QUERIES
 
@@ -28,9 +28,9 @@ def test_it_embeds_only_what_is_new_and_is_one_edit(index, shop, tmp_path, cli, 
     shutil.copy(shop / "d/01.png", shop / "d/00-twin.png")
     (shop / "e/00.png").unlink()
     before, file = state_of(index, QUERIES), index.path.read_bytes()
-    embedded, embed = [], intake.embed
+    embedded, embed = [], Ensemble.embed
     monkeypatch.setattr(
-        intake, "embed", lambda e, images: embedded.extend(images) or embed(e, images)
+        Ensemble, "embed", lambda e, images: embedded.extend(images) or embed(e, images)
     )
 
     plan = cli("index", "sync", index.path, shop, "--prune", "--dry-run", "--json").records[0]

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from PIL import Image
@@ -14,10 +15,12 @@ from fewvit.building import mixing, pool, recogniser, tuning
 from fewvit.calibration import holdout
 from fewvit.calibration.folds import Exposure
 from fewvit.datasets.examples import Example
+from fewvit.encoders import engine
 from fewvit.heads.support import Support
 from fewvit.images.decoding import content_hash, short
+from fewvit.networks.model import unpack
 from fewvit.store.connection import reading
-from fewvit.store.networks import read_exposure
+from fewvit.store.exposure import read_exposure
 from fewvit.training import loop, tuner, workspace
 from helpers import FEWVIT, TINY, flags, picture, probabilities
 
@@ -61,6 +64,11 @@ def short_runs(monkeypatch):
 @pytest.fixture
 def always_helps(short_runs, monkeypatch):
     monkeypatch.setattr(tuning, "best_of", lambda mixes: mixes[-1])
+
+
+def stored(index, name):
+    with reading(index.path) as reader:
+        return unpack(reader.saved(name))
 
 
 def test_it_helps_and_says_how_much(data, built, tmp_path, cli):
@@ -119,7 +127,7 @@ def test_no_trial_trains_on_what_it_is_judged_by(data, always_helps, tmp_path, m
     index = fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, **QUICK)
     with reading(index.path) as reader:
         trials = read_exposure(reader).trials
-        assert all(photo.tuned for photo in reader.photos())
+        assert all(read_exposure(reader).has_seen(photo.hash) for photo in reader.photos())
     for trial, rows in zip(trials, drawn[:-1], strict=True):
         assert rows == set(np.flatnonzero(~trial.held_out))
     assert sum(trial.held_out for trial in trials).tolist() == [1] * 40 and len(drawn[-1]) == 40
@@ -134,7 +142,7 @@ def test_the_index_takes_the_mean_of_the_runs(data, always_helps, tmp_path, monk
 
     monkeypatch.setattr(tuner.Tuner, "train", noting)
     index = fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, **QUICK)
-    kept = index._live.model(index._live.manifest().build)._branch.backbone.state_dict()[name]
+    kept = stored(index, "tuned").backbone.state_dict()[name]
     torch.testing.assert_close(kept, torch.stack(ends).mean(0))
     assert not torch.allclose(kept, ends[-1])
 
@@ -147,7 +155,9 @@ def test_an_edit_judges_no_photo_by_weights_that_saw_it(tuned, tmp_path, monkeyp
     tuned.add("e", cast(tmp_path / "new", "e", 5) / "e")
     judged = {vector.tobytes() for vector in queries}
     with reading(tuned.path) as reader:
-        assert all((photo.embedding in judged) != photo.tuned for photo in reader.photos())
+        for photo in reader.photos():
+            was_judged = reader.vectors([photo.id]).tobytes() in judged
+            assert was_judged != read_exposure(reader).has_seen(photo.hash)
     facts = tuned.info()
     assert facts["calibration"]["images"] == 45 and facts["tuning"]["added_since"] == 5
 
@@ -161,16 +171,20 @@ def test_edits_that_cancel_leave_it_as_it_was(data, built, tuned):
 
 
 def test_the_untuned_embedding_stays_and_frozen_blocks_run_once(data, always_helps, tmp_path):
-    how = TINY | {"depth": 4}
+    how, photo = TINY | {"depth": 4}, data[0] / "a/00.png"
     plain = fewvit.Index.build(data[0], tmp_path / "plain.fv", **how)
     index = fewvit.Index.build(data[0], tmp_path / "i.fv", tune=True, train_blocks=2, **how)
-    first, second = (i._live.model(i._live.manifest().build) for i in (plain, index))
-    assert len(second._branch.backbone.network.blocks) == second._branch.shared == 2
+    branch = stored(index, "tuned").backbone
+    assert len(branch.network.blocks) == branch.shared == 2
     with reading(index.path) as reader:
-        photo = next(reader.photos())
-    joined = second.embed(photo.path)[0]
-    assert np.array_equal(joined[:32], first.embed(photo.path)[0])
-    np.testing.assert_allclose(np.frombuffer(photo.embedding, "<f4"), joined, atol=1e-4)
+        nodes, (vector,) = (
+            onnx.load_from_string(reader.blob("main/graph")).graph.node,
+            reader.vectors([1]),
+        )
+        assert not reader.blob("tuned/graph")
+    assert sum(node.op_type == "Gelu" for node in nodes) == 4 + 2
+    np.testing.assert_allclose(vector[:, :32], plain.embed(photo), atol=1e-4)
+    np.testing.assert_array_equal(vector, index.embed(photo))
 
 
 def test_it_goes_with_names_views_and_another_backbone(data, siglip, always_helps, tmp_path):
@@ -185,25 +199,20 @@ def test_it_goes_with_names_views_and_another_backbone(data, siglip, always_help
 def test_beside_another_backbone_no_untuned_vector_is_computed_twice(
     siglip, always_helps, tmp_path, monkeypatch
 ):
-    uncached = cast(tmp_path / "photos", "abcd", 4, seed=7)
-    widths, runner = [], recogniser.graph_runner
+    uncached, widths = cast(tmp_path / "photos", "abcd", 4, seed=7), []
 
-    def noting(graph):
-        run = runner(graph)
-        return lambda pixels: (vectors := run(pixels), widths.append(vectors.shape[1]))[0]
+    def noting(encoders, read_graph):
+        real = engine.graph_engine(encoders, read_graph)
+        return replace(
+            real, run=lambda pixels: widths.append(encoders[0].width) or real.run(pixels)
+        )
 
-    monkeypatch.setattr(recogniser, "graph_runner", noting)
+    monkeypatch.setattr(recogniser, "graph_engine", noting)
     how = siglip | {"recipe": "accurate", "tune_backbone": "scratch-vit", "precision": "fp32"}
     index = fewvit.Index.build(uncached, tmp_path / "i.fv", tune=True, **how)
+    assert sorted(widths) == [74] * 16 * 4 + [128] * 16 * 4
     with reading(index.path) as reader:
-        photo, whole = next(reader.photos()), runner(reader.blob("graph"))
-    stored = np.frombuffer(photo.embedding, "<f4")
-    assert widths and len(stored) not in widths
-    model = index._live.model(index._live.manifest().build)
-    np.testing.assert_allclose(stored, model.embed(photo.path)[0], atol=1e-4)
-    preprocess = recogniser.preprocess_of(model)
-    pixels = preprocess.pixels(preprocess.open(photo.path))
-    np.testing.assert_allclose(stored, whole(pixels[None])[0], atol=1e-6)
+        np.testing.assert_array_equal(reader.vectors([1])[0], index.embed(uncached / "a/00.png"))
 
 
 def test_a_slow_backbone_leaves_time_to_tune(data, tmp_path, monkeypatch):

@@ -10,11 +10,9 @@ from PIL import Image
 import fewvit
 from fewvit.calibration.folds import Exposure
 from fewvit.calibration.holdout import hold_out
-from fewvit.encoders.embedding import embed
 from fewvit.gallery import fitting
 from fewvit.heads.support import Support
 from fewvit.images.views import VIEWS, views_of
-from fewvit.networks.model import embedder_of
 from fewvit.networks.pairing import pair
 from helpers import TINY, picture, probabilities
 
@@ -49,13 +47,16 @@ def test_the_head_is_fitted_on_photos_and_views_alike(later, tmp_path):
 
 @pytest.mark.parametrize("batch", [2, 9])
 def test_batches_and_the_cache_keep_each_photos_views_with_it(batch):
-    embedder = embedder_of(pair(None, None, TINY, "cpu")[0]).with_views(2)
-    alone = list(embed(dataclasses.replace(embedder, batch=1), DATA["a"], keep=False))
+    ensemble = pair(None, None, TINY, "cpu")[0].ensemble().with_views(2)
+
+    def in_batches_of(size):
+        engine = dataclasses.replace(ensemble.engines["main"], batch=size)
+        return dataclasses.replace(ensemble, engines={"main": engine})
+
+    alone = list(in_batches_of(1).embed(DATA["a"], keep=False))
     for _ in range(2):
-        together = embed(dataclasses.replace(embedder, batch=batch), DATA["a"])
-        for first, second in zip(alone, together, strict=True):
-            np.testing.assert_allclose(first.vector, second.vector, atol=1e-5)
-            np.testing.assert_allclose(first.views, second.views, atol=1e-5)
+        for first, second in zip(alone, in_batches_of(batch).embed(DATA["a"]), strict=True):
+            np.testing.assert_allclose(first.vectors, second.vectors, atol=1e-5)
 
 
 def test_a_held_out_photo_takes_its_views_with_it():

@@ -8,7 +8,6 @@ import pytest
 
 import fewvit
 from fewvit.store.history import MOST_EDITS
-from first_format import downgrade
 from helpers import picture
 
 QUERIES = [picture(kind, 99) for kind in "abcdxy"]
@@ -50,13 +49,13 @@ class Walk:
         for kind in "abc":
             self.enrol(kind, self.files(kind, 3), "build")
         self.index = fewvit.Index.build(self.state.classes(), folder / "edited.fv", **how)
-        self.onlooker, self.format, self.probes_lost = fewvit.Index(self.index.path), 2, set()
+        self.onlooker = fewvit.Index(self.index.path)
         self.check()
 
     def step(self):
         edits = [self.new, self.new, self.more, self.remove, self.rename, self.calibrate]
         edits += [self.drop, self.move, self.move, self.merge, self.set, self.sync, self.sync]
-        others = [self.repeat, self.reopen, self.downgrade, self.rebuild, self.forget]
+        others = [self.repeat, self.reopen, self.rebuild, self.forget]
         action = self.rng.choice(edits + others + [self.undo] * 6)
         if not self.state.labels and action != self.undo:
             action = self.new
@@ -64,7 +63,7 @@ class Walk:
         action(self.any_label())
         self.state.tidy()
         if action in edits:
-            self.past, self.format = [*self.past, before][-MOST_EDITS:], 2
+            self.past = [*self.past, before][-MOST_EDITS:]
 
     def any_label(self):
         return str(self.rng.choice(sorted(self.state.classes()) or ["none"]))
@@ -164,32 +163,20 @@ class Walk:
 
     def forget(self, _):
         self.index.forget()
-        self.past, self.format = [], 2
+        self.past = []
 
     def rebuild(self, _):
         self.index.rebuild()
-        self.past, self.format, probes = [], 2, self.state.probes
-        self.state.probes = {file: probes[file] for file in probes.keys() - self.probes_lost}
+        self.past = []
 
     def reopen(self, _):
         self.index = fewvit.Index(self.index.path)
-
-    def downgrade(self, _):
-        """Format 1 has no history, data or origins, and no paths of calibration photos."""
-        for label, data in self.state.data.items():
-            self.index.set(label, dict.fromkeys(data, ""))
-        before = list(self.index.predict_many(QUERIES))
-        downgrade(self.index.path)
-        assert list(self.index.predict_many(QUERIES)) == before
-        self.format, self.past, self.state.data = 1, [], {}
-        self.state.origins = dict.fromkeys(self.state.origins)
-        self.probes_lost |= self.state.probes.keys()
 
     def check(self):
         state, info, listed = self.state, self.onlooker.info(), self.onlooker.list()
         assert {photo["path"]: photo["label"] for photo in listed} == state.labels
         assert info["classes"] == {name: len(files) for name, files in state.classes().items()}
-        assert (info["format"], info["data"]) == (self.format, state.data)
+        assert info["data"] == state.data
         assert info["calibration"]["keep"] == (state.keep or 0.95)
         for photo in listed:
             if photo["path"] not in state.ids:

@@ -1,43 +1,38 @@
-"""An open index file: its newest snapshot, and the embedder that goes with it."""
-
-from __future__ import annotations
+"""An open index file: its newest snapshot, and the ensemble that goes with it."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from fewvit.answering.snapshot import Snapshot, rebuilt
-from fewvit.encoders.embedding import Embedded
-from fewvit.encoders.engine import graph_runner
-from fewvit.encoders.ensemble import Embedder
-from fewvit.networks.devices import choose_device, gpu_likely
+from fewvit.encoders.encoder import Encoder, by_graph
+from fewvit.encoders.engine import Engine, graph_engine
+from fewvit.encoders.ensemble import Embedded, Ensemble
+from fewvit.heads.fitter import Saved
 from fewvit.results import Answer
 from fewvit.store.connection import BUSY_SECONDS, BusyError, MovedError, WriteLock, reading
 from fewvit.store.manifest import Build, Manifest
 from fewvit.store.reader import Reader
 
-if TYPE_CHECKING:
-    from fewvit.networks.model import Model
-
-GPU_JOB = 500  # Images. For fewer, importing torch costs more than a GPU saves.
 PATIENCE = 1.0  # Seconds to wait for a writer's commit, before answering from the last snapshot.
 
 Result = TypeVar("Result")
+TorchEngine = Callable[
+    [Sequence[Saved], str, str], Engine
+]  # From models, a precision and a device.
 
 
 class LiveIndex:
     """Threads may share it. Its locks only keep two of them from loading the same thing."""
 
-    def __init__(self, path: Path, device: str) -> None:
-        self.path, self.device = path, device
+    def __init__(self, path: Path, device: str, in_torch: TorchEngine) -> None:
+        self.path, self.device, self._in_torch = path, device, in_torch
         self._snapshot: Snapshot | None = None
-        self._embedders: dict[tuple[str, bool], Embedder] = {}  # By build, and whether on a GPU.
-        self._models: dict[str, Model] = {}  # By build.
+        self._ensemble: Ensemble | None = None
         self._commits_seen = 0  # When the snapshot was last known to be the newest.
-        self._loading_snapshot, self._loading_model = threading.Lock(), threading.RLock()
+        self._loading_snapshot, self._loading_ensemble = threading.Lock(), threading.Lock()
 
     @property
     def has_answered(self) -> bool:
@@ -73,42 +68,25 @@ class LiveIndex:
                 return last
             raise
 
-    def embedder(self, build: Build, images: int) -> Embedder:
-        """Return the stored graph on a CPU, and the torch model on a GPU."""
-        key = build.id, self._wants_gpu(images)
-        if embedder := self._embedders.get(key):
-            return embedder
-        with self._loading_model:
-            if key not in self._embedders:
-                current = {k: v for k, v in self._embedders.items() if k[0] == build.id}
-                self._embedders = current | {key: self._load_embedder(build, on_gpu=key[1])}
-            return self._embedders[key]
+    def ensemble(self, build: Build) -> Ensemble:
+        """The engine goes by the device alone, so that no answer depends on the size of its job."""
+        with self._loading_ensemble:
+            if self._ensemble is None or self._ensemble.build != build.id:
+                groups = by_graph(build.encoders)
+                engines = {name: self._engine(build, group) for name, group in groups.items()}
+                self._ensemble = Ensemble(build.encoders, engines, build.id)
+            return self._ensemble
 
-    def model(self, build: Build) -> Model:
-        from fewvit.networks.model import unpack
+    def _engine(self, build: Build, encoders: list[Encoder]) -> Engine:
+        def read_graph() -> bytes:
+            with self.reading(build) as reader:
+                return reader.blob(f"{encoders[0].name}/graph")
 
-        with self._loading_model:
-            if build.id not in self._models:
-                with self.reading(build) as reader:
-                    stored = reader.description("model"), reader.blob("weights")
-                self._models = {build.id: unpack(*stored).to(choose_device(self.device))}
-            return self._models[build.id]
-
-    def _wants_gpu(self, images: int) -> bool:
-        if self.device == "cpu" or (
-            self.device == "auto" and not (images >= GPU_JOB and gpu_likely())
-        ):
-            return False
-        return choose_device(self.device).type != "cpu"
-
-    def _load_embedder(self, build: Build, on_gpu: bool) -> Embedder:
+        if encoders[0].graph and self.device in ("auto", "cpu"):
+            return graph_engine(encoders, read_graph)
         with self.reading(build) as reader:
-            graph = b"" if on_gpu else reader.blob("graph")
-        if graph:
-            return Embedder(graph_runner(graph), build.graph_spec, build=build.id)
-        from fewvit.networks.model import embedder_of
-
-        return replace(embedder_of(self.model(build)), build=build.id)
+            saved = [reader.saved(encoder.name) for encoder in encoders]
+        return self._in_torch(saved, encoders[0].precision, self.device)
 
     @contextmanager
     def reading(self, build: Build) -> Iterator[Reader]:
@@ -120,7 +98,7 @@ class LiveIndex:
 
 
 class Job:
-    """One stream of images. It keeps its embedder, and follows edits for as long as that fits.
+    """One stream of images. It keeps its ensemble, and follows edits for as long as that fits.
 
     After a rebuild with another model it goes on with its last snapshot, or stops if that needs
     the file.
@@ -131,7 +109,7 @@ class Job:
         self._index, self._read_ahead = index, images != 1 or index.has_answered
         self._began: tuple[int, int] | None = index.stamp()
         self.snapshot = index.snapshot(read_ahead=self._read_ahead)
-        self.embedder = index.embedder(self.snapshot.manifest.build, images)
+        self.ensemble = index.ensemble(self.snapshot.manifest.build)
 
     def answers(self, images: Sequence[Embedded], top: int, neighbours: int = 0) -> list[Answer]:
         return self.ask(lambda snapshot: snapshot.answers(images, top, neighbours))
@@ -156,7 +134,7 @@ class Job:
                 return question(self.snapshot)
         while True:
             newest = self._index.snapshot(patience=0, read_ahead=self._read_ahead)
-            same_build = newest.manifest.build.id == self.embedder.build
+            same_build = newest.manifest.build.id == self.ensemble.build
             if same_build:
                 self.snapshot = newest
             try:

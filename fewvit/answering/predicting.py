@@ -6,9 +6,8 @@ from itertools import chain
 from operator import length_hint
 
 from fewvit.answering.live import Job, LiveIndex
-from fewvit.encoders.embedding import embed_in_batches
+from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import log
-from fewvit.gallery.collecting import Collector
 from fewvit.images.sources import ImageLike
 from fewvit.results import Answer, Prediction
 from fewvit.threads import gathered
@@ -21,13 +20,13 @@ def predictions(
     images: Iterable[ImageLike],
     top: int,
     neighbours: int,
-    collect: bool,
     together: bool,
+    offer: Callable[[ImageLike, Embedded, Prediction], None] | None,
 ) -> Iterator[Prediction]:
+    """`offer` is shown each image with its answer."""
     job, unanswered = Job(index, length_hint(images)), deque[ImageLike]()
-    collector = Collector(index.path)
-    source = _noting(images, unanswered) if collect else images
-    batches = embed_in_batches(job.embedder, source, keep=False)
+    source = _noting(images, unanswered) if offer else images
+    batches = job.ensemble.batches(source, keep=False)
     answer_all: Callable[..., Iterable[Answer]] = job.one_by_one
     if together and _is_transductive(job):
         batches, answer_all = iter([list(chain.from_iterable(batches))]), job.together
@@ -35,8 +34,8 @@ def predictions(
         batches = gathered(batches, GATHER_SECONDS)
     for batch in batches:
         for result, answer in zip(batch, answer_all(batch, top, neighbours), strict=True):
-            if collect:
-                collector.offer(unanswered.popleft(), result, answer.prediction)
+            if offer:
+                offer(unanswered.popleft(), result, answer.prediction)
             yield answer.prediction
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from fewvit.answering.codes import Codes, could_miss
 from fewvit.arrays import squared_lengths
 from fewvit.encoders.engine import score_runner
-from fewvit.gallery.fitting import stored_fitter
+from fewvit.heads.fitter import Fitter
 from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import Gallery, Ranking, locate, searchable
 from fewvit.store.connection import LazyReader
@@ -117,13 +117,15 @@ def read_scoring_gallery(reader: Reader) -> tuple[Gallery, dict[int, ClassRow]]:
 
 def stored_scorer(reader: Reader) -> Callable[[], Scorer]:
     """Read now, and import torch and the head only when asked, after the file is let go."""
-    make_fitter, classes = stored_fitter(reader), reader.count("classes")
+    head, classes = reader.saved("head"), reader.count("classes")
     memory = read_whole_memory(reader)
 
     @cache
     def make() -> Scorer:
-        from fewvit.heads.scoring import Scorer
+        fitter = Fitter.load(head)
+        from fewvit.heads.scoring import Scorer, TorchFitter
 
-        return Scorer(make_fitter().head, memory, classes)
+        assert isinstance(fitter, TorchFitter)
+        return Scorer(fitter.head, memory, classes)
 
     return make

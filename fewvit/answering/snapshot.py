@@ -20,15 +20,14 @@ from fewvit.answering.search import (
 )
 from fewvit.arrays import log_softmax, unit
 from fewvit.calibration.outcomes import RIVALS, Outcome, familiarity, outcomes
-from fewvit.encoders.embedding import Embedded, vectors_of
+from fewvit.encoders.ensemble import Embedded, vectors_of
 from fewvit.errors import FewvitError, StaleError, StateError, log, plural
 from fewvit.heads.ranking import Ranking, locate
 from fewvit.results import Answer, Candidate, EnrolledPhoto, Prediction, Thumbnails, illustrated
-from fewvit.store.audit import audit
 from fewvit.store.connection import LazyReader, reading, reading_if_needed
 from fewvit.store.manifest import Build, Manifest
 from fewvit.store.reader import Reader
-from fewvit.store.schema import Photo, from_blobs
+from fewvit.store.schema import Photo
 from fewvit_episodes.sampler import positions
 
 NEIGHBOUR_CLASSES = 5
@@ -57,14 +56,12 @@ class Snapshot:
     def load(cls, path: Path, reader: Reader, previous: "Snapshot | None" = None) -> "Snapshot":
         if reader.manifest.fit is None:
             raise StateError(f"{path} has no classes. Add one with `fewvit index add`.")
-        audit(reader)
         search: Search
         if reader.manifest.rule:
             search = CompressedSearch(reader, previous.search if previous else None)
         else:
             search = ExactSearch(*read_scoring_gallery(reader))
-        albums = Albums(search.memory, reader.manifest.build.dimensions)
-        return cls(path, reader.revision, reader.manifest, search, albums)
+        return cls(path, reader.revision, reader.manifest, search, Albums(search.memory))
 
     def answers(
         self, images: Sequence[Embedded], top: int, neighbours: int = 0, together: bool = False
@@ -93,7 +90,7 @@ class Snapshot:
         """Return the closest photos of the likeliest classes, closest first."""
         require_build(self.path, self.manifest.build, [image])
         with reading_if_needed(self.path, self.revision) as read:
-            (ranking,) = self.search.rankings(read, image.vector[None], NEIGHBOUR_CLASSES)
+            (ranking,) = self.search.rankings(read, image.vectors[:1], NEIGHBOUR_CLASSES)
             (ids,) = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)].tolist()
             albums, classes = self.albums.of(read, ids), self.search.classes(read, ids)
         everyone = [
@@ -102,7 +99,7 @@ class Snapshot:
             for photo in album.photos
         ]
         points = np.concatenate([album.located.points for album in albums])
-        gaps = distances(points, locate(self.search.memory, image.vector[None]))
+        gaps = distances(points, locate(self.search.memory, image.vectors[:1]))
         return [everyone[row] for row in np.argsort(gaps, kind="stable")[:count]]
 
     def gaps(self, vectors: np.ndarray) -> np.ndarray:
@@ -112,7 +109,10 @@ class Snapshot:
             for ranking in self.search.rankings(read, vectors, NEIGHBOUR_CLASSES):
                 likeliest = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)]
                 nearest += self._nearest(read, likeliest, vectors[ranking.rows])
-        others = from_blobs((photo.embedding for photo in nearest), vectors.shape[1])
+            albums = self.albums.of(read, [photo.class_id or 0 for photo in nearest])
+        others = np.stack(
+            [a.embeddings[a.photos.index(p)] for a, p in zip(albums, nearest, strict=True)]
+        )
         offsets = locate(self.search.memory, vectors) - locate(self.search.memory, others)
         return np.linalg.norm(offsets, axis=1)
 

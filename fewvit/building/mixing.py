@@ -69,8 +69,8 @@ def widened(support: Support, width: int) -> Support:
     def pad(vectors: np.ndarray) -> np.ndarray:
         return np.concatenate([vectors, np.zeros((*vectors.shape[:-1], width), "f4")], axis=-1)
 
-    views, names = (None if part is None else pad(part) for part in (support.views, support.names))
-    return replace(support, vectors=pad(support.vectors), views=views, names=names)
+    views = None if support.views is None else pad(support.views)
+    return replace(support, vectors=pad(support.vectors), views=views)
 
 
 def _spread(vectors: np.ndarray) -> float:

@@ -9,8 +9,7 @@ import numpy as np
 from fewvit.arrays import unit
 from fewvit.calibration.folds import FEWEST_MATES, Exposure, deal_folds
 from fewvit.datasets.examples import Example
-from fewvit.encoders.embedding import embed, vectors_of
-from fewvit.encoders.ensemble import Embedder
+from fewvit.encoders.ensemble import Ensemble
 from fewvit.heads.support import Support
 from fewvit_episodes.sampler import group_keys, positions
 
@@ -42,18 +41,17 @@ def draw_pool(examples: Sequence[Example], minutes: float, seed: int) -> list[Ex
     return [*chain.from_iterable(firsts), *others][:most]
 
 
-def embed_pool(embedder: Embedder, examples: Sequence[Example]) -> Pool | None:
+def embed_pool(ensemble: Ensemble, examples: Sequence[Example]) -> Pool | None:
     """Leave out copies, and what cannot be read. Return None without two classes."""
-    results = embed(embedder, [example.image for example in examples])
+    results = ensemble.embed([example.image for example in examples])
     distinct = {r.hash: (e, r) for e, r in zip(examples, results, strict=True) if not r.error}
     if len({example.label for example, _ in distinct.values()}) < 2:
         return None
     hashes = sorted(distinct)
     kept, embedded = zip(*map(distinct.__getitem__, hashes), strict=True)
     labels, classes = np.unique([example.label for example in kept], return_inverse=True)
-    views = np.stack([image.views for image in embedded]) if embedder.spec.extra_views else None
-    groups = [example.group for example in kept]
-    support = Support(vectors_of(embedded), classes, hashes, views, groups=groups)
+    vectors = np.stack([image.vectors for image in embedded])
+    support = Support.of(vectors, classes, hashes, groups=[example.group for example in kept])
     return Pool(list(kept), support, labels.tolist())
 
 

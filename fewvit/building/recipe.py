@@ -1,69 +1,159 @@
-"""What a build was asked for: flags, laid over a recipe."""
+"""What a build is to make: flags, laid over a recipe or over what an index already has."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from fewvit.errors import FewvitError, listing, log
+from fewvit.calibration.folds import Trial
+from fewvit.encoders.encoder import TUNED, Encoder
+from fewvit.errors import FewvitError, listing, log, suggest
 from fewvit.files import PathLike
 from fewvit.heads import registry
-from fewvit.heads.contract import Head
+from fewvit.heads.registry import HeadLike, HeadSpec
 from fewvit.images.views import VIEWS
+from fewvit.networks.model import Model, unpack
 from fewvit.options import coerce
-from fewvit.recipes import Recipe, load_recipe
-from fewvit.settings import TRAINING_SETTINGS, Settings
-from fewvit.training.tuner import TUNING_SETTINGS, TuneOptions
+from fewvit.settings import BACKBONE_SETTINGS, TRAINING_SETTINGS, Settings
+from fewvit.store.connection import reading
+from fewvit.store.exposure import read_exposure
+from fewvit.store.manifest import Tuning
+from fewvit.training.tuner import TUNING_SETTINGS
+
+DEFAULT_RECIPE = "accurate"
+PRECISIONS = ("auto", "fp32", "int8")
+SECOND_WEIGHT = 0.35
 
 
 @dataclass(frozen=True)
-class Choices:
-    head: str | type[Head] | None
-    options: dict[str, Any]  # Backbone settings, and the head's own.
-    extra_views: int = 0
-    names: bool = False
-    tune: TuneOptions | None = None
+class Recipe:
+    model: Model | PathLike | None = None
+    head: HeadLike = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # Backbone settings, and the head's.
     may_idle: Collection[str] = ()  # Under --tune a recipe may be episode-train's, with its loss.
+    second_backbone: str | None = None
+    second_weight: float = SECOND_WEIGHT  # Its vector's length, as a share of the main one's.
+    extra_views: int = 0
+    names: bool | None = False  # None means if the model can read them.
+    tune: Mapping[str, Any] | None = None  # The training settings that were chosen for it.
     tune_backbone: str | None = None  # Even without --tune, since a rebuild may ask for that.
+    precision: str = "auto"
+    device: str = "auto"
+    # What a rebuild carries over.
+    others: Mapping[Encoder, Model] = field(default_factory=dict)
+    text_tower: str | None = None
+    tuning: Tuning | None = None
+    trials: Sequence[Trial] = ()
 
 
-def choose(
-    recipe: PathLike | None,
-    head: str | type[Head] | None,
-    names: bool,
-    flags: Mapping[str, Any],
-    tune: bool = False,
-) -> Choices:
-    given = Recipe() if recipe is None else load_recipe(recipe)
-    tune = coerce("tune", tune, bool)
-    options = _usable(given, head, tune, recipe) | given.for_index | dict(flags)
-    views = coerce("extra_views", options.pop("extra_views", 0), int)
-    if not 0 <= views <= len(VIEWS):
+def resolve(
+    recipe: PathLike | None = None,
+    model: Model | PathLike | None = None,
+    head: HeadLike = None,
+    precision: str = "auto",
+    device: str = "auto",
+    **flags: Any,
+) -> Recipe:
+    """Take the arguments of `Index.build`. Whoever names a network gets that one alone."""
+    if precision not in PRECISIONS:
+        raise FewvitError(f"Unknown precision {precision!r}. {suggest(precision, PRECISIONS)}")
+    names_network = model is not None or "backbone" in flags
+    recipe = recipe or (None if names_network else DEFAULT_RECIPE)
+    given, tune = registry.load_recipe(recipe, head), coerce("tune", flags.pop("tune", 0), bool)
+    if names_network or given.has_other_head:
+        given.for_index.pop("second_backbone", None)
+    if flags.get("minutes", 0) is None:
+        del flags["minutes"]
+    names = coerce("names", flags.pop("names", False), bool)
+    options = _usable(given.options, tune, recipe) | given.for_index | flags
+
+    def take(name: str, kind: Any) -> Any:
+        return coerce(name, options.pop(name, getattr(Recipe, name)), kind)
+
+    if not 0 <= (views := take("extra_views", int)) <= len(VIEWS):
         raise FewvitError(f"Option extra_views must be from 0 to {len(VIEWS)}, not {views}.")
-    in_recipe = coerce("names", options.pop("names", False), bool)
-    names = coerce("names", names, bool) or in_recipe
-    backbone = coerce("tune_backbone", options.pop("tune_backbone", None), str | None)
+    second, weight = take("second_backbone", str | None), take("second_weight", float)
+    if weight <= 0 or ("second_weight" in flags and not second):
+        raise FewvitError("Option second_weight must be above 0, and needs a second_backbone.")
+    return Recipe(
+        model,
+        given.head,
+        second_backbone=second,
+        second_weight=weight,
+        extra_views=views,
+        names=take("names", bool) or names,
+        tune_backbone=take("tune_backbone", str | None),
+        tune=_take_tuning(options, flags, tune),
+        options=options,
+        may_idle=given.options.keys() - flags.keys() if tune else (),
+        precision=precision,
+        device=device,
+    )
+
+
+def resolve_for(path: Path, names: bool | None, precision: str | None, **asked: Any) -> Recipe:
+    """Take the arguments of `Index.rebuild`, where None means as it was."""
+    with reading(path) as reader:
+        manifest, build, trials = (
+            reader.manifest,
+            reader.manifest.build,
+            read_exposure(reader).trials,
+        )
+        saved = {encoder: reader.saved(encoder.name) for encoder in build.encoders}
+        own, main = HeadSpec(**reader.description("head")["spec"]), build.encoders[0]
+    asked["precision"] = precision or (main.precision if main.reason == "requested" else "auto")
+    if asked["recipe"] or asked["model"] is not None or "backbone" in asked:
+        new = resolve(names=bool(names), **asked)
+        if TUNED in build.columns and new.tune is None:
+            log.warning("The tuning does not carry over. Add --tune to tune the new model.")
+        inherits = build.text_tower and names is None and not new.names
+        return replace(new, names=None) if inherits else new
+    if fixed := sorted(asked.keys() & {*BACKBONE_SETTINGS, "second_backbone", "second_weight"}):
+        raise FewvitError(
+            f"The index's own model fixes {listing(fixed)}. Give --backbone or --recipe too."
+        )
+    plugin = registry.find(asked["head"]) if asked["head"] else own.plugin()
+    before: dict[str, Any] = {
+        "extra_views": build.extra_views,
+        **(own.options if plugin.name == own.name else {}),
+    }
+    # A tuning starts again from the untuned weights. Without one, tuned weights stay.
+    models = {e: unpack(saved[e]) for e in saved if not (asked["tune"] and e.name == TUNED)}
+    asked["model"], asked["head"] = models.pop(main), plugin.name
+    recipe = resolve(**before | asked)
+    return replace(
+        recipe,
+        names=bool(build.text_tower) if names is None else names,
+        tune_backbone=(recipe if "tune_backbone" in asked else build).tune_backbone,
+        others=models,
+        text_tower=build.text_tower,
+        tuning=manifest.tuning,
+        trials=() if asked["tune"] else trials,
+    )
+
+
+def _usable(options: dict[str, Any], tune: bool, recipe: PathLike | None) -> dict[str, Any]:
+    if not tune and (training := sorted(options.keys() & TRAINING_SETTINGS)):
+        raise FewvitError(
+            f"The recipe {recipe} sets {listing(training, 3)}, which only training reads. Add "
+            "--tune, or give it to episode-train and build with that --model."
+        )
+    if idle := sorted(options.keys() & TRAINING_SETTINGS - TUNING_SETTINGS):
+        log.warning(f"Ignoring {listing(idle)} of the recipe {recipe}: --tune draws no episodes.")
+    return {key: value for key, value in options.items() if key not in idle}
+
+
+def _take_tuning(
+    options: dict[str, Any], flags: Collection[str], tune: bool
+) -> dict[str, Any] | None:
+    """Take the training settings out of the options."""
     if not tune:
-        for name in flags.keys() & {"minutes", "tune_backbone"}:
+        for name in {"minutes", "tune_backbone"}.intersection(flags):
             raise FewvitError(f"Option {name} applies only to training. Add --tune, or drop it.")
-        return Choices(head or given.head, options, views, names, tune_backbone=backbone)
+        return None
     for name in sorted(options.keys() & TRAINING_SETTINGS - TUNING_SETTINGS):
         raise FewvitError(f"Option {name} applies only to episode-train, and not to --tune.")
     chosen = {name: options.pop(name) for name in sorted(options.keys() & TUNING_SETTINGS)}
     if Settings.parse(chosen).minutes is None:  # A bad value stops here, before any work.
         chosen.pop("minutes", None)
-    tuning, from_recipe = TuneOptions(chosen, backbone), given.options.keys() - flags.keys()
-    return Choices(head or given.head, options, views, names, tuning, from_recipe, backbone)
-
-
-def _usable(
-    given: Recipe, head: str | type[Head] | None, tune: bool, name: PathLike | None
-) -> dict[str, Any]:
-    options = registry.recipe_options(given, head)
-    if not tune and (training := sorted(options.keys() & TRAINING_SETTINGS)):
-        raise FewvitError(
-            f"The recipe {name} sets {listing(training, 3)}, which only training reads. Add "
-            "--tune, or give it to episode-train and build with that --model."
-        )
-    if idle := sorted(options.keys() & TRAINING_SETTINGS - TUNING_SETTINGS):
-        log.warning(f"Ignoring {listing(idle)} of the recipe {name}: --tune draws no episodes.")
-    return {key: value for key, value in options.items() if key not in idle}
+    return chosen

@@ -1,169 +1,197 @@
-"""Getting a model ready to fill an index: its head, its graph, and any tuning."""
+"""From a recipe to all that an index needs beside its photos: encoders, a head, and any tuning."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from fewvit import ranks as processes
-from fewvit.building.recipe import Choices
-from fewvit.calibration.folds import Trial
+from fewvit.building.recipe import Recipe
+from fewvit.building.tuning import Untuned, require_any_width, tune
+from fewvit.calibration.folds import Exposure
 from fewvit.datasets.examples import Example
-from fewvit.encoders.engine import graph_runner
-from fewvit.encoders.ensemble import Embedder, EmbedderSpec, Shortcut
-from fewvit.encoders.precision import PRECISIONS, Compiled
-from fewvit.errors import FewvitError, log, suggest
-from fewvit.files import PathLike
-from fewvit.gallery.naming import embed_names, find_text_tower
-from fewvit.heads.fitter import Fitter
-from fewvit.networks.model import (
-    Model,
-    branch_alone,
-    device_of,
-    embedder_of,
-    preprocess_of,
-    with_branch,
-)
-from fewvit.networks.pairing import doubts_about, embedding_shape, pair
-from fewvit.networks.tracing import compiler_for
-from fewvit.store.manifest import Tuning
-from fewvit.training import workspace
-from fewvit.training.tuner import TuneOptions
-
-ALONE = processes.Ranks()
+from fewvit.encoders.cache import digest
+from fewvit.encoders.checkpoint import Checkpoint
+from fewvit.encoders.encoder import MAIN, SECOND, TUNED, Encoder, by_graph
+from fewvit.encoders.engine import Engine, graph_engine
+from fewvit.encoders.ensemble import Ensemble
+from fewvit.encoders.text import embed_names
+from fewvit.errors import FewvitError, log
+from fewvit.heads.fitter import Fitter, Saved
+from fewvit.heads.registry import PLAIN
+from fewvit.networks.devices import choose_device
+from fewvit.networks.model import Model, pack, unpack, untrained
+from fewvit.networks.network import Network
+from fewvit.networks.pairing import doubts_about, pair
+from fewvit.ranks import ALONE, Ranks
+from fewvit.settings import resolve
+from fewvit.store.exposure import write_trials
+from fewvit.store.manifest import Build
+from fewvit.store.writer import Writer
 
 
-@dataclass
-class Prepared:
-    model: Model
-    fitter: Fitter
-    compiled: Compiled
-    embedder: Embedder
-    text_tower: str | None
-    names: dict[str, np.ndarray]  # Each label's vector, if there is a text tower.
-    tune_backbone: str | None
-    tuning: Tuning | None = None
-    trials: Sequence[Trial] = ()
+class Recogniser:
+    """Build, rebuild and create all start here. The `examples` decide the precision."""
+
+    def __init__(
+        self, recipe: Recipe, examples: Sequence[Example] = (), ranks: Ranks = ALONE
+    ) -> None:
+        self._recipe, self._examples, self._ranks = recipe, examples, ranks
+        self._encoders: dict[str, Encoder] = {}  # By name, as are the next three.
+        self._models: dict[str, Model] = {}
+        self._graphs: dict[str, bytes] = {}
+        self._engines: dict[str, Engine] = {}
+        self._names: dict[str, np.ndarray] = {}
+        self.tuning, self.trials = recipe.tuning, recipe.trials
+        self._load()
+        self.text_tower = self._find_text_tower()
+        for name in by_graph(self._encoders.values()):
+            self._compile(name)
+
+    @property
+    def ensemble(self) -> Ensemble:
+        return Ensemble([*self._encoders.values()], {**self._engines}, "", self._recipe.extra_views)
+
+    @property
+    def exposure(self) -> Exposure:
+        seen = (model.trained_on for model in self._models.values())
+        return Exposure(frozenset().union(*seen), self.trials)
+
+    def name_vectors(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Return the vectors of at least these names, or of none without `--names`."""
+        if self.text_tower and (new := sorted(set(names) - self._names.keys())):
+            vectors = embed_names(self.text_tower, self._encoders[MAIN].revision, new)
+            self._names.update(zip(new, vectors, strict=True))
+        return self._names
+
+    def tune(self, out: Path, names: Mapping[str, str], aliases: Mapping[str, str]) -> None:
+        """Tune in the leading process if the recipe says so, and add an encoder if that helps.
+
+        `names` has the words for each label, and `aliases` the photo that each file is a copy of.
+        """
+        recipe, result = self._recipe, None
+        if recipe.tune is None:
+            return
+        alike = (name for name, e in self._encoders.items() if e.backbone == recipe.tune_backbone)
+        base = next(alike, MAIN)
+        if self._ranks.leads:
+            vectors = self.name_vectors(names.values())
+            by_label = {label: vectors[name] for label, name in names.items() if vectors}
+            untuned = Untuned(
+                self._models[base], self.ensemble, self.fitter, self.exposure, by_label
+            )
+            result = tune(untuned, self._examples, recipe, out, aliases)
+        result = self._ranks.gather(result)[0]
+        assert result
+        self.tuning, self.trials, model = result.found, result.trials, result.model
+        if model:
+            shared = base if model.backbone.shared else None
+            self._add(model.encoder(TUNED, weight=result.weight, base=shared), model)
+            self._compile(shared or TUNED)
+
+    def describe(self, thumbnails: bool, keep_photos: bool) -> Build:
+        recipe, encoders = self._recipe, list(self._encoders.values())
+        records = [asdict(replace(encoder, reason="")) for encoder in encoders]
+        in_torch = [self._engines[name].key for name, graph in self._graphs.items() if not graph]
+        return Build(
+            digest(records, in_torch, recipe.extra_views, self.text_tower),
+            self.fitter.spec.name,
+            encoders,
+            thumbnails,
+            keep_photos,
+            recipe.extra_views,
+            self.text_tower,
+            recipe.tune_backbone,
+        )
+
+    def store(self, writer: Writer) -> None:
+        for name, model in self._models.items():
+            writer.put_saved(name, pack(model, whole=False))
+        for name, graph in self._graphs.items():
+            writer.put_blob(f"{name}/graph", graph)
+        writer.put_saved("head", self.fitter.saved())
+        write_trials(writer, self.trials)
+        writer.update(tuning=self.tuning)
+
+    def _load(self) -> None:
+        recipe = self._recipe
+        joined = sum(encoder.width for encoder in recipe.others)
+        main, fitter = pair(
+            recipe.model, recipe.head, recipe.options, recipe.device, recipe.may_idle, joined=joined
+        )
+        for doubt in doubts_about(main, fitter):
+            log.warning(doubt)
+        self.fitter = Fitter.load(fitter.saved()) if fitter.array_fit else fitter
+        self._add(main.encoder(), main)
+        for encoder, model in recipe.others.items():
+            self._add(encoder, model)
+        if recipe.second_backbone:
+            second = untrained(resolve({}, main.settings.for_other(recipe.second_backbone)), PLAIN)
+            weight = round(recipe.second_weight * float(main.blank_vector().norm()), 3)
+            self._add(second.encoder(SECOND, weight=weight), second)
+        if len(self._encoders) > 1:
+            require_any_width(self.fitter, sum(each.width for each in self._encoders.values()))
+
+    def _add(self, encoder: Encoder, model: Model) -> None:
+        width = model.backbone.width if encoder.name != MAIN else len(model.blank_vector())
+        self._encoders[encoder.name] = replace(encoder, width=width)
+        self._models[encoder.name] = model.to(choose_device(self._recipe.device))
+
+    def _compile(self, name: str) -> None:
+        """Trace the graph in the leading process. Embed with it, unless there is a GPU."""
+        group, compiled = by_graph(self._encoders.values())[name], None
+        network = Network(*(self._models[encoder.name] for encoder in group))
+        if self._ranks.leads:
+            images = [example.image for example in self._examples]
+            timed = all(self._encoders[done].precision != "int8" for done in self._graphs)
+            compiler = network.compiler([encoder.output for encoder in group])
+            compiled = compiler.choose(self._recipe.precision, images, timed)
+        compiled = self._ranks.gather(compiled)[0]
+        assert compiled
+        graph, precision, reason = compiled
+        key = hashlib.sha256(graph).hexdigest() if graph else ""
+        group = [replace(each, graph=key, precision=precision, reason=reason) for each in group]
+        self._encoders |= {encoder.name: encoder for encoder in group}
+        self._graphs[name] = graph
+        if graph and network.model.device.type == "cpu":
+            self._engines[name] = graph_engine(group, partial(self._graphs.__getitem__, name))
+        else:
+            self._engines[name] = network.engine(precision)
+
+    def _find_text_tower(self) -> str | None:
+        recipe = self._recipe
+        if recipe.names is False:
+            return None
+        try:
+            return _text_tower_of(self._models[MAIN], recipe.text_tower)
+        except FewvitError:
+            if recipe.names:
+                raise
+        log.warning("The new model cannot read class names, so --names does not carry over.")
+        return None
 
 
-class Parts(NamedTuple):
-    model: Model
-    fitter: Fitter
-    text_tower: str | None
-    compiled: Compiled | None = None  # If the model has a graph already.
+def engine_in_torch(saved: Sequence[Saved], precision: str, device: str) -> Engine:
+    """Run the stored models of one graph in torch instead."""
+    return Network(*map(unpack, saved)).to(choose_device(device)).engine(precision)
 
 
-def prepare(
-    examples: Sequence[Example],
-    model: Model | PathLike | None,
-    choices: Choices,
-    precision: str,
-    device: str,
-    ranks: processes.Ranks = ALONE,
-) -> Prepared:
-    """Load the model and the head, and choose how to embed."""
-    return equip(load_parts(model, choices, device), examples, choices, precision, ranks)
-
-
-def load_parts(model: Model | PathLike | None, choices: Choices, device: str) -> Parts:
-    model, fitter = pair(model, choices.head, choices.options, device, choices.may_idle)
-    for doubt in doubts_about(model, fitter):
-        log.warning(doubt)
-    return Parts(model, fitter, find_text_tower(model) if choices.names else None)
-
-
-def equip(
-    parts: Parts,
-    examples: Sequence[Example],
-    choices: Choices,
-    precision: str,
-    ranks: processes.Ranks = ALONE,
-    descriptions: Mapping[str, str] | None = None,
-) -> Prepared:
-    """`descriptions` gives the words that stand for each label."""
-    if precision not in PRECISIONS:
-        raise FewvitError(f"Unknown precision {precision!r}. {suggest(precision, PRECISIONS)}")
-    model, fitter, tower, compiled = parts
-    names = {}
-    if tower and examples and ranks.leads:
-        labels = sorted({example.label for example in examples})
-        words = [descriptions[label] for label in labels] if descriptions else labels
-        vectors = embed_names(tower, words, embedding_shape(model).width)
-        names = dict(zip(labels, vectors, strict=True))
-    compiled = compiled or _compile(model, examples, precision, ranks)
-    embedder = _embedder(model, compiled).with_views(choices.extra_views)
-    return Prepared(model, fitter, compiled, embedder, tower, names, choices.tune_backbone)
-
-
-def tuned(
-    prepared: Prepared,
-    examples: Sequence[Example],
-    options: TuneOptions,
-    precision: str,
-    out: Path,
-    ranks: processes.Ranks,
-) -> Prepared:
-    """Tune in the leading process, and compile again if that helped."""
-    from fewvit.building.tuning import Untuned, tune
-
-    untuned = Untuned(prepared.model, prepared.embedder, prepared.fitter, prepared.names)
-    folder = workspace.folder_beside(out)
-    result = ranks.gather(tune(untuned, examples, options, folder) if ranks.leads else None)[0]
-    assert result
-    found = Tuning(0, 0.0, None, None, 0)
-    if (before := result.before) and (after := result.after):
-        photos = len(result.trained_on)
-        found = Tuning(photos, after.share, before.accuracy, after.accuracy, after.photos)
-    if result.branch is None:
-        return replace(prepared, tuning=found)
-    model = with_branch(prepared.model, result.branch, result.trained_on)
-    compiled, shortcut = prepared.compiled, None
-    timed = compiled.precision != "int8"
-    if result.branch.shared or not compiled.graph:
-        compiled = _compile(model, examples, precision, ranks, timed)
-    elif (rest := _compile(branch_alone(result.branch), examples, precision, ranks, timed)).graph:
-        # The untuned graph stays as it is, so its vectors need not be computed again.
-        compiled = compiled.followed_by(rest)
-        if compiled.graph:
-            shortcut = Shortcut(prepared.embedder.spec.key, graph_runner(rest.graph))
-    else:
-        compiled = rest  # No graph: the whole model runs in torch.
-    embedder = replace(_embedder(model, compiled), shortcut=shortcut)
-    embedder = embedder.with_views(prepared.embedder.spec.extra_views)
-    added = (0, result.branch.backbone.width)
-    names = {label: np.pad(vector, added) for label, vector in prepared.names.items()}
-    return replace(
-        prepared,
-        model=model,
-        compiled=compiled,
-        embedder=embedder,
-        names=names,
-        tuning=found,
-        trials=result.trials,
-    )
-
-
-def _compile(
-    model: Model,
-    examples: Sequence[Example],
-    precision: str,
-    ranks: processes.Ranks,
-    timed: bool = True,
-) -> Compiled:
-    images = [example.image for example in examples]
-    mine = compiler_for(model).choose(precision, images, timed) if ranks.leads else None
-    compiled = ranks.gather(mine)[0]
-    assert compiled
-    return compiled
-
-
-def _embedder(model: Model, compiled: Compiled) -> Embedder:
-    if compiled.graph and device_of(model).type == "cpu":
-        return Embedder(graph_runner(compiled.graph), graph_spec(model, compiled))
-    return embedder_of(model)
-
-
-def graph_spec(model: Model, compiled: Compiled) -> EmbedderSpec:
-    return EmbedderSpec(compiled.key, preprocess_of(model), compiled.precision, "onnx")
+def _text_tower_of(model: Model, known: str | None) -> str:
+    """Return where the model's text tower is, in a form that holds from any folder."""
+    name = known or model.settings.backbone
+    if not known:
+        checkpoint = Checkpoint.named(name, model.encoder().revision)
+        if checkpoint is None or not checkpoint.has_text_tower():
+            raise FewvitError(
+                f"--names needs a backbone with a text tower, and {name} has none. Use --recipe "
+                "accurate with no other --backbone or --model, or drop --names."
+            )
+        name = name if checkpoint.revision else str(Path(name).absolute())
+    if not model.begins_with_pooled_output():
+        raise FewvitError(
+            f"--names compares words with the backbone's pooled output, and the head "
+            f"{model.spec.name} embeds something else here. Choose another head, or drop --names."
+        )
+    return name

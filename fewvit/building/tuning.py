@@ -2,96 +2,100 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from fewvit.building.mixing import Mix, best_of, raised, scaled, try_mixes, widened
-from fewvit.building.pool import Pool, draw_pool, embed_pool, held_out_by_trial
+from fewvit.building.mixing import best_of, raised, scaled, try_mixes
+from fewvit.building.pool import draw_pool, embed_pool, held_out_by_trial
+from fewvit.building.recipe import Recipe
 from fewvit.calibration.folds import Exposure, Trial
 from fewvit.datasets.examples import Example
 from fewvit.encoders.cache import digest
-from fewvit.encoders.ensemble import Embedder
+from fewvit.encoders.ensemble import Ensemble
 from fewvit.errors import FewvitError, first_line, log, plural
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.support import Support
 from fewvit.images.decoding import short
-from fewvit.networks.branch import Branch
-from fewvit.networks.model import Model, device_of, fingerprint
-from fewvit.settings import Settings
-from fewvit.training.tuner import Runs, TuneOptions, Tuner
-from fewvit.training.workspace import Workspace
+from fewvit.networks.model import Model
+from fewvit.store.manifest import Tuning
+from fewvit.training.tuner import Runs, Tuner, tuning_settings
+from fewvit.training.workspace import Workspace, folder_beside
 
 # The most time that the untuned embeddings count for. A large backbone could take all of it.
 EMBEDDING_SHARE = 0.2
 
 
-@dataclass(frozen=True)
-class Untuned:
+class Untuned(NamedTuple):
     """The recogniser that a tuning has to beat."""
 
-    model: Model
-    embedder: Embedder
+    base: Model  # It is copied, unless the recipe names another backbone to tune.
+    ensemble: Ensemble
     fitter: Fitter
+    exposure: Exposure
     names: Mapping[str, np.ndarray]  # Each label's vector, under `--names`.
 
 
-@dataclass(frozen=True)
-class Tuned:
-    before: Mix | None = None  # None if no photo could be held out.
-    after: Mix | None = None
-    branch: Branch | None = None  # None if tuning is left out.
-    trained_on: Sequence[str] = ()  # Short hashes.
+class Tuned(NamedTuple):
+    found: Tuning = Tuning(0, 0.0, None, None, 0)
+    model: Model | None = None  # None if tuning is left out.
+    weight: float = 0.0
     trials: Sequence[Trial] = ()
 
 
 def tune(
-    untuned: Untuned, examples: Sequence[Example], options: TuneOptions, folder: Path
+    untuned: Untuned,
+    examples: Sequence[Example],
+    recipe: Recipe,
+    out: Path,
+    aliases: Mapping[str, str],
 ) -> Tuned:
-    """Unfinished work is kept in `folder`."""
-    started, model = time.monotonic(), untuned.model
-    settings = options.settings_for(model.settings, is_trained=bool(model.trained_on))
+    """Unfinished work is kept beside `out`. Weights that learn a file know its `aliases`' photo."""
+    started, base, chosen = time.monotonic(), untuned.base, recipe.tune or {}
+    settings, folder = tuning_settings(base, recipe.tune_backbone, chosen), folder_beside(out)
     assert settings.minutes
-    pool = embed_pool(untuned.embedder, draw_pool(examples, settings.minutes, settings.seed))
+    pool = embed_pool(untuned.ensemble, draw_pool(examples, settings.minutes, settings.seed))
     if pool is None:
         return Tuned()
-    seconds = 60 * settings.minutes
+    seconds, support = 60 * settings.minutes, pool.support
     started = max(started, time.monotonic() - EMBEDDING_SHARE * seconds)
-    support, earlier = pool.support, Exposure(frozenset(model.trained_on))
     if untuned.names:
         support = replace(support, names=np.stack([untuned.names[name] for name in pool.labels]))
-    if not (masks := held_out_by_trial(support, earlier)):
+    if not (masks := held_out_by_trial(support, untuned.exposure)):
         return Tuned()
 
-    log.info(f"Tuning on {plural(len(pool.examples), 'photo')}, on {device_of(model)}.")
-    tuner = Tuner(model, settings, options.chosen, pool, folder)
-    _require_any_width(untuned.fitter, widened(support, tuner.width))
-    work = Workspace(folder, _job(model, settings, pool, masks), time.monotonic() - started)
-    runs = Runs(tuner, work, seconds, len(masks))
-    photos = [short(content) for content in support.hashes]
-    trials = [Trial(photos, mask, runs.trial(number, ~mask)) for number, mask in enumerate(masks)]
+    log.info(f"Tuning on {plural(len(pool.examples), 'photo')}, on {base.device}.")
+    tuner = Tuner(base, settings, chosen, pool.examples, support.hashes, folder)
+    width = support.vectors.shape[1]
+    require_any_width(untuned.fitter, width + tuner.width)
+    labels = [example.label for example in pool.examples]
+    job = digest(base.fingerprint(), settings, support.hashes, labels, np.stack(masks).tolist())
+    runs = Runs(tuner, Workspace(folder, job, time.monotonic() - started), seconds, len(masks))
+    photos, columns = list(map(short, support.hashes)), slice(width, None)
+    trials = [Trial(photos, mask, runs.trial(n, ~mask), columns) for n, mask in enumerate(masks)]
     if not (mixes := try_mixes(untuned.fitter, support, Exposure(frozenset(photos), trials))):
         return Tuned()
-    if not (best := best_of(mixes)).weight:
-        return Tuned(mixes[0], best)
+    before, best = mixes[0].accuracy, best_of(mixes)
+    if not best.weight:
+        return Tuned(Tuning(0, 0.0, before, best.accuracy, best.photos))
     runs.final(np.ones(len(photos), bool))
-    mix = raised(best)
-    return Tuned(mixes[0], mix, tuner.into_branch(mix.weight), photos, scaled(trials, mix.weight))
+    mix, model = raised(best), tuner.into_model()
+    photos = [short(aliases.get(content, content)) for content in support.hashes]
+    model.trained_on = sorted(photos)
+    trials = [replace(trial, photos=photos) for trial in scaled(trials, mix.weight)]
+    found = Tuning(len(photos), mix.share, before, mix.accuracy, mix.photos)
+    return Tuned(found, model, mix.weight, trials)
 
 
-def _job(model: Model, settings: Settings, pool: Pool, masks: list[np.ndarray]) -> str:
-    """Hash all that decides what the runs learn."""
-    photos = pool.support.hashes, [example.label for example in pool.examples]
-    return digest(fingerprint(model), settings.to_json(), photos, [m.tolist() for m in masks])
-
-
-def _require_any_width(fitter: Fitter, wide: Support) -> None:
+def require_any_width(fitter: Fitter, width: int) -> None:
+    vectors = np.random.default_rng(0).standard_normal((20, width), np.float32)
     try:
-        gallery = fitter.gallery(wide, np.arange(wide.classes.max() + 1))
-        next(gallery.rankings(wide.vectors[:1]))
+        _, gallery = fitter.gallery(Support(vectors, np.arange(20) % 4, []), np.arange(4))
+        next(gallery.rankings(vectors[:1]))
     except (RuntimeError, ValueError) as error:
         raise FewvitError(
-            f"--tune widens the embedding, and the head {fitter.spec.name} cannot fit that "
-            f"({first_line(error)}). Give --head whitened."
+            f"--tune and a second backbone widen the embedding, and the head {fitter.spec.name} "
+            f"cannot fit that ({first_line(error)}). Give --head whitened."
         ) from error

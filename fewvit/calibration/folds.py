@@ -95,7 +95,8 @@ class Trial:
 
     photos: list[str]  # Short hashes.
     held_out: np.ndarray  # (photos,), booleans
-    tuned: np.ndarray  # (photos, width): how each embedding ends under this trial's weights
+    tuned: np.ndarray  # (photos, width): the tuned encoder's vectors under this trial's weights
+    columns: slice  # Where those lie in the ensemble's.
 
     def applied_to(self, support: Support) -> tuple[Support, np.ndarray]:
         """Return the support as this trial's weights see it, and a mask of what they have not.
@@ -104,16 +105,17 @@ class Trial:
         """
         known = {content: place for place, content in enumerate(self.photos)}
         places = np.array([known.get(short(content), -1) for content in support.hashes])
-        rows, end = np.flatnonzero(places >= 0), slice(-self.tuned.shape[1], None)
+        rows, part = np.flatnonzero(places >= 0), self.columns
         change = np.zeros_like(support.vectors)
-        change[rows, end] = self.tuned[places[rows]] - support.vectors[rows, end]
+        change[rows, part] = self.tuned[places[rows]] - support.vectors[rows, part]
         views = None if support.views is None else support.views + change[:, None]
         seen_so = replace(support, vectors=support.vectors + change, views=views)
         return seen_so, (places >= 0) & self.held_out[places]
 
     def of_only(self, photos: Container[str]) -> "Trial":
         rows = [row for row, content in enumerate(self.photos) if content in photos]
-        return Trial([self.photos[row] for row in rows], self.held_out[rows], self.tuned[rows])
+        kept = [self.photos[row] for row in rows]
+        return Trial(kept, self.held_out[rows], self.tuned[rows], self.columns)
 
 
 @dataclass(frozen=True)

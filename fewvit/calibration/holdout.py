@@ -1,10 +1,8 @@
 """Calibration without separate photos: enrolled images take turns at being held out."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from statistics import geometric_mean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,12 +27,10 @@ from fewvit.calibration.folds import (
     without_closest_mates,
 )
 from fewvit.calibration.outcomes import Outcome, outcomes
+from fewvit.heads.fitter import Fitter
 from fewvit.heads.ranking import lead_of
 from fewvit.heads.support import Support
 from fewvit_episodes.sampler import group_keys, positions
-
-if TYPE_CHECKING:
-    from fewvit.heads.fitter import Fitter
 
 BEYOND_THRESHOLD = 20  # Held-out images. Once so many can fall below it, no more folds are fitted.
 FEW = 20  # Held-out images. None of them need lie below the threshold.
@@ -42,7 +38,6 @@ ONE_FOLD_ABOVE = 50_000  # Images. Each fold is a whole fit.
 MOST_DRIFT = 2.0  # Fewer photos alone do not change a memory's lead by such a factor.
 SHARPENING = 0.4  # The best temperature falls about as photos per class to the minus this.
 NEAR_COPY = 0.92  # A cosine, around the mean of the enrolled photos.
-IN_BULK_ABOVE = 10_000  # References. Below this, one thread scores a fold in a moment.
 
 
 class Held(NamedTuple):
@@ -166,8 +161,8 @@ def cross_validate(fitter: Fitter, support: Support, folds: list[Fold]) -> Run:
 
 def _judge(fitter: Fitter, rest: Support, vectors: np.ndarray, truths: list[int]) -> list[Held]:
     sizes = np.bincount(rest.classes).tolist()
-    gallery = fitter.gallery(rest, np.arange(len(sizes)))
-    rankings = gallery.rankings(vectors, in_bulk=len(gallery.memory.references) > IN_BULK_ABOVE)
+    _, gallery = fitter.gallery(rest, np.arange(len(sizes)))
+    rankings = gallery.rankings(vectors, in_bulk=True)
     judged, lead = outcomes(rankings, truths, vectors, rest.vectors_of), lead_of(gallery, rest)
     return [
         Held(outcome, Guess(truth, outcome.best, sizes[truth], copied), lead)

@@ -31,7 +31,7 @@ def index() -> None:
 @click.option(
     "--names",
     is_flag=True,
-    help="Use the meaning of the class names too. It needs --recipe accurate.",
+    help="Use the meaning of the class names too. It needs SigLIP, as in the default recipe.",
 )
 @flags.tune
 @flags.minutes
@@ -59,7 +59,7 @@ def index() -> None:
 def build(data: str, as_json: bool, **chosen: Any) -> None:
     """Make a recogniser from labelled photos. It needs no training.
 
-    For the best answers, give --recipe accurate --tune.
+    For the best answers, add --tune. For the quickest, give --recipe fast.
     """
     built = flags.call(fewvit.Index.build, data, **chosen)
     done(built, "Built the index.", as_json)
@@ -174,8 +174,7 @@ def info(path: str, head: str | None, as_json: bool) -> None:
         [
             ("Holds", _holds(facts["images"], len(facts["classes"]))),
             ("Head", facts["head"] + SCORING[facts["scoring"]]),
-            ("Backbone", facts["backbone"]),
-            ("Precision", f"{facts['precision']} ({facts['precision_reason']})"),
+            *map(_encoder, facts["encoders"]),
             ("Search", stale if facts["approximate"] else "exact"),
             ("Calibration", f"none. {missing}" if missing else _calibration(facts["calibration"])),
             ("Photos", "kept in the index" if facts["keep_photos"] else "not kept"),
@@ -197,8 +196,8 @@ def done(opened: "fewvit.Index", news: str, as_json: bool) -> None:
         return say_json(opened.info())
     manifest = opened._live.manifest()  # `info` would read a million labels.
     note = " Its answers are approximate at this size." if manifest.rule else ""
-    rows = manifest.ledger.rows
-    say(f"{news} {opened.path} holds {_holds(rows['photos'], rows['classes'])}.{note}")
+    images, classes = (manifest.ledger.rows.get(each, 0) for each in ("enrolled", "classes"))
+    say(f"{news} {opened.path} holds {_holds(images, classes)}.{note}")
 
 
 def outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
@@ -228,6 +227,11 @@ def _tuning(found: dict[str, Any]) -> str:
         f"{found['before']:.0%} expected before and {found['after']:.0%} after, from "
         f"{plural(found['photos'], 'photo')}; {found['added_since']:,} added since"
     )
+
+
+def _encoder(encoder: dict[str, Any]) -> tuple[str, str]:
+    title = f"{encoder['name'].capitalize()} encoder"
+    return title, "{backbone} in {precision} ({reason})".format_map(encoder)
 
 
 def _holds(images: int, classes: int) -> str:

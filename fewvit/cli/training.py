@@ -76,10 +76,10 @@ def recipes(as_json: bool) -> None:
     found = {name: read_recipe(name) for name in recipe_files()}
     if not as_json:
         return table(
-            (name, recipe["head"], recipe["description"]) for name, recipe in found.items()
+            (name, recipe.get("head", ""), recipe["description"]) for name, recipe in found.items()
         )
     for name, recipe in found.items():
-        say_json({"name": name, **recipe})
+        say_json({"name": name, "head": None, **recipe})
 
 
 FINDINGS = {

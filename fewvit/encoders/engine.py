@@ -1,11 +1,15 @@
-"""Running an exported graph in ONNX Runtime. Nothing here needs torch."""
+"""What runs an encoder. For a graph, that is ONNX Runtime."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
+
+from fewvit.encoders.encoder import Encoder
+from fewvit.threads import once
 
 # The graph c = MatMulInteger(a, b), for 4 x 4 bytes. Importing onnx to write it would take longer
 # than a prediction.
@@ -14,6 +18,24 @@ BYTE_PRODUCT = bytes.fromhex(
     "130a0161120e0a0c080212080a0208040a0208045a130a0162120e0a0c080312080a"
     "0208040a02080462130a0163120e0a0c080612080a0208040a02080442040a00100d"
 )
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`run` takes (images, height, width, 3) bytes, and gives each encoder's (images, width).
+
+    With `batch` 1, every thread runs its own image, and no image can affect another.
+    """
+
+    run: Callable[[np.ndarray], Sequence[np.ndarray]]
+    key: str  # The same only for engines that give the same vectors. If empty, none are cached.
+    batch: int = 1
+
+
+def graph_engine(encoders: Sequence[Encoder], read_graph: Callable[[], bytes]) -> Engine:
+    """The graph is read when the first image needs it."""
+    session, outputs = once(lambda: open_session(read_graph())), [e.output for e in encoders]
+    return Engine(lambda pixels: session().run(outputs, {"pixels": pixels}), encoders[0].graph)
 
 
 def load_onnxruntime() -> Any:
@@ -44,15 +66,6 @@ def _open(graph: bytes, careful_int8: bool) -> Any:
     options.log_severity_level = 3
     options.add_session_config_entry("session.x64quantprecision", str(int(careful_int8)))
     return runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-
-
-def graph_runner(graph: bytes) -> Callable[[np.ndarray], np.ndarray]:
-    session = open_session(graph)
-
-    def run(pixels: np.ndarray) -> np.ndarray:
-        return session.run(["embedding"], {"pixels": pixels})[0].copy()
-
-    return run
 
 
 def score_runner(graph: bytes) -> Callable[[np.ndarray], np.ndarray]:

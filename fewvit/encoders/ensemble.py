@@ -1,53 +1,207 @@
-"""What turns pixels into vectors, and the record that tells one embedder from another."""
+"""An ensemble of encoders, and the one path that takes images through it."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import chain, islice
+from operator import length_hint
 
 import numpy as np
+import safetensors.numpy
 
-from fewvit.encoders.cache import digest
+from fewvit.arrays import unit
+from fewvit.datasets.examples import Example, report_conflicts, report_unreadable
+from fewvit.encoders.cache import Cache, digest
+from fewvit.encoders.encoder import Encoder, by_graph
+from fewvit.encoders.engine import Engine
+from fewvit.errors import FewvitError
+from fewvit.images.decoding import UnreadableError, content_hash, open_image, thumbnail
 from fewvit.images.resizing import Preprocess
+from fewvit.images.sources import Crop, FileContent, ImageLike, box_of, caption_of, path_of
+from fewvit.images.views import views_of
+from fewvit.progress import counted
+from fewvit.threads import batches_in_threads, cores, in_threads
 
 DECODER_VERSION = 2  # Raise it when the same file would give other pixels.
+FILES = (str, os.PathLike, FileContent)
+
+Outputs = Sequence[np.ndarray]  # Of one engine: (an image and its views, width) for each encoder.
+
+
+@dataclass(slots=True)
+class Embedded:
+    path: str | None
+    hash: str = ""
+    vectors: np.ndarray = None  # type: ignore[assignment]  # Its own and then its views'.
+    thumbnail: bytes = b""
+    error: str | None = None  # Why it has no vectors.
+    label: str = ""
+    group: str | None = None
+    build: str = ""  # The ensemble's. A vector means nothing in another build's index.
+    copy: Callable[[], bytes] | None = None  # Reads the copy that an index is to keep.
+    caption: str | None = None  # Its path, or else the name of the open file that it came from.
+    box: str = ""  # If it is a part of that file.
+    file_hash: str | None = None  # Of the whole file.
 
 
 @dataclass(frozen=True)
-class EmbedderSpec:
-    """All that decides an image's vector. A field that is added here joins the key by itself."""
+class Ensemble:
+    """Its vector is its encoders', end to end."""
 
-    weights: str  # A hash of the graph, or the torch model's fingerprint.
-    preprocess: Preprocess
-    precision: str
-    runtime: str  # "onnx", or the kind of device that torch runs on.
-    decoder: int = DECODER_VERSION
-    extra_views: int = 0  # Embedded beside each image, for enrolling it.
-
-    @cached_property
-    def key(self) -> str:
-        return digest(asdict(self))
-
-
-@dataclass(frozen=True)
-class Shortcut:
-    """Each vector starts as another embedder's does. If that is cached, `run` gives the rest."""
-
-    key: str  # Of the other's spec.
-    run: Callable[[np.ndarray], np.ndarray]
-
-
-@dataclass(frozen=True)
-class Embedder:
-    """`run` takes (images, height, width, 3) bytes and returns (images, width) floats.
-
-    With `batch` 1, every decoding thread runs its own image, and no image can affect another.
-    """
-
-    run: Callable[[np.ndarray], np.ndarray]
-    spec: EmbedderSpec
-    batch: int = 1
+    encoders: Sequence[Encoder]
+    engines: Mapping[str, Engine]  # One for each group of `by_graph`.
     build: str = ""  # The id of the index build whose vectors it makes, if any.
-    shortcut: Shortcut | None = None
+    views: int = 0  # Embedded beside each image, for enrolling it.
 
-    def with_views(self, count: int) -> "Embedder":
-        return replace(self, spec=replace(self.spec, extra_views=count))
+    def with_views(self, count: int) -> "Ensemble":
+        return replace(self, views=count)
+
+    def joined(self, outputs: Mapping[str, Outputs]) -> np.ndarray:
+        parts = {
+            encoder: vectors if encoder.weight is None else encoder.weight * unit(vectors)
+            for name, group in by_graph(self.encoders).items()
+            for encoder, vectors in zip(group, outputs[name], strict=True)
+        }
+        return np.hstack([parts[encoder] for encoder in self.encoders])
+
+    def embed(self, images: Iterable[ImageLike], keep: bool = True) -> Iterator[Embedded]:
+        """Yield each image's vectors or error, in order.
+
+        `keep` uses the cache and makes thumbnails. An image that is no file always gets its
+        thumbnail, since no later moment could make one.
+        """
+        return chain.from_iterable(self.batches(images, keep))
+
+    def batches(self, images: Iterable[ImageLike], keep: bool) -> Iterator[list[Embedded]]:
+        """As `embed`, with the results that are ready together. It reads only a little ahead."""
+        count = length_hint(images)
+        stream = _Stream(self, keep, spread=0 < count < cores())
+        batches = batches_in_threads(stream.start, counted("Embedding", images), live=not count)
+        if sizes := [engine.batch for engine in self.engines.values() if engine.batch > 1]:
+            started, size = chain.from_iterable(batches), max(1, min(sizes) // (1 + self.views))
+            batches = iter(lambda: list(islice(started, size)), [])
+        return map(stream.finish, batches)
+
+
+@dataclass
+class _Started:
+    result: Embedded
+    outputs: dict[str, Outputs]  # By engine, as is the next.
+    waiting: dict[str, np.ndarray]  # Pixels that wait for a batch.
+
+
+class _Stream:
+    """With too few images to fill the cores, it is to `spread` each one's work over them."""
+
+    def __init__(self, ensemble: Ensemble, keep: bool, spread: bool) -> None:
+        self._ensemble, self._keep, self._map = ensemble, keep, in_threads if spread else map
+        self._preprocess = {encoder.name: encoder.preprocess for encoder in ensemble.encoders}
+        self._keys = {
+            name: digest(engine.key, self._preprocess[name], DECODER_VERSION, ensemble.views)
+            for name, engine in ensemble.engines.items()
+            if keep and engine.key
+        }
+        self._cache = Cache("embeddings") if self._keys else None
+
+    def start(self, image: ImageLike) -> _Started:
+        """Do all that can be done for one image alone."""
+        result, engines = hash_of(image), self._ensemble.engines
+        result.build = self._ensemble.build
+        started = _Started(result, {} if result.error else dict(self._recalled(result)), {})
+        missing = [] if result.error else [name for name in engines if name not in started.outputs]
+        pixels_for = cache(partial(self._pixels, image, result))
+        try:
+            pixels = {name: pixels_for(self._preprocess[name]) for name in missing}
+        except UnreadableError as error:
+            result.error, pixels = str(error), {}
+        started.waiting = {
+            name: pixels.pop(name) for name in list(pixels) if engines[name].batch > 1
+        }
+        passes = [(name, view) for view in range(1 + self._ensemble.views) for name in pixels]
+        done = list(self._map(lambda job: engines[job[0]].run(pixels[job[0]][[job[1]]]), passes))
+        for number, name in enumerate(pixels):
+            by_encoder = zip(*done[number :: len(pixels)], strict=True)
+            self._note(started, name, list(map(np.concatenate, by_encoder)))
+        return started
+
+    def finish(self, batch: list[_Started]) -> list[Embedded]:
+        for name, engine in self._ensemble.engines.items():
+            if waiting := [each for each in batch if name in each.waiting]:
+                outputs = engine.run(np.concatenate([each.waiting[name] for each in waiting]))
+                parts = (np.split(vectors, len(waiting)) for vectors in outputs)
+                for each, *own in zip(waiting, *parts, strict=True):
+                    self._note(each, name, own)
+        for each in batch:
+            if not each.result.error:
+                each.result.vectors = self._ensemble.joined(each.outputs)
+        return [each.result for each in batch]
+
+    def _pixels(self, image: ImageLike, result: Embedded, preprocess: Preprocess) -> np.ndarray:
+        picture = preprocess.open(image)
+        if not result.thumbnail and (self._keep or not isinstance(image, FILES)):
+            result.thumbnail = thumbnail(picture)
+        views = views_of(picture, self._ensemble.views, at_least=2 * max(preprocess.size))
+        return np.stack([preprocess.pixels(each) for each in (picture, *views)])
+
+    def _recalled(self, result: Embedded) -> Iterator[tuple[str, Outputs]]:
+        for name, key in self._keys.items():
+            if self._cache and (entry := self._cache.get(digest(key, result.hash))):
+                arrays = safetensors.numpy.load(entry)
+                result.thumbnail = arrays.pop("thumbnail").tobytes()
+                yield name, [arrays[number] for number in sorted(arrays)]
+
+    def _note(self, started: _Started, name: str, outputs: Outputs) -> None:
+        result, started.outputs[name] = started.result, outputs
+        if not all(np.isfinite(vectors).all() for vectors in outputs):
+            result.error = "the model gives NaN for it"
+        elif self._cache and name in self._keys:
+            arrays = {str(number): vectors for number, vectors in enumerate(outputs)}
+            arrays["thumbnail"] = np.frombuffer(result.thumbnail, np.uint8)
+            self._cache.put(digest(self._keys[name], result.hash), safetensors.numpy.save(arrays))
+
+
+def hashed(images: Sequence[ImageLike], decode: bool = False) -> Iterator[Embedded]:
+    return in_threads(partial(hash_of, decode=decode), counted("Reading", images))
+
+
+def hash_of(image: ImageLike, decode: bool = False) -> Embedded:
+    """Return an image's hash or error, and no vector. `decode` finds damaged files too."""
+    result = Embedded(path_of(image), caption=caption_of(image), box=box_of(image))
+    try:
+        if decode:
+            open_image(image, at_least=32)
+        result.hash = content_hash(image)
+        result.file_hash = content_hash(image.file) if isinstance(image, Crop) else result.hash
+    except UnreadableError as error:
+        result.error = str(error)
+    return result
+
+
+def labelled(
+    examples: Sequence[Example], results: Iterable[Embedded], strict: bool
+) -> Iterator[Embedded]:
+    """Give the results their labels. Name those that cannot be read, and leave them out."""
+    errors, hashes = {}, {}
+    for number, result in enumerate(results):
+        result.label, result.group = examples[number].label, examples[number].group
+        if result.error is None:
+            hashes[number] = result.hash
+            yield result
+        else:
+            errors[number] = result.error
+    report_unreadable(examples, errors, strict)
+    report_conflicts(examples, hashes, strict)
+
+
+def all_readable(results: Sequence[Embedded]) -> Sequence[Embedded]:
+    for result in results:
+        if result.error:
+            raise FewvitError(f"Cannot read {result.path or 'an image'}: {result.error}")
+    return results
+
+
+def vectors_of(results: Sequence[Embedded]) -> np.ndarray:
+    if not results:
+        raise FewvitError("There are no images to embed.")
+    return np.stack([result.vectors[0] for result in results])

@@ -1,41 +1,56 @@
 """Joining ONNX graphs."""
 
-from __future__ import annotations
+from collections.abc import Mapping, Sequence
 
-MOST_BYTES = 2 * 10**9  # Protobuf's limit on one graph.
+import numpy as np
+import onnx
+from onnx import compose, helper
+
+from fewvit.encoders.encoder import Encoder
+
+
+def side_by_side(encoders: Sequence[Encoder], graphs: Mapping[str, bytes]) -> bytes:
+    """Return one graph from `pixels` to the `embedding` of an ensemble with these graphs."""
+    models = [
+        compose.add_prefix(onnx.load_from_string(graph), f"{name}/", rename_inputs=False)
+        for name, graph in graphs.items()
+    ]
+    nodes = [node for model in models for node in model.graph.node]
+    constants = [tensor for model in models for tensor in model.graph.initializer]
+    parts = [f"{encoder.base or encoder.name}/{encoder.output}" for encoder in encoders]
+    for number, encoder in enumerate(encoders):
+        if encoder.weight is not None:
+            unit, weight, part = (f"{encoder.name} {step}" for step in ("unit", "weight", "part"))
+            nodes.append(helper.make_node("LpNormalization", [parts[number]], [unit]))
+            nodes.append(helper.make_node("Mul", [unit, weight], [part]))
+            constants.append(onnx.numpy_helper.from_array(np.array(encoder.weight, "f4"), weight))
+            parts[number] = part
+    nodes.append(helper.make_node("Concat", parts, ["embedding"], axis=1))
+    return remade(models[0], nodes, constants, ["embedding"])
+
+
+def remade(
+    model: onnx.ModelProto,
+    nodes: Sequence[onnx.NodeProto],
+    constants: Sequence[onnx.TensorProto],
+    outputs: Sequence[str],
+) -> bytes:
+    """Return a graph with the model's inputs and versions."""
+    gives = [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1, None]) for n in outputs]
+    graph = helper.make_graph(nodes, model.graph.name, model.graph.input, gives, constants)
+    versions = {"ir_version": model.ir_version, "opset_imports": model.opset_import}
+    return helper.make_model(graph, **versions).SerializeToString()
 
 
 def chained(
     first: bytes, second: bytes, links: dict[str, str], prefix: str, gives: list[str]
 ) -> bytes:
     """Return a graph in which the first one's outputs feed the second's inputs, as far as used."""
-    import onnx
-
     before, after = onnx.load_from_string(first), onnx.load_from_string(second)
     if before.opset_import[0].version != (opset := after.opset_import[0].version):
         before = onnx.version_converter.convert_version(before, opset)  # From an older release.
-    after = onnx.compose.add_prefix(after, prefix, rename_inputs=False, rename_outputs=False)
+    after = compose.add_prefix(after, prefix, rename_inputs=False, rename_outputs=False)
     before.ir_version = after.ir_version = max(before.ir_version, after.ir_version)
     used = {value.name for value in after.graph.input}
     pairs = [(output, taken) for output, taken in links.items() if taken in used]
-    return onnx.compose.merge_models(before, after, pairs, outputs=gives).SerializeToString()
-
-
-def side_by_side(first: bytes, second: bytes) -> bytes:
-    """Return a graph that gives both the pixels, and joins their embeddings end to end."""
-    import onnx
-
-    left, right = (
-        onnx.compose.add_prefix(onnx.load_from_string(graph), prefix, rename_inputs=False)
-        for graph, prefix in ((first, "first/"), (second, "second/"))
-    )
-    join = onnx.helper.make_node(
-        "Concat", ["first/embedding", "second/embedding"], ["embedding"], axis=1
-    )
-    output = onnx.helper.make_tensor_value_info("embedding", onnx.TensorProto.FLOAT, [1, None])
-    nodes = [*left.graph.node, *right.graph.node, join]
-    constants = [*left.graph.initializer, *right.graph.initializer]
-    graph = onnx.helper.make_graph(nodes, left.graph.name, left.graph.input, [output], constants)
-    return onnx.helper.make_model(
-        graph, ir_version=left.ir_version, opset_imports=left.opset_import
-    ).SerializeToString()
+    return compose.merge_models(before, after, pairs, outputs=gives).SerializeToString()

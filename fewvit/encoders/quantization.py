@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
 GELU_FLOOR = -0.17  # The least that it gives.
 GELU_ZERO = 16  # So many of the 255 steps lie below zero.
@@ -25,8 +26,6 @@ SCHEMES = (Scheme(), Scheme(by_token=True), Scheme(by_token=True, spared=0.07))
 
 
 def quantize(graph: bytes, scheme: Scheme) -> bytes:
-    import onnx
-
     model = onnx.load_from_string(graph)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     after_gelu = {node.output[0] for node in model.graph.node if node.op_type == "Gelu"}
@@ -103,8 +102,6 @@ class Rewriter:
 
     def _product(self, values: str, zero: Any, weight: np.ndarray) -> tuple[str, np.ndarray]:
         """Return the integer product as floats, and the step of each of its columns."""
-        import onnx
-
         steps = np.abs(weight).max(0).clip(min=1e-20) / 127
         whole = np.rint(weight / steps).astype(np.int8)
         product = self._apply("MatMulInteger", values, whole, zero, np.zeros(len(steps), np.int8))
@@ -118,13 +115,9 @@ class Rewriter:
         return output
 
     def _add(self, operator: str, inputs: list[str], outputs: list[str], **attributes: Any) -> None:
-        import onnx
-
         self.nodes.append(onnx.helper.make_node(operator, inputs, outputs, **attributes))
 
     def _constant(self, value: Any) -> str:
-        import onnx
-
         name = f"int8/constant{len(self.constants)}"
         self.constants.append(onnx.numpy_helper.from_array(np.asarray(value), name))
         return name

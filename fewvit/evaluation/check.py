@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fewvit.arrays import unit
+from fewvit.calibration.suspects import find_suspects
 from fewvit.datasets.examples import similar_names
 from fewvit.datasets.reading import Data, read
-from fewvit.encoders.embedding import Embedded, hashed, vectors_of
-from fewvit.encoders.embedding import embed as embed_images
+from fewvit.encoders.ensemble import Embedded, hashed, vectors_of
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
+from fewvit.heads.fitter import Fitter
+from fewvit.heads.registry import HeadLike
+from fewvit.heads.support import Support
 from fewvit_episodes.sampler import positions
 
 if TYPE_CHECKING:
-    from fewvit.heads.contract import Head
-    from fewvit.heads.fitter import Fitter
     from fewvit.networks.model import Model
 
 SMALL_CLASS = 3  # A default episode takes three images of a class.
@@ -33,7 +34,7 @@ def check(
     label_column: str | None = None,
     embed: bool = False,
     model: Model | PathLike | None = None,
-    head: str | type[Head] | None = None,
+    head: HeadLike = None,
     device: str = "auto",
     **options: Any,
 ) -> dict[str, Any]:
@@ -43,11 +44,11 @@ def check(
     found = read(data, label_column=label_column)
     examples = found.examples
     if embed:
-        from fewvit.building.recipe import Choices
-        from fewvit.building.recogniser import prepare
+        from fewvit.building.recipe import Recipe
+        from fewvit.building.recogniser import Recogniser
 
-        prepared = prepare(examples, model, Choices(head, options), "auto", device)
-        results = list(embed_images(prepared.embedder, [example.image for example in examples]))
+        recogniser = Recogniser(Recipe(model, head, options, device=device), examples)
+        results = list(recogniser.ensemble.embed([example.image for example in examples]))
     else:
         results = list(hashed([example.image for example in examples], decode=True))
     for number, (example, result) in enumerate(zip(examples, results, strict=True)):
@@ -79,7 +80,7 @@ def check(
     }
     if embed and good:
         problems["near_duplicates"] = list(_near_duplicates(good))
-        problems["suspect_labels"] = list(_suspect_labels(good, prepared.fitter))
+        problems["suspect_labels"] = list(_suspect_labels(good, recogniser.fitter))
     return {
         "images": len(good),
         "classes": len(sizes),
@@ -100,9 +101,6 @@ def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:
 
 
 def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str, Any]]:
-    from fewvit.calibration.suspects import find_suspects
-    from fewvit.heads.support import Support
-
     names, classes = np.unique([image.label for image in images], return_inverse=True)
     hashes, groups = [image.hash for image in images], [image.group for image in images]
     support = Support(vectors_of(images), classes, hashes, groups=groups)

@@ -15,11 +15,11 @@ from fewvit.evaluation import report as html
 from fewvit.evaluation.subject import IndexSubject, open_either
 from fewvit.evaluation.trial import Trial, run_trial
 from fewvit.files import PathLike, write_whole
+from fewvit.heads.registry import HeadLike
 from fewvit.images.decoding import short
 from fewvit.outputs import claim_file
 
 if TYPE_CHECKING:
-    from fewvit.heads.contract import Head
     from fewvit.index import Index
     from fewvit.networks.model import Model
 
@@ -34,7 +34,7 @@ def evaluate(
     unknown: Data | None = None,
     label_column: str | None = None,
     report: PathLike | None = None,
-    head: str | type[Head] | None = None,
+    head: HeadLike = None,
     force: bool = False,
     strict: bool = False,
     device: str = "auto",

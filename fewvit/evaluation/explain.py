@@ -9,23 +9,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
 from fewvit.datasets.inputs import only_image
-from fewvit.encoders.embedding import embed
 from fewvit.errors import FewvitError, printable
 from fewvit.evaluation.subject import IndexSubject, Subject, open_either, subject_of
 from fewvit.files import PathLike, write_whole
+from fewvit.heads.registry import HeadLike
 from fewvit.images.sources import ImageLike, path_of
-from fewvit.networks.model import Model, device_of, preprocess_of
-from fewvit.networks.vit import ViTTokens
 from fewvit.outputs import claim_file
 from fewvit.results import Prediction
 
 if TYPE_CHECKING:
-    from fewvit.heads.contract import Head
     from fewvit.index import Index
+    from fewvit.networks.model import Model
 
 MARK = "fewvit explain"
 NEIGHBOURS = 4
@@ -43,7 +40,7 @@ def explain(
     image: ImageLike,
     out: PathLike,
     *,
-    head: str | type[Head] | None = None,
+    head: HeadLike = None,
     force: bool = False,
     device: str = "auto",
 ) -> Prediction | None:
@@ -66,29 +63,18 @@ def _is_explanation(path: Path) -> bool:
 
 def _explain(subject: Subject, image: ImageLike) -> tuple[Prediction | None, bytes]:
     model = subject.model
-    (result,) = embed(subject.embedder(), [image], keep=False)
+    (result,) = subject.ensemble.embed([image], keep=False)
     if result.error:
         raise FewvitError(f"Cannot read {path_of(image) or 'the image'}: {result.error}")
-    preprocess = preprocess_of(model)
-    pixels = preprocess.pixels(preprocess.open(image))
-    with torch.no_grad():
-        tokens = model.backbone(torch.from_numpy(pixels[None]).to(device_of(model)))
-        focus = tokens.focus() if isinstance(tokens, ViTTokens) else None
-        maps = {} if focus is None else {"Attention": focus.unflatten(1, tokens.grid)}
-        maps |= model.head.regions(tokens)
-        answers = (
-            isinstance(subject, IndexSubject)
-            or model.head.decode(model.head.embed(tokens)) is not None
-        )
-    panels = [
-        Panel("Input", pixels),
-        *(Panel(k, pixels, v[0].cpu().numpy()) for k, v in maps.items()),
-    ]
+    pixels = model.preprocess.pixels(model.preprocess.open(image))
+    panels = [Panel("Input", pixels)]
+    panels += [Panel(title, pixels, values) for title, values in model.maps(pixels).items()]
     for neighbour in subject.neighbours(result, NEIGHBOURS):
         small = Image.open(io.BytesIO(neighbour.thumbnail)) if neighbour.thumbnail else None
         picture = np.asarray(small or Image.new("RGB", (1, 1), "lightgrey"))
         panels.append(Panel(f"Enrolled: {neighbour.label}", picture))
-    prediction = subject.answers([result], 5)[0].prediction if answers else None
+    has_classes = isinstance(subject, IndexSubject) or model.reading() is not None
+    prediction = subject.answers([result], 5)[0].prediction if has_classes else None
     title = f"{prediction.words()}, {prediction.confidence:.0%}" if prediction else ""
     return prediction, _draw(title, panels, model.settings.stride)
 

@@ -106,7 +106,9 @@ def _map(trial: Trial, project: Callable[[np.ndarray], np.ndarray]) -> list[dict
     hues = {label: round(137.5 * i) % 360 for i, label in enumerate(labels)}
     shown: list[Case] = sample([c for c in trial.cases if c.image.label in hues], MAP_POINTS)
     strangers = sample(trial.strangers, len(shown) // 4 + 1)
-    places = charts.flatten(project(np.stack([case.image.vector for case in shown + strangers])))
+    places = charts.flatten(
+        project(np.stack([case.image.vectors[0] for case in shown + strangers]))
+    )
     return [
         {
             "x": 20 + 860 * x,

@@ -12,24 +12,23 @@ import numpy as np
 
 from fewvit.answering.live import Job
 from fewvit.calibration.calibration import Calibration
-from fewvit.encoders.embedding import Embedded
-from fewvit.encoders.ensemble import Embedder
+from fewvit.encoders.encoder import MAIN
+from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
 from fewvit.heads import registry
 from fewvit.heads.memory import project
+from fewvit.heads.registry import HeadLike
 from fewvit.index import Index
 from fewvit.results import Answer
+from fewvit.store.exposure import read_exposure
 from fewvit.store.reader import Reader
 
 if TYPE_CHECKING:
-    from fewvit.heads.contract import Head
     from fewvit.networks.model import Model
 
 
-def open_either(
-    source: Index | Model | PathLike, head: str | type[Head] | None, device: str
-) -> Index | Model:
+def open_either(source: Index | Model | PathLike, head: HeadLike, device: str) -> Index | Model:
     """Open a path: a file is an index, and a folder is a model."""
     if not isinstance(source, str | os.PathLike):
         if head is not None:
@@ -58,24 +57,17 @@ class ModelSubject:
     """A model has no enrolled images, and no notion of unknown."""
 
     def __init__(self, model: Model, images: int) -> None:
-        self.model, self._cached = model, images > 1  # One image is not worth hashing the weights.
-
-    def embedder(self) -> Embedder:
-        from fewvit.networks.model import embedder_of
-
-        return embedder_of(self.model, self._cached)
+        self.model = model
+        self.ensemble = model.ensemble(cached=images > 1)  # One is not worth hashing the weights.
 
     def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
-        from fewvit.networks.model import answer
-
-        predictions = (answer(self.model, image, top) for image in images)
+        predictions = (self.model.answer(image, top) for image in images)
         return [Answer(prediction, prediction.confidence) for prediction in predictions]
 
     def cannot_answer(self, labels: set[str]) -> list[str]:
         """Return the labels that no answer could ever be."""
-        from fewvit.networks.model import require_reader
 
-        reading = require_reader(self.model)
+        reading = self.model.require_reader()
         positions, symbols = reading.logits.shape[1], set(reading.symbols)
         if positions == 1:
             return sorted(labels - symbols)
@@ -83,7 +75,7 @@ class ModelSubject:
 
     def training(self) -> tuple[list[str], list[str]]:
         """Return the labels that the model trained on, and its images' short hashes."""
-        return [*self.model.labels, *self.model._earlier_labels], self.model.trained_on
+        return [*self.model.labels, *self.model.earlier_labels], self.model.trained_on
 
     def metrics(self, predicted: Sequence[str], actual: Sequence[str]) -> dict[str, Any]:
         return self.model.head.metrics(predicted, actual)
@@ -101,17 +93,20 @@ class IndexSubject:
     def __init__(self, index: Index, images: int) -> None:
         self._live = index._live
         self._job = Job(self._live, images)
+        self.ensemble = self._job.ensemble
 
     @property
     def model(self) -> Model:
-        return self._live.model(self._job.snapshot.manifest.build)
+        """The main encoder, in torch."""
+        from fewvit.networks.model import unpack
+
+        with self._reading() as reader:
+            saved = reader.saved(MAIN)
+        return unpack(saved)
 
     @property
     def calibration(self) -> Calibration:
         return self._job.snapshot.manifest.calibration
-
-    def embedder(self) -> Embedder:
-        return self._job.embedder
 
     def answers(self, images: Sequence[Embedded], top: int) -> list[Answer]:
         return self._job.answers(images, top)
@@ -121,8 +116,8 @@ class IndexSubject:
 
     def training(self) -> tuple[list[str], list[str]]:
         with self._reading() as reader:
-            model = reader.description("model")
-        return model["labels"] + model.get("earlier_labels", []), model["trained_on"]
+            model, photos = reader.description(MAIN), read_exposure(reader).trained_on
+        return model["labels"] + model.get("earlier_labels", []), list(photos)
 
     def metrics(self, predicted: Sequence[str], actual: Sequence[str]) -> dict[str, Any]:
         return {}
@@ -144,7 +139,7 @@ class IndexSubject:
         with self._reading() as reader:
             return {
                 "enrolled": {content for content in hashes if reader.photos_with(content)},
-                "calibration": hashes & {probe.hash for probe in reader.probes()},
+                "calibration": hashes & {probe.hash for probe in reader.photos("calibration")},
             }
 
     def _reading(self) -> AbstractContextManager[Reader]:

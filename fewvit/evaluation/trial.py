@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fewvit.datasets.examples import Example
 from fewvit.datasets.reading import Data, load_examples, load_strangers
-from fewvit.encoders.embedding import Embedded, embed_examples
+from fewvit.encoders.ensemble import Embedded, labelled
 from fewvit.errors import FewvitError
 from fewvit.evaluation.subject import Subject, subject_of
 from fewvit.index import Index
@@ -47,27 +48,23 @@ def run_trial(
     source: Index | Model, data: Data, unknown: Data | None, strict: bool, label_column: str | None
 ) -> Trial:
     if not isinstance(source, Index):
-        from fewvit.networks.model import require_reader
-
         if unknown is not None:
             raise FewvitError(
                 "--unknown needs an index. Make one with `fewvit index build --model`."
             )
-        require_reader(source)
+        source.require_reader()
     examples = load_examples(data, strict, label_column)
     others = load_strangers(unknown, strict, label_column)
     total = len(examples) + len(others)
     subject = subject_of(source, total)
-    embedder = subject.embedder()
-    cases, strangers = (
-        _cases(subject, embed_examples(embedder, part, strict)) for part in (examples, others)
-    )
+    cases, strangers = (_cases(subject, part, strict) for part in (examples, others))
     missing = subject.cannot_answer({case.image.label for case in cases})
     return Trial(subject, cases, strangers, missing, total - len(cases) - len(strangers))
 
 
-def _cases(subject: Subject, images: list[Embedded]) -> list[Case]:
-    cases = []
+def _cases(subject: Subject, examples: list[Example], strict: bool) -> list[Case]:
+    results = subject.ensemble.embed([example.image for example in examples])
+    images, cases = list(labelled(examples, results, strict)), []
     for start in range(0, len(images), BATCH):
         batch = images[start : start + BATCH]
         answers = subject.answers(batch, top=5)

@@ -8,7 +8,7 @@ from fewvit.calibration.calibration import MOST_IMAGES
 from fewvit.calibration.estimate import Estimate
 from fewvit.errors import plural
 from fewvit.settings import DEFAULT_BACKBONE, SCRATCH_BACKBONES
-from fewvit.store.networks import read_exposure
+from fewvit.store.exposure import read_exposure
 from fewvit.store.reader import Reader
 
 ENOUGH_PHOTOS = 5  # Per class. Up to here, each one adds several points.
@@ -47,7 +47,7 @@ def why_no_estimate(reader: Reader) -> str | None:
         return "Calibrate again, on photos of most classes that the model was not trained on."
     if _holds_trained_photos(reader):
         return TRAINED_ON
-    flags = ", and try --recipe accurate --names" if _is_default(reader) else ""
+    flags = ", and try --recipe accurate --names" if _is_fast(reader) else ""
     return f"Most classes need several photos, from different groups. Add more to each{flags}."
 
 
@@ -76,26 +76,24 @@ def _holds_trained_photos(reader: Reader) -> bool:
     return any(exposure.has_seen(photo.hash) for photo in islice(reader.photos(), MOST_IMAGES))
 
 
-def _is_default(reader: Reader) -> bool:
-    return (
-        reader.manifest.build.backbone == DEFAULT_BACKBONE and not read_exposure(reader).trained_on
-    )
+def _is_fast(reader: Reader) -> bool:
+    """Whether it has the small backbone, as it came."""
+    backbone = reader.manifest.build.encoders[0].backbone
+    return backbone == DEFAULT_BACKBONE and not read_exposure(reader).trained_on
 
 
 def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]]) -> str:
     if estimate.flattered:
         return "Many photos are near-copies, so this figure is too high. Add more varied ones."
     if estimate.accuracy < NEARLY_PERFECT:
-        if _is_default(reader):
+        if _is_fast(reader):
             return (
                 "Run `fewvit index rebuild` with --recipe accurate --tune. It usually helps a lot."
             )
         if thin := reader.count_classes_under(ENOUGH_PHOTOS):
             return f"Add photos to the {plural(thin, 'class')} with fewer than {ENOUGH_PHOTOS}."
-        if (
-            reader.manifest.tuning is None
-            and reader.manifest.build.backbone not in SCRATCH_BACKBONES
-        ):
+        backbone = reader.manifest.build.encoders[0].backbone
+        if reader.manifest.tuning is None and backbone not in SCRATCH_BACKBONES:
             return (
                 "Run `fewvit index rebuild` with --tune, which learns from these photos in minutes."
             )

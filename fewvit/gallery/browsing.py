@@ -13,29 +13,32 @@ from fewvit.gallery.advice import (
     why_no_estimate,
     why_uncalibrated,
 )
-from fewvit.gallery.collecting import INBOX_LIMIT
+from fewvit.gallery.inbox import INBOX_LIMIT
 from fewvit.images.decoding import THUMBNAIL, open_image, thumbnail
 from fewvit.images.sources import Box
 from fewvit.results import Tile, card
-from fewvit.store.audit import audit
 from fewvit.store.connection import reading
 from fewvit.store.reader import Page, Reader
 from fewvit.store.schema import ClassRow, Photo
 
 CLASSES_SHOWN = 48
+SHOWN = ("name", "backbone", "revision", "width", "weight", "precision", "reason")  # Of an encoder.
 
 
 def facts(reader: Reader) -> dict[str, Any]:
-    audit(reader)
     manifest, classes = reader.manifest, sorted(reader.classes(), key=lambda row: row.label)
+    main = manifest.build.encoders[0]
     return {
         "classes": {row.label: row.photos for row in classes},
-        "images": reader.count("photos"),
+        "images": reader.count("enrolled"),
         "head": manifest.build.head,
         "scoring": manifest.scoring,
-        "backbone": manifest.build.backbone,
-        "precision": manifest.build.precision,
-        "precision_reason": manifest.build.reason,
+        "backbone": main.backbone,
+        "precision": main.precision,
+        "precision_reason": main.reason,
+        "encoders": [
+            {key: getattr(each, key) for key in SHOWN} for each in manifest.build.encoders
+        ],
         "approximate": manifest.rule is not None,
         "edits_since_refit": manifest.fit.edits if manifest.fit else 0,
         "calibration": asdict(manifest.calibration),
@@ -45,14 +48,13 @@ def facts(reader: Reader) -> dict[str, Any]:
         "names_weight": manifest.names_weight,
         "tuning": describe_tuning(reader),
         "why_uncalibrated": why_uncalibrated(reader),
-        "format": reader.format,
+        "format": reader.saved_format,
         "keep_photos": manifest.build.keep_photos,
         "data": {row.label: row.mapping for row in classes if row.mapping},
     }
 
 
 def list_photos(reader: Reader, label: str | None) -> list[dict[str, Any]]:
-    audit(reader)
     owners = list(reader.classes()) if label is None else [reader.require_class(label)]
     labels = {row.id: row.label for row in owners}
     photos = reader.photos() if label is None else reader.photos_of(owners[0])
@@ -91,11 +93,10 @@ def page_of_photos(reader: Reader, page: Page, label: str | None) -> dict[str, A
 def thumbnail_of(path: Path, photo_id: int, side: int) -> bytes:
     """The stored thumbnail is small, so a larger one comes from the kept copy if there is one."""
     with reading(path) as reader:
-        found = reader.photos_among([photo_id]) or reader.photos_among([photo_id], "inbox")
-        if not found:
+        if not (photo := reader.photo(photo_id) or reader.photo(photo_id, "inbox")):
             raise MissingError(f"The index has no photo {photo_id}.")
-        small = reader.thumbnail(found[0])
-        copy = reader.copy(found[0]) if side > THUMBNAIL or not small else None
+        small = reader.thumbnail(photo)
+        copy = reader.copy(photo) if side > THUMBNAIL or not small else None
     if small and not copy and side >= THUMBNAIL:
         return small
     if not (picture := copy or small):
@@ -108,7 +109,7 @@ def status(reader: Reader) -> dict[str, Any]:
     return {
         "revision": reader.revision,
         "classes": reader.count("classes"),
-        "images": reader.count("photos"),
+        "images": reader.count("enrolled"),
         "inbox": reader.count("inbox"),
         "inbox_limit": INBOX_LIMIT,
         "last_edit": {"id": edits[0].id, "summary": edits[0].summary} if edits else None,
@@ -124,5 +125,5 @@ def index_card(path: Path, reader: Reader) -> str:
     lines = [f"And {classes - len(tiles):,} more."] if classes > len(tiles) else []
     if estimate:
         lines.append(f"Expect about {estimate.accuracy:.0%} right on later photos.")
-    holds = f"{plural(reader.count('photos'), 'photo')} in {plural(classes, 'class')}"
+    holds = f"{plural(reader.count('enrolled'), 'photo')} in {plural(classes, 'class')}"
     return card(f"{path.name}: {holds}", tiles, lines)

@@ -6,14 +6,13 @@ from pathlib import Path
 from fewvit.answering.snapshot import require_build
 from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Rates
 from fewvit.calibration.folds import Exposure
-from fewvit.encoders.embedding import Embedded
+from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, complain, listing, log, plural
 from fewvit.gallery.changes import Change, make
-from fewvit.gallery.photos import photo_of, storable
+from fewvit.gallery.photos import photo_of
+from fewvit.store.exposure import read_exposure
 from fewvit.store.history import Rows
-from fewvit.store.networks import read_exposure
 from fewvit.store.reader import Reader
-from fewvit.store.schema import Photo
 
 
 def calibrate(
@@ -44,21 +43,15 @@ def calibrate(
         others = _not_trained_on(others, exposure, strict)
         chosen = [side[key] for side in (usable, others) for key in sorted(side)[:MOST_IMAGES]]
         chosen.sort(key=lambda image: image.hash)
+        images = dict(enumerate(chosen, reader.next_id("photos")))
         probes = [
-            _probe_of(image, number, owners.get(image.label), exposure)
-            for number, image in enumerate(chosen, reader.next_id("photos"))
+            photo_of(i, n, owners.get(i.label), "hand", "calibration") for n, i in images.items()
         ]
-        old = Rows(probes=list(reader.probes()), rates=reader.manifest.rates)
+        old = Rows((), list(reader.photos("calibration")), reader.manifest.rates)
         summary = f"calibrate on {plural(len(probes), 'photo')}"
-        return Change(summary, old, Rows(probes=probes, rates=rates), chosen)
+        return Change(summary, old, Rows((), probes, rates), images)
 
     make(path, plan)
-
-
-def _probe_of(image: Embedded, number: int, class_id: int | None, exposure: Exposure) -> Photo:
-    """A stranger keeps its label, since it is no stranger once that class is enrolled."""
-    label = storable(image.label) if class_id is None else ""
-    return photo_of(image, number, class_id, "hand", exposure)._replace(extra=label.encode())
 
 
 def _usable_known(

@@ -3,28 +3,32 @@
 If another writer came first, the work is done again on what that one left.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from fewvit.answering.snapshot import Snapshot
 from fewvit.calibration.calibration import DEFAULT_KEEP, Calibration, usual_score
-from fewvit.encoders.embedding import Embedded
+from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import log
 from fewvit.gallery import fitting
-from fewvit.gallery.photos import pictures_of
+from fewvit.gallery.photos import store_image
+from fewvit.heads.fitter import Fitter
 from fewvit.store import history
-from fewvit.store.audit import audit_for_edit
 from fewvit.store.connection import MovedError, WriteLock, reading, write_lock
+from fewvit.store.exposure import read_exposure
 from fewvit.store.history import Rows
 from fewvit.store.memories import read_template
-from fewvit.store.networks import read_exposure
 from fewvit.store.reader import Numbered, Reader
-from fewvit.store.schema import ClassRow, Edit, Photo, from_blobs, to_blob
+from fewvit.store.schema import Edit, to_blob
 from fewvit.store.writer import Writer
+from fewvit_episodes.sampler import positions
 
 TRIES = 3  # After these, an edit works under the lock, so that quicker ones cannot starve it.
 PROBES_AT_ONCE = 64  # A large index is read for so many at a time, which holds off writers.
@@ -37,7 +41,7 @@ class Change:
     summary: str = ""  # For the history, such as "drop 2 photos".
     old: Rows = Rows()
     new: Rows = Rows()
-    images: Sequence[Embedded] = ()  # Whose pictures are stored.
+    images: Mapping[int, Embedded] = field(default_factory=dict)  # Of the new photos, by id.
     refit: bool = False  # Even if the index is compressed.
     undoes: Edit | None = None
 
@@ -45,7 +49,7 @@ class Change:
     def regrouped(self) -> set[int]:
         """The classes that gain or lose a photo, or in which one changes its group."""
         old, new = (
-            {(photo.class_id or 0, photo.id, photo.group) for photo in rows.photos}
+            {(photo.class_id or 0, photo.id, photo.group) for photo in rows.of("enrolled")}
             for rows in (self.old, self.new)
         )
         return {class_id for class_id, *_ in old ^ new}
@@ -55,17 +59,22 @@ class Change:
         staying = {row.id for row in self.new.classes}
         return [row.label for row in self.old.classes if row.id not in staying]
 
+    def vectors(self, reader: Reader, ids: Sequence[int], views: int = 0) -> np.ndarray:
+        """As the reader's, with the new photos too."""
+        return reader.vectors(ids, views, {n: image.vectors for n, image in self.images.items()})
+
     def write(self, writer: Writer) -> None:
-        history.exchange(writer, self.old, self.new)
-        thumbnails = writer.manifest.build.thumbnails and bool(self.new.photos)  # Not of probes.
-        for image in self.images:
-            for picture in pictures_of(image, thumbnails):
-                writer.add_picture(picture)
-        if self.undoes:
-            history.forget(writer, self.undoes)
-            writer.delete_unused_pictures(p.hash for p in (*self.old.photos, *self.old.probes))
-        elif self.summary:
-            history.remember(writer, self.summary, self.old, self.new)
+        """New photos are numbered again, since the inbox may have taken their ids meanwhile."""
+        ids = {planned: n for n, planned in enumerate(self.images, writer.next_id("photos"))}
+        photos = [photo._replace(id=ids.get(photo.id, photo.id)) for photo in self.new.photos]
+        dropped = history.forget(writer, self.undoes) if self.undoes else []
+        history.exchange(writer, self.old, new := replace(self.new, photos=photos))
+        for planned, photo in zip(self.new.photos, photos, strict=True):
+            if planned.id in self.images:
+                store_image(writer, photo, self.images[planned.id])
+        if self.summary and not self.undoes:
+            history.remember(writer, self.summary, self.old, new)
+        writer.sweep([*self.old.photos, *dropped])
 
 
 Plan = Callable[[Reader], Change]  # It may be called again, and so must change nothing itself.
@@ -86,7 +95,7 @@ def make(path: Path, plan: Plan) -> Change:
     def prepare() -> Ready:
         nonlocal change
         with reading(path) as reader:
-            audit_for_edit(reader)
+            reader.require_intact()
             change, revision = plan(reader), reader.revision
             derive = _what_follows(reader, change)
         if change == Change():
@@ -139,10 +148,10 @@ def _what_follows(reader: Reader, change: Change) -> Callable[[Path, str, Change
 def _names_matter(reader: Reader, change: Change) -> bool:
     """They do under `--names`, and if a class takes or leaves a calibration stranger's label."""
     old, new = change.old.classes, change.new.classes
-    if {(row.id, row.extra) for row in old} != {(row.id, row.extra) for row in new}:
+    if {(row.id, row.name_vector) for row in old} != {(row.id, row.name_vector) for row in new}:
         return True
     labels = {row.label for row in old} ^ {row.label for row in new}
-    return bool(labels) and any(probe.extra.decode() in labels for probe in reader.probes())
+    return bool(labels) and any(probe.label in labels for probe in reader.photos("calibration"))
 
 
 def _after(
@@ -165,37 +174,35 @@ def _clear(writer: Writer) -> None:
 def _refit(path: Path, revision: str, change: Change) -> Write:
     old, new = change.old, change.new
     with reading(path, revision) as reader:
-        manifest, make_fitter = reader.manifest, fitting.stored_fitter(reader)
-
-        def classes() -> Iterator[ClassRow]:
-            """Few fits read them, and there may be a million."""
-            return _after(reader.classes(), old.classes, new.classes)
-
-        photos = _after(reader.photos(), old.photos, new.photos)
-        support, ids = fitting.support_of(photos, manifest.build, classes())
-        probes = fitting.still_apt(_after(reader.probes(), old.probes, new.probes), classes())
-        exposure = read_exposure(reader)
+        manifest, head, exposure = reader.manifest, reader.saved("head"), read_exposure(reader)
+        classes = list(_after(reader.classes(), old.classes, new.classes))
+        photos = _after(reader.photos(), old.photos, new.of("enrolled"))
+        with_views = partial(change.vectors, reader, views=manifest.build.extra_views)
+        support, ids = fitting.support_of(photos, with_views, classes)
+        stored = _after(reader.photos("calibration"), old.photos, new.of("calibration"))
+        usable = fitting.usable_probes(stored, classes)
+        probes = dict(
+            zip(usable, change.vectors(reader, [p.id for p in usable])[:, 0], strict=True)
+        )
     rates = new.rates if new.rates != old.rates else manifest.rates
-    return fitting.fit(make_fitter(), support, ids, exposure, probes, rates).write
+    return fitting.fit(Fitter.load(head), support, ids, exposure, probes, rates).write
 
 
 def _redo_classes(path: Path, revision: str, change: Change) -> Write:
     """In a compressed index, leave the metric, codes, calibration and estimate as they are."""
-    old, new, regrouped = change.old, change.new, change.regrouped
-    albums: dict[int, list[Photo]] = {class_id: [] for class_id in sorted(regrouped)}
+    references: dict[int, list[bytes]] = {class_id: [] for class_id in sorted(change.regrouped)}
     with reading(path, revision) as reader:
         memory, build, fit = read_template(reader), reader.manifest.build, reader.manifest.fit
-        before = [photo for row in old.classes for photo in reader.photos_of(row)]
-    assert fit and fit.rule
-    for photo in _after(before, old.photos, new.photos):
-        if photo.class_id in regrouped:
-            albums[photo.class_id].append(photo)
-    references: dict[int, list[bytes]] = {class_id: [] for class_id in albums}
-    for class_id, photos in albums.items():
-        if photos:
-            vectors = fitting.support_of(photos, build)[0].flattened().vectors
-            references[class_id] = list(map(to_blob, fitting.enrol(memory, vectors, fit.rule)))
-    removed = [class_id for class_id, photos in albums.items() if not photos]
+        assert fit and fit.rule
+        before = [photo for row in change.old.classes for photo in reader.photos_of(row)]
+        photos = list(_after(before, change.old.photos, change.new.of("enrolled")))
+        with_views = partial(change.vectors, reader, views=build.extra_views)
+        for class_id, rows in positions(photo.class_id for photo in photos).items():
+            if class_id in references:
+                support, _ = fitting.support_of([photos[row] for row in rows], with_views)
+                vectors = fitting.enrol(memory, support.flattened().vectors, fit.rule)
+                references[class_id] = list(map(to_blob, vectors))
+    removed = [class_id for class_id, blobs in references.items() if not blobs]
 
     def write(writer: Writer) -> None:
         for class_id, blobs in references.items():
@@ -207,15 +214,15 @@ def _redo_classes(path: Path, revision: str, change: Change) -> Write:
 
 
 def _recalibrate(path: Path, revision: str, change: Change) -> Write:
-    probes, rates = change.new.probes, change.new.rates
+    probes, rates = change.new.photos, change.new.rates
     assert rates
     with reading(path, revision) as reader:
         snapshot, classes = Snapshot.load(path, reader), reader.count("classes")
+        vectors = change.vectors(reader, [probe.id for probe in probes])[:, 0]
     judged = []
     for start in range(0, len(probes), PROBES_AT_ONCE):
-        some = probes[start : start + PROBES_AT_ONCE]
-        vectors = from_blobs((p.embedding for p in some), snapshot.manifest.build.dimensions)
-        judged += snapshot.outcomes(vectors, [probe.class_id for probe in some])
+        some = slice(start, start + PROBES_AT_ONCE)
+        judged += snapshot.outcomes(vectors[some], [probe.class_id for probe in probes[some]])
     score = usual_score(classes, own_logits=snapshot.manifest.scoring in ("graph", "torch"))
     calibration, estimate = fitting.calibrate_on_probes(probes, judged, classes, score, rates)
     return lambda writer: writer.update(calibration=calibration, estimate=estimate, estimated=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fewvit.answering.snapshot import require_build
-from fewvit.encoders.embedding import Embedded
+from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, StateError, complain, listing, log, plural
 from fewvit.gallery.changes import Change, Ready, commit, make
 from fewvit.gallery.draft import Draft
@@ -13,9 +13,8 @@ from fewvit.gallery.lookup import Wanted, find_photos
 from fewvit.gallery.naming import Namer, name_of
 from fewvit.images.decoding import short
 from fewvit.store import history
-from fewvit.store.audit import audit_for_edit
 from fewvit.store.connection import compact, reading
-from fewvit.store.networks import read_exposure, write_trials
+from fewvit.store.exposure import read_exposure, write_trials
 from fewvit.store.reader import Reader
 from fewvit.store.schema import ClassRow, Photo
 from fewvit.store.writer import Writer
@@ -41,7 +40,7 @@ def add(path: Path, label: str, images: Sequence[Embedded], strict: bool = False
                 new.setdefault(image.hash, image)
         for image in new.values():
             draft.add(image, owner.id, "hand")
-        draft.take_from_inbox(photo for photo in reader.inbox() if photo.hash in hashes)
+        draft.drop(photo for photo in reader.photos("inbox") if photo.hash in hashes)
         return draft.change(f"add {plural(len(new), 'photo')} to {label!r}")
 
     return len(make(path, plan).images)
@@ -64,7 +63,7 @@ def drop(path: Path, wanted: Sequence[Wanted]) -> int:
 
     change = make(path, plan)
     warn_of_emptied(change.emptied)
-    return len(change.old.photos)
+    return len(change.old.of("enrolled"))
 
 
 def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:
@@ -101,7 +100,9 @@ def merge(path: Path, source: str, target: str) -> None:
         lost = dict(giver.mapping.items() - merged.mapping.items())
         draft = Draft(reader)
         draft.put_class(
-            merged if name_of(merged) == name_of(taker) else merged._replace(extra=giver.extra)
+            merged
+            if name_of(merged) == name_of(taker)
+            else merged._replace(name_vector=giver.name_vector)
         )
         draft.bequeath(giver.id, taker.id)
         _move(reader, draft, reader.photos_of(giver), taker)
@@ -184,19 +185,17 @@ def undo(path: Path, expected: int | None) -> str:
     """Return the summary of the edit that it took back."""
 
     def plan(reader: Reader) -> Change:
-        if (last := history.last_edit(reader)) is None:
+        if not (ids := reader.edit_ids()):
             raise StateError(
                 f"There is nothing to undo in {path}. An index remembers its last "
                 f"{history.MOST_EDITS} edits since it was built or rebuilt."
             )
-        if expected not in (None, last.edit.id):
+        if expected not in (None, (last := reader.edit(ids[-1])).id):
             raise StateError(
-                f"Nothing was undone, because the last edit is now another: {last.edit.summary}."
+                f"Nothing was undone, because the last edit is now another: {last.summary}."
             )
-        calibrated = last.after.rates is not None
-        return Change(
-            last.edit.summary, last.after, last.before, refit=calibrated, undoes=last.edit
-        )
+        before, after = history.rows_of(reader, last)
+        return Change(last.summary, after, before, refit=after.rates is not None, undoes=last)
 
     return make(path, plan).summary
 
@@ -212,7 +211,7 @@ def forget(path: Path) -> int:
     def prepare() -> Ready:
         nonlocal erased
         with reading(path) as reader:
-            audit_for_edit(reader)
+            reader.require_intact()
             revision, erased = reader.revision, reader.count("dropped")
             if trials := read_exposure(reader).trials:
                 enrolled = {short(photo.hash) for photo in reader.photos()}

@@ -7,7 +7,7 @@ from fewvit.datasets.discovery import LABEL_FILE
 from fewvit.datasets.filing import Cabinet
 from fewvit.errors import FewvitError, log
 from fewvit.files import write_whole
-from fewvit.gallery.originals import find_originals, kept_copies, require_none_missing
+from fewvit.gallery.copies import find_originals, kept_copies, require_none_missing
 from fewvit.gallery.photos import file_at
 from fewvit.images.decoding import UnreadableError, suffix_of, verified_bytes
 from fewvit.images.sources import Crop, caption_of

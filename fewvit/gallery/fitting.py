@@ -4,13 +4,12 @@ This is the slow part of a build or an edit, and touches no file. Its result dep
 enrolled, and not on the order in which it came.
 """
 
-from __future__ import annotations
-
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
 
 import numpy as np
 
@@ -28,17 +27,15 @@ from fewvit.calibration.folds import Exposure
 from fewvit.calibration.holdout import calibrate_on_enrolled, estimate_on_enrolled, hold_out
 from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.errors import log
+from fewvit.heads.fitter import Fitter
 from fewvit.heads.memory import Memory, project
 from fewvit.heads.ranking import Gallery, lead_of
 from fewvit.heads.support import Support
-from fewvit.store.manifest import Build, Fit, Rule
+from fewvit.store.manifest import Fit, Rule
 from fewvit.store.memories import write_memory, write_whole_memory
 from fewvit.store.reader import Reader
 from fewvit.store.schema import ClassRow, Photo, from_blobs
 from fewvit.store.writer import Writer
-
-if TYPE_CHECKING:
-    from fewvit.heads.fitter import Fitter
 
 SAMPLE = 16  # Photos.
 LARGE = 50_000  # References. docs/benchmarks.md has the timings on each side of it.
@@ -62,59 +59,32 @@ class Fitted:
         writer.update(calibration=self.calibration, estimate=self.estimate, estimated=True)
 
 
-def stored_fitter(reader: Reader) -> Callable[[], Fitter]:
-    """Read the head now, and make it when asked: that imports torch, and takes seconds."""
-    stored = reader.description("head"), reader.blob("head")
-
-    def make() -> Fitter:
-        from fewvit.heads.fitter import Fitter
-
-        return Fitter.unpack(*stored)
-
-    return make
+def read_support(reader: Reader) -> tuple[Support, np.ndarray]:
+    with_views = partial(reader.vectors, views=reader.manifest.build.extra_views)
+    return support_of(reader.photos(), with_views, reader.classes())
 
 
 def support_of(
-    photos: Iterable[Photo], build: Build, rows: Iterable[ClassRow] = ()
+    photos: Iterable[Photo],
+    vectors_of: Callable[[list[int]], np.ndarray],
+    classes: Iterable[ClassRow] = (),
 ) -> tuple[Support, np.ndarray]:
-    """Return the embeddings in order of content, and the id of each class by its number.
-
-    The classes' `rows` are read only for their names.
-    """
-    hashes, class_ids, groups, extras, width = [], [], [], [], build.dimensions
-
-    def embeddings() -> Iterator[bytes]:
-        for photo in photos:
-            hashes.append(photo.hash)
-            class_ids.append(photo.class_id)
-            groups.append(photo.group)
-            if build.extra_views:
-                extras.append(photo.extra)
-            yield photo.embedding
-
-    vectors = from_blobs(embeddings(), width)
+    """Return the embeddings in order of content, and the id of each class by its number."""
+    rows = [(photo.hash, photo.class_id, photo.id, photo.group) for photo in photos]
     # One image may be in two classes. What else those hold decides which comes first.
-    contents = dict.fromkeys(class_ids, 0)
-    for content, class_id in zip(hashes, class_ids, strict=True):
+    contents = Counter[int | None]()
+    for content, class_id, *_ in rows:
         contents[class_id] += zlib.crc32(content.encode())
-    tie_breaks = np.array([contents[class_id] for class_id in class_ids])
-    order = np.lexsort((tie_breaks, np.array(hashes, dtype=bytes)))
-    owners = [class_ids[row] for row in order.tolist()]
+    rows.sort(key=lambda row: (row[0], contents[row[1]]))
+    hashes, owners, photo_ids, groups = map(list, zip(*rows, strict=True))
     numbers = {class_id: number for number, class_id in enumerate(dict.fromkeys(owners))}
-    classes = np.array([numbers[class_id] for class_id in owners], dtype=np.int64)
-    views = names = None
-    if build.extra_views:
-        views = from_blobs(extras, build.extra_views * width).reshape(len(order), -1, width)[order]
-    if build.text_tower:
-        stored = {row.id: row.extra for row in rows}
-        names = from_blobs((stored[class_id] for class_id in numbers), width)
-    support = Support(
-        vectors[order],
-        classes,
-        [hashes[row] for row in order.tolist()],
-        views,
-        names,
-        [groups[row] for row in order.tolist()] if any(groups) else None,
+    vectors, names = vectors_of(photo_ids), None
+    if named := {row.id: row.name_vector for row in classes if row.name_vector}:
+        width = vectors.shape[2]  # A name says nothing of the embedding's later parts.
+        names = from_blobs((named[each].ljust(4 * width, b"\0") for each in numbers), width)
+    labels = np.array([numbers[class_id] for class_id in owners], dtype=np.int64)
+    support = Support.of(
+        vectors, labels, hashes, names=names, groups=groups if any(groups) else None
     )
     return support, np.array(list(numbers))
 
@@ -124,22 +94,18 @@ def fit(
     support: Support,
     ids: np.ndarray,
     exposure: Exposure,
-    probes: Iterable[Photo] = (),
+    probes: Mapping[Photo, np.ndarray] | None = None,
     rates: Rates | None = None,
 ) -> Fitted:
     """Calibrate on the `probes` if enough of them are new to the index, and else on the support."""
-    usable = [
-        probe for probe in _not_enrolled(probes, support) if not exposure.has_seen(probe.hash)
-    ]
+    probes = probes or {}
+    usable = [p for p in _not_enrolled(probes, support) if not exposure.has_seen(p.hash)]
     keep, held_out = rates.keep if rates else DEFAULT_KEEP, None
     if not rates or sum(probe.class_id is not None for probe in usable) < FEWEST_IMAGES:
         # First, since two memories may not fit at once.
         held_out = hold_out(fitter, support, exposure, keep)
-    whole = fitter.memory_of(support)
-    gallery, (scoring, graph) = (
-        fitter.gallery_of(whole, support, ids),
-        fitter.scoring(whole, support),
-    )
+    whole, gallery = fitter.gallery(support, ids)
+    scoring, graph = fitter.scoring(whole, support)
     memory, large = gallery.memory, len(gallery.memory.references) >= LARGE
     rule = _enrolment_rule(memory, support) if large and scoring == "memory" else None
     score = usual_score(len(ids), own_logits=gallery.score is not None)
@@ -152,7 +118,7 @@ def fit(
     else:
         assert rates
         numbers = {class_id: number for number, class_id in enumerate(ids.tolist())}
-        vectors = from_blobs((probe.embedding for probe in usable), support.vectors.shape[1])
+        vectors = np.stack([probes[probe] for probe in usable])
         judged = outcomes(
             gallery.rankings(vectors, in_bulk=large),
             [probe.class_id for probe in usable],
@@ -174,13 +140,10 @@ def fit(
     return Fitted(fitted, gallery, codes, calibration, estimate, whole, graph)
 
 
-def still_apt(probes: Iterable[Photo], classes: Iterable[ClassRow]) -> list[Photo]:
+def usable_probes(probes: Iterable[Photo], classes: Iterable[ClassRow]) -> list[Photo]:
     """Leave out the strangers whose class has been enrolled since."""
-    listed = list(probes)
-    if not (labels := {probe.extra.decode() for probe in listed if probe.extra}):
-        return listed
-    enrolled = labels.intersection(row.label for row in classes)
-    return [probe for probe in listed if probe.extra.decode() not in enrolled]
+    enrolled = {row.label for row in classes}
+    return [probe for probe in probes if probe.label not in enrolled]
 
 
 def calibrate_on_probes(
@@ -201,11 +164,6 @@ def calibrate_on_probes(
     return calibration, from_separate(guesses, classes)
 
 
-def rule_of(memory: Memory) -> Rule:
-    """Return the one rule that the memory might follow."""
-    return "mean" if memory.classes is None else "each"
-
-
 def enrol(memory: Memory, vectors: np.ndarray, rule: Rule) -> np.ndarray:
     """Return one class's references, under the metric as it was fitted."""
     projected = project(memory, vectors)
@@ -215,7 +173,7 @@ def enrol(memory: Memory, vectors: np.ndarray, rule: Rule) -> np.ndarray:
 def _warn_if_blind(gallery: Gallery, support: Support) -> None:
     """An extreme option can leave a memory that is valid, and yet gives one answer to all."""
     vectors, classes = support.vectors[:SAMPLE], support.classes[:SAMPLE]  # In order of hash.
-    named = [ranking.logits.argmax(1) for ranking in gallery.rankings(vectors)]
+    named = [ranking.logits.argmax(1) for ranking in gallery.rankings(vectors, in_bulk=True)]
     if len(np.unique(np.concatenate(named))) == 1 < len(np.unique(classes)):
         log.warning(
             "This index gives enrolled photos of different classes all the same label. Check the "
@@ -237,7 +195,7 @@ def _enrolment_rule(memory: Memory, support: Support) -> Rule | None:
     """
     if memory.metric == "dot" or memory.bias is not None or support.names is not None:
         return None
-    rule = rule_of(memory)
+    rule: Rule = "mean" if memory.classes is None else "each"
     if memory.classes is not None and not np.array_equal(
         np.bincount(memory.classes), np.bincount(support.classes)
     ):

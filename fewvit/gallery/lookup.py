@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fewvit.datasets.inputs import gather
-from fewvit.encoders.embedding import hash_of
+from fewvit.encoders.ensemble import hash_of
 from fewvit.errors import FewvitError, MissingError, listing
 from fewvit.gallery.photos import storable
 from fewvit.images.sources import ImageLike
@@ -76,7 +76,7 @@ def _by_content(image: ImageLike) -> Wanted:
 
 def _matching(reader: Reader, wanted: Wanted, aliases: Callable[[], dict[str, str]]) -> list[Photo]:
     if wanted.id is not None:
-        return reader.photos_among([wanted.id])
+        return [photo] if (photo := reader.photo(wanted.id)) else []
     if wanted.hash is None:
         return []
     return reader.photos_with(wanted.hash) or reader.photos_with(aliases().get(wanted.hash, ""))
@@ -88,7 +88,7 @@ def _why_not(reader: Reader, wanted: Wanted, matches: Sequence[Photo]) -> str:
         return f"{wanted.name} is enrolled more than once, as {each}. Give the id that you mean."
     if (photo_id := wanted.id) is not None:
         cause = f"The index has no photo {photo_id}."
-        if reader.photos_among([photo_id], "dropped"):
+        if reader.photo(photo_id, "dropped"):
             cause = f"Photo {photo_id} has been dropped."
         nearest = min(reader.photos(), key=lambda photo: abs(photo.id - photo_id), default=None)
     elif wanted.error and reader.class_named(storable(wanted.name)):
@@ -107,7 +107,7 @@ def _nearest_by_path(reader: Reader, name: str) -> Photo | None:
     namesakes = [path for path in ids if path.endswith(Path(name).name)]
     candidates = [name] if name in ids else (namesakes or list(ids))[:PATHS_COMPARED]
     for path in difflib.get_close_matches(name, candidates, n=1, cutoff=0):
-        return reader.photos_among([ids[path]])[0]
+        return reader.photo(ids[path])
     return None
 
 

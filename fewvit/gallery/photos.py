@@ -2,35 +2,33 @@
 
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from fewvit.calibration.folds import Exposure
-from fewvit.encoders.embedding import Embedded
+from fewvit.encoders.ensemble import Embedded
 from fewvit.images.decoding import content_hash, short
-from fewvit.store.schema import Photo, Picture, to_blob
-
-Origin = Literal["build", "sync", "hand", "collected"]
+from fewvit.store.schema import Origin, Photo, Picture, Role
+from fewvit.store.writer import Writer
 
 
 def photo_of(
-    image: Embedded, photo_id: int, class_id: int | None, origin: Origin, exposure: Exposure
+    image: Embedded, photo_id: int, class_id: int | None, origin: Origin, role: Role = "enrolled"
 ) -> Photo:
     return Photo(
         id=photo_id,
+        role=role,
         class_id=class_id,
         hash=image.hash,
         box=image.box,
-        path=storable(image.path or image.caption or f"sha256:{short(image.hash)}"),
-        location=location_of(image.path) if image.path else None,
+        label=storable(image.label) if role == "calibration" and class_id is None else None,
         group=storable(image.group) if image.group else None,
         added=int(time.time()),
         origin=origin,
-        tuned=int(exposure.has_seen(image.hash)),
-        embedding=to_blob(image.vector),
-        extra=b"" if image.views is None else to_blob(image.views),
+        seen=1,
+        path=storable(image.path or image.caption or f"sha256:{short(image.hash)}"),
+        location=location_of(image.path) if image.path else None,
+        source=None,
+        file_hash=image.file_hash,
     )
 
 
@@ -47,13 +45,15 @@ def file_at(location: str) -> Path:
     return Path(path[1:] if Path(path[1:]).drive else path)
 
 
-def pictures_of(image: Embedded, thumbnails: bool) -> Iterator[Picture]:
-    if thumbnails:
-        yield Picture(image.hash, image.box, "thumbnail", image.thumbnail)
+def store_image(writer: Writer, photo: Photo, image: Embedded) -> None:
+    """Store a photo's vectors and pictures. One that only calibrates is never shown."""
+    writer.add_vectors(photo.id, image.vectors)
+    if image.thumbnail and writer.manifest.build.thumbnails and photo.role != "calibration":
+        writer.add_picture(Picture(photo.hash, photo.box, "thumbnail", image.thumbnail))
     if image.copy:
-        yield Picture(image.hash, image.box, "copy", copy := image.copy())
-        if (alias := content_hash(copy)) != image.hash:
-            yield Picture(image.hash, image.box, "alias", alias.encode())
+        writer.add_picture(Picture(photo.hash, photo.box, "copy", copy := image.copy()))
+        if (alias := content_hash(copy)) != photo.hash:
+            writer.add_picture(Picture(photo.hash, photo.box, "alias", alias.encode()))
 
 
 def storable(text: str) -> str:

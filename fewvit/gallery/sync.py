@@ -9,13 +9,13 @@ from typing import Any
 from fewvit.answering.live import LiveIndex
 from fewvit.answering.snapshot import require_build
 from fewvit.datasets.examples import Example, report_conflicts, report_unreadable
-from fewvit.encoders.embedding import Embedded, hashed
+from fewvit.encoders.ensemble import Embedded, hashed
 from fewvit.errors import listing, log, plural
 from fewvit.gallery.changes import Change, make
+from fewvit.gallery.copies import intake
 from fewvit.gallery.differences import Differences, File, compare
 from fewvit.gallery.draft import Draft
 from fewvit.gallery.edits import warn_of_emptied
-from fewvit.gallery.intake import intake
 from fewvit.gallery.naming import Namer
 from fewvit.gallery.photos import file_at
 from fewvit.images.decoding import CHANGED
@@ -35,7 +35,7 @@ def sync(
         survey.note(new, hashed([file.example.image for file in new], decode=True), strict)
         agenda = _planned(index, survey, prune)
     else:
-        with intake(index, len(new), enrolling=True) as take_in:
+        with intake(index, enrolling=True) as take_in:
             survey.note(new, take_in([file.example for file in new]), strict)
             agenda = _carried_out(index, survey, prune, foreseen)
     agenda.warn()
@@ -89,7 +89,7 @@ class Agenda:
         self.pruned = self.gone if prune else []
         self.updated = [m for m in self.found.staying if m.file.describing(m.photo) != m.photo]
         self.renamed = _renamed(self.classes, self.found)
-        self._dropped = {photo.hash for photo in reader.dropped() if photo.class_id}
+        self._dropped = {photo.hash for photo in reader.photos("dropped") if photo.class_id}
 
     def change(self, reader: Reader, embedded: Mapping[str, Embedded], namer: Namer) -> Change:
         draft, ids = Draft(reader), {label: number for number, label in self.labels.items()}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fewvit.errors import FewvitError
 from fewvit.heads.memory import InvalidMemoryError, Memory, class_count, require_sound
@@ -18,6 +18,7 @@ from fewvit.heads.records import Episode, Reading
 if TYPE_CHECKING:
     from fewvit.heads.contract import Head
     from fewvit.heads.records import Tokens
+    from fewvit.heads.registry import HeadSpec
 
 
 class WrongReturnError(FewvitError):
@@ -143,3 +144,24 @@ def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
     return "None" if value is None else type(value).__name__
+
+
+def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], spec: HeadSpec) -> None:
+    for prefix, part in module.named_modules():
+        if overrides(part, "prepare"):
+            _make_room(part, f"{prefix}." if prefix else "", tensors)
+    try:
+        module.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise FewvitError(
+            f"The saved weights do not fit the head {spec.name!r} as it is now. Use the version of "
+            f"{spec.provider} that they were made with. ({' '.join(str(error).split())[:300]})"
+        ) from None
+
+
+def _make_room(head: Head, prefix: str, tensors: Mapping[str, Tensor]) -> None:
+    """`prepare` may have added buffers, or sized them by the base classes."""
+    for key, saved in tensors.items():
+        name = key.removeprefix(prefix)
+        if key.startswith(prefix) and "." not in name and name not in dict(head.named_parameters()):
+            head.register_buffer(name, torch.empty_like(saved))

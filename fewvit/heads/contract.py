@@ -5,23 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from fewvit.errors import FewvitError
 from fewvit.heads import calls
-from fewvit.heads.memory import Memory, class_count
+from fewvit.heads.memory import Memory, class_count, class_means
 from fewvit.heads.records import Episode, Reading, Shape
 
 if TYPE_CHECKING:
     from fewvit.heads.records import Tokens
-
-
-def class_means(embeddings: Tensor, labels: Tensor) -> Tensor:
-    """Average by class: (images, width) -> (classes, width)."""
-    sums = embeddings.new_zeros(class_count(labels), embeddings.shape[1])
-    counts = labels.new_zeros(len(sums)).index_add(0, labels, torch.ones_like(labels))
-    return sums.index_add_(0, labels, embeddings).div_(counts[:, None])
 
 
 class Head(nn.Module):

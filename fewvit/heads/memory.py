@@ -156,6 +156,17 @@ def class_count(labels: Array) -> int:
     return getattr(labels, "class_count", 0) or int(labels.max()) + 1
 
 
+def class_means(embeddings: Array, labels: Array) -> Array:
+    """Average by class: (images, width) -> (classes, width)."""
+    if isinstance(embeddings, np.ndarray):
+        counts, ordered = np.bincount(labels), embeddings[np.argsort(labels, kind="stable")]
+        sums = np.add.reduceat(ordered, counts.cumsum() - counts)
+        return sums / counts[:, None].astype(sums.dtype)
+    sums = embeddings.new_zeros(class_count(labels), embeddings.shape[1])
+    counts = labels.new_zeros(len(sums)).index_add(0, labels, labels.new_ones(len(labels)))
+    return sums.index_add_(0, labels, embeddings).div_(counts[:, None])
+
+
 def project(memory: Memory, embeddings: Array) -> Array:
     """Map embeddings into the space of the memory's references."""
     if memory.normalize:

@@ -36,7 +36,9 @@ def weigh_names(support: Support, lead: float) -> Names | None:
         return None
     flat = support.flattened()
     looks = np.stack([unit(flat.vectors_of(number)).mean(0) for number in range(len(counts))])
-    centre, words = looks.mean(0), unit(support.names)
+    # The embedding begins with the pooled output, which is what a name can be compared with.
+    rest = looks.shape[1] - support.names.shape[1]
+    centre, words = looks.mean(0), np.pad(unit(support.names), ((0, 0), (0, rest)))
     looks, words = looks - centre, words - words.mean(0)
     weight = GAIN * agreement(looks, words) * float(np.mean(counts**-FADE))
     if not weight:

@@ -14,6 +14,8 @@ SCORES_AT_ONCE = 2**20
 SCORES_IN_BULK = 2**25
 LEAD_CLASSES = 16
 
+Score = Callable[[np.ndarray], np.ndarray]  # A head's own, of each query by itself.
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -38,10 +40,9 @@ class Ranking:
 class Gallery:
     """If a head has its own `score`, that answers, and the memory only says where photos lie."""
 
-    def __init__(self, memory: Memory, ids: np.ndarray) -> None:
-        self.memory, self.ids = memory, ids
+    def __init__(self, memory: Memory, ids: np.ndarray, score: Score | None = None) -> None:
+        self.memory, self.ids, self.score = memory, ids, score
         self.names: Names | None = None
-        self.score: Callable[[np.ndarray], np.ndarray] | None = None  # Each query by itself.
         # Every metric is a dot product once the references' lengths are dealt with, here and once.
         references = np.ascontiguousarray(memory.references)  # As a file's are: it sways rounding.
         squares = squared_lengths(references)
@@ -84,8 +85,12 @@ class Gallery:
         return logits
 
     def _by_rule(self, vectors: np.ndarray, in_bulk: bool) -> np.ndarray:
-        queries = locate(self.memory, vectors)
-        logits = self._dot.logits(queries) if in_bulk else self._dot.logits(queries[:, None])[:, 0]
+        if in_bulk:
+            logits = self._dot.logits(
+                queries := searchable(self.memory, project(self.memory, vectors))
+            )
+        else:
+            logits = self._dot.logits((queries := locate(self.memory, vectors))[:, None])[:, 0]
         if self.memory.metric == "euclidean":
             logits -= self.memory.scale * np.square(queries).sum(1, keepdims=True)
         return logits
@@ -101,7 +106,7 @@ def lead_of(gallery: Gallery, support: Support) -> float:
     means = np.stack([support.vectors_of(number).mean(0) for number in some])
     leads = [
         ranking.logits[np.arange(len(ranking.logits)), some[ranking.rows]] - ranking.logits.mean(1)
-        for ranking in gallery.rankings(means)
+        for ranking in gallery.rankings(means, in_bulk=True)
     ]
     return abs(float(np.concatenate(leads).mean())) * classes / max(1, classes - 1)
 

@@ -1,12 +1,16 @@
 """What a head is given, and what it returns beside a memory."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from fewvit.errors import FewvitError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,10 @@ class Tokens(ABC):
     @abstractmethod
     def patches(self) -> Tensor:
         """The patch tokens, row by row: (images, rows x columns, width)."""
+
+    def focus(self) -> Tensor | None:
+        """How much `cls` attends to each patch, if it attends at all: (images, patches)."""
+        return None
 
     def patches_before(self, block: int) -> Tensor:
         """The patch tokens as a block is given them: (images, rows x columns, width)."""

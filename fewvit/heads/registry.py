@@ -12,19 +12,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Union
 
-from fewvit.errors import FewvitError, first_line, suggest
+import fewvit
+from fewvit.errors import FewvitError, first_line, require_torch, suggest
+from fewvit.files import PathLike
 from fewvit.options import Option, coerce, declared
-from fewvit.recipes import Recipe
+from fewvit.recipes import INDEX_KEYS, read_recipe
 from fewvit.settings import SETTING_NAMES
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
     from fewvit.heads.contract import Head
+    from fewvit.heads.memory import Memory
     from fewvit.heads.records import Shape
 
+HeadLike = Union[str, "type[Head]", None]  # As a user names one.
 HeadClass = TypeVar("HeadClass", bound="type[Head]")
 UNPACKAGED = "unpackaged:"
 
@@ -38,6 +42,7 @@ class Plugin:
     source: Callable[[], Any]
 
     def load(self) -> type[Head]:
+        require_torch(f"The head {self.name}")
         from fewvit.heads.contract import Head
 
         try:
@@ -93,11 +98,20 @@ class HeadSpec:
         """Find the head by name alone: a stored name is never imported as a path."""
         if plugin := _lookup(self.name):
             return plugin
+        if self == PLAIN:
+            return Plugin(self.name, self.provider, lambda: fewvit.Head)
         if self.provider.startswith(UNPACKAGED):
             remedy = "Pass it with --head FILE.py:Class, or register it before opening the file."
         else:
             remedy = f"Install the package {self.provider!r}."
         raise FewvitError(f"This needs the head {self.name!r} from {self.provider}. {remedy}")
+
+    def array_fit(self) -> Callable[..., Memory] | None:
+        """Return the head's fit on NumPy arrays, if its package has one."""
+        for entry in _installed("fewvit.fits", name=self.name):
+            if entry.dist and entry.dist.name == self.provider:
+                return entry.load()
+        return None
 
     def create(self, labels: list[str], shape: Shape, seed: int = 0) -> Head:
         from fewvit.heads.calls import seeded
@@ -118,6 +132,7 @@ class HeadSpec:
         return head.eval()
 
 
+PLAIN = HeadSpec("", "fewvit", {})  # The base class, which embeds as the backbone does.
 _registered: dict[str, Plugin] = {}
 
 
@@ -174,10 +189,10 @@ def require_among(supplied: Plugin | None, names: Sequence[str], file: object) -
         )
 
 
-def _installed(**match: Any) -> Iterable[EntryPoint]:
+def _installed(group: str = "fewvit.heads", **match: Any) -> Iterable[EntryPoint]:
     from importlib.metadata import entry_points  # Slow to import, and predicting needs no head.
 
-    return entry_points(group="fewvit.heads", **match)
+    return entry_points(group=group, **match)
 
 
 def _lookup(name: str) -> Plugin | None:
@@ -212,14 +227,6 @@ def _import(reference: str) -> Any:
     return getattr(sys.modules[name], attribute)
 
 
-def recipe_options(recipe: Recipe, head: str | type[Head] | None) -> dict[str, Any]:
-    """Return a recipe's options. If `head` replaces its own, those that only that one takes go."""
-    if head is None or recipe.head is None:
-        return recipe.options
-    idle = find(recipe.head).options().keys() - find(head).options().keys() - SETTING_NAMES
-    return {name: value for name, value in recipe.options.items() if name not in idle}
-
-
 def fault_in_head(error: BaseException) -> str | None:
     """Describe an exception that came out of a head's own code. For any other, return None."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
@@ -249,3 +256,23 @@ def _is_method_of_head(frame: FrameType) -> bool:
     if "fewvit.heads.contract" not in homes:
         return False
     return frame.f_globals.get("__name__") in homes[: homes.index("fewvit.heads.contract")]
+
+
+class RecipeFile(NamedTuple):
+    head: HeadLike
+    options: dict[str, Any]  # Settings, and that head's options.
+    for_index: dict[str, Any]
+    has_other_head: bool
+
+
+def load_recipe(recipe: PathLike | None, head: HeadLike) -> RecipeFile:
+    """If `head` replaces the recipe's own, the options that only that one takes go."""
+    keys = {} if recipe is None else read_recipe(recipe)
+    keys.pop("description", None)
+    if not isinstance(own := keys.pop("head", None), str | None):
+        raise FewvitError(f"In the recipe {recipe}, head must be a name in quotes, not {own!r}.")
+    for_index = {key: keys.pop(key) for key in INDEX_KEYS if key in keys}
+    if not (head and own) or find(head).name == own:
+        return RecipeFile(head or own, keys, for_index, False)
+    idle = find(own).options().keys() - find(head).options().keys()
+    return RecipeFile(head, {k: v for k, v in keys.items() if k not in idle}, for_index, True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,14 @@ class Support:
     views: np.ndarray | None = None  # Each photo's extra views: (photos, views, width)
     names: np.ndarray | None = None  # Each class's name, from the text tower: (classes, width)
     groups: list[str | None] | None = None  # Each photo's, if any has one.
+
+    @classmethod
+    def of(
+        cls, vectors: np.ndarray, classes: np.ndarray, hashes: list[str], **rest: Any
+    ) -> Support:
+        """Take each photo's vector and then its views': (photos, 1 + views, width)."""
+        views = vectors[:, 1:] if vectors.shape[1] > 1 else None
+        return cls(vectors[:, 0], classes, hashes, views, **rest)
 
     @cached_property
     def _by_class(self) -> tuple[np.ndarray, np.ndarray]:

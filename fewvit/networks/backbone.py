@@ -1,6 +1,5 @@
 """What every backbone offers, and the general kind that works for any timm network."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +25,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.network, self.architecture = network, architecture
         self.frozen = 0  # How many blocks `trunk` runs.
+        self.shared = 0  # How many it has dropped, since another backbone runs them for it.
         self._published = self._untouched = ""  # Hashes: the hub's weights, and these when new.
         for name in ("mean", "std"):
             values = torch.tensor(architecture[name]).view(1, 3, 1, 1) * 255
@@ -60,10 +60,14 @@ class Backbone(nn.Module):
         """Keep only what follows so many blocks, to go on from another backbone's."""
         raise NotImplementedError
 
-    def streamline(self, size: Size, run: Callable[[Tensor], Tokens] | None = None) -> None:
+    def beside(self, tokens: Tokens, pixels: Tensor) -> Tokens:
+        """Go on from another backbone's tokens, as far as the two share their blocks."""
+        return self(pixels)
+
+    def streamline(self, size: Size, base: "Backbone | None" = None) -> None:
         """Rearrange, for good, into a network for one image that ONNX Runtime runs faster.
 
-        Without a trunk of its own, it needs `run` to take pixels through it.
+        Without a trunk of its own, it needs the `base` that it goes on from.
         """
 
     def fuse_attention(self, fused: bool) -> None:

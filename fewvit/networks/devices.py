@@ -1,43 +1,17 @@
 """Choosing where to compute, and in what precision."""
 
-from __future__ import annotations
-
-import ctypes
-import importlib.util
 import os
-import platform
-import sys
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
+import numpy as np
+import torch
+
+from fewvit.encoders.engine import Engine
 from fewvit.errors import FewvitError
-
-if TYPE_CHECKING:
-    import torch
-
-
-def gpu_likely() -> bool:
-    """Guess without importing torch, which takes seconds."""
-    if importlib.util.find_spec("torch") is None:
-        return False
-    apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
-    return apple or _cuda_devices() > 0
-
-
-def _cuda_devices() -> int:
-    """Ask NVIDIA's driver, which knows of CUDA_VISIBLE_DEVICES and of a container's share."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_int(0)
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
 
 
 def choose_device(name: str = "auto") -> torch.device:
     """Return the named device. `auto` takes CUDA, then MPS, then the CPU."""
-    import torch
-
     present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if name == "auto":
         name = next((kind for kind, count in present.items() if count), "cpu")
@@ -57,8 +31,6 @@ def choose_device(name: str = "auto") -> torch.device:
 
 def half_precision(device: torch.device) -> torch.dtype | None:
     """Return the 16-bit type that this device computes faster than float32, if any."""
-    import torch
-
     if device.type == "cpu":
         # Intel's bfloat16 is slower than its float32, until AMX. Only AMD has SSE4a.
         has: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -70,7 +42,22 @@ def half_precision(device: torch.device) -> torch.dtype | None:
 
 
 def autocast(device: torch.device, enabled: bool) -> torch.autocast:
-    import torch
-
     dtype = half_precision(device)
     return torch.autocast(device.type, dtype, enabled=enabled and dtype is not None)
+
+
+def torch_engine(
+    forward: Callable[[torch.Tensor], Sequence[torch.Tensor]],
+    device: torch.device,
+    half: bool,
+    fingerprint: str,
+    batch: int,
+) -> Engine:
+    @torch.no_grad()
+    def run(pixels: np.ndarray) -> list[np.ndarray]:
+        with autocast(device, enabled=half):
+            outputs = forward(torch.from_numpy(pixels).to(device))
+        return [vectors.float().cpu().numpy().copy() for vectors in outputs]
+
+    precision = half and half_precision(device)
+    return Engine(run, fingerprint and f"{fingerprint} {device.type} {precision}", batch)

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from fewvit.errors import FewvitError
-from fewvit.heads.calls import embed, seeded
+from fewvit.heads.calls import embed, load_weights, seeded
 from fewvit.heads.contract import Head
 from fewvit.heads.registry import HeadSpec
 from fewvit.heads.slips import names_in
-from fewvit.networks.model import Model, blank_pixels, device_of, load_weights
+from fewvit.networks.model import Model
 
 NOT_FITTING = {"__init__", "setup", "embed", "loss", "decode", "metrics", "regions"}
 CLASSES, SHOTS = 4, 5
@@ -40,7 +40,7 @@ def require_effects(
                 load_weights(head, model.head.state_dict(), spec)
             except FewvitError:
                 raise _idle(option, "changes the layers that the model trained") from None
-        return head.to(device_of(model))
+        return head.to(model.device)
 
     for option, value in usual.options.items():
         if asked.options[option] == value:
@@ -64,7 +64,7 @@ def _idle(option: str, why: str) -> FewvitError:
 
 
 def _embedding(model: Model, head: Head) -> Tensor:
-    blank = blank_pixels(model)
+    blank = model.blank_pixels()
     pixels = torch.randint(256, blank.shape, generator=torch.Generator().manual_seed(0))
     with seeded(0):
         return embed(head, model.backbone(pixels.to(blank)), len(blank))

@@ -10,39 +10,37 @@ import torch
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
 from fewvit.heads import registry
-from fewvit.heads.calls import is_layer, overrides
+from fewvit.heads.calls import is_layer, load_weights, overrides
 from fewvit.heads.contract import Head
-from fewvit.heads.fitter import Fitter
 from fewvit.heads.records import Shape
-from fewvit.heads.registry import HeadSpec
+from fewvit.heads.registry import HeadLike, HeadSpec
+from fewvit.heads.scoring import TorchFitter
 from fewvit.heads.slips import slips_of
 from fewvit.networks.devices import choose_device
 from fewvit.networks.effects import require_effects
 from fewvit.networks.model import (
     Model,
-    blank_pixels,
-    device_of,
-    embeds_class_token,
-    load_weights,
     untrained,
-    with_head,
 )
 from fewvit.settings import TRAINING_SETTINGS, Settings, resolve
+from fewvit.tensors import pack_tensors
 
 DEFAULT_HEAD = "whitened"
 
 
 def pair(
     model: Model | PathLike | None,
-    head: str | type[Head] | None,
+    head: HeadLike,
     options: Mapping[str, Any],
     device: str,
     may_idle: Collection[str] = (),
     seed: int = 0,
-) -> tuple[Model, Fitter]:
+    joined: int = 0,
+) -> tuple[Model, TorchFitter]:
     """Return the model that embeds, and the head that fits: by default the model's own.
 
     Options that change no answer stop it, unless they `may_idle`. `seed` starts any new weights.
+    Other encoders have `joined` so many values to each embedding.
     """
     target, plugin = choose_device(device), registry.find(head) if head else None
     if model is not None and not isinstance(model, Model):
@@ -59,9 +57,24 @@ def pair(
         require_same_settings(model.settings, settings)
         head_embeds = plugin.name != model.spec.name and _needs_its_embedding(plugin.load())
         if head_embeds:
-            model = with_head(model, spec, spec.create(model.labels, model.shape, seed))
+            model = model.with_head(spec, spec.create(model.labels, model.shape, seed))
     model = model.to(target).eval()
-    return model, _fitter(model, plugin, own, head_embeds, may_idle, seed)
+    # The model's own head fits with its trained weights, and any other starts afresh.
+    is_own = plugin.name == model.spec.name
+    trained = is_own and not head_embeds
+    usual = model.spec.options if trained else {}
+    excused = {name: value for name, value in own.items() if name in may_idle and head_embeds}
+    spec = HeadSpec.of(plugin, usual | own)
+    require_effects(model, HeadSpec.of(plugin, usual | excused), spec, trained, head_embeds)
+    labels, shape = model.labels, model.shape
+    if not is_own:
+        labels, shape = [], Shape(len(model.blank_vector()) + joined, shape.grid)
+    fitting = spec.create(labels, shape, seed)
+    if is_own:
+        load_weights(fitting, model.head.state_dict(), spec)
+    fitter = TorchFitter(spec, labels, shape, pack_tensors(fitting.state_dict()))
+    fitter.head = fitting
+    return model, fitter
 
 
 def require_same_settings(fixed: Settings, asked: Mapping[str, Any]) -> None:
@@ -79,29 +92,7 @@ def _needs_its_embedding(head: type[Head]) -> bool:
     return overrides(head, "embed") and overrides(head, "score")
 
 
-def _fitter(
-    model: Model,
-    plugin: registry.Plugin,
-    options: dict[str, Any],
-    head_embeds: bool,
-    may_idle: Collection[str],
-    seed: int,
-) -> Fitter:
-    """The model's own head fits with its trained weights, and any other starts afresh."""
-    is_own = plugin.name == model.spec.name
-    trained = is_own and not head_embeds
-    usual = HeadSpec.of(plugin, model.spec.options if trained else {})
-    spec = HeadSpec.of(plugin, usual.options | options)
-    labels, shape = (model.labels, model.shape) if is_own else ([], embedding_shape(model))
-    excused = {name: value for name, value in options.items() if name in may_idle and head_embeds}
-    require_effects(model, HeadSpec.of(plugin, usual.options | excused), spec, trained, head_embeds)
-    head = spec.create(labels, shape, seed)
-    if is_own:
-        load_weights(head, model.head.state_dict(), spec)
-    return Fitter(spec, labels, shape, head)
-
-
-def doubts_about(model: Model, fitter: Fitter, seed: int = 0) -> Iterator[str]:
+def doubts_about(model: Model, fitter: TorchFitter, seed: int = 0) -> Iterator[str]:
     """Yield what a user should know before trusting a pair that was made with this `seed`."""
     head, name = fitter.head, fitter.spec.name
     yield from (f"In the head {name}, {slip}" for slip in slips_of(head))
@@ -118,7 +109,7 @@ def doubts_about(model: Model, fitter: Fitter, seed: int = 0) -> Iterator[str]:
         yield f"The model embeds, so the head {name} only fits, and its own `embed` is not used."
 
 
-def _has_untrained_layers(fitter: Fitter, seed: int) -> bool:
+def _has_untrained_layers(fitter: TorchFitter, seed: int) -> bool:
     fresh = fitter.spec.create(fitter.labels, fitter.shape, seed)
     pairs = zip(fitter.head.parameters(), fresh.parameters(), strict=True)
     same = [torch.equal(mine, new) for mine, new in pairs if is_layer(mine)]
@@ -127,11 +118,6 @@ def _has_untrained_layers(fitter: Fitter, seed: int) -> bool:
 
 def _embeds_otherwise(model: Model, spec: HeadSpec) -> bool:
     try:
-        return not embeds_class_token(model, spec.create([], model.shape).to(device_of(model)))
+        return not model.embeds_class_token(spec.create([], model.shape).to(model.device))
     except FewvitError:  # It cannot even read this backbone.
         return True
-
-
-@torch.no_grad()
-def embedding_shape(model: Model) -> Shape:
-    return Shape(model(blank_pixels(model)).shape[1], model.shape.grid)

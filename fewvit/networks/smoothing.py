@@ -8,18 +8,17 @@ reads it makes up for that. The network computes what it did before.
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
-SCENES = 8
-SHAPES = (3, 12, 50, 400)  # In a scene.
+from fewvit.images.drawings import drawing
+
+DRAWINGS = 8
 
 
 @torch.no_grad()
 def smooth(blocks: nn.Sequential, run: Callable[[Tensor], Any], size: tuple[int, int]) -> None:
-    """`run` takes pixels through the blocks. It gets made-up scenes, and no photo of the user's.
+    """`run` takes pixels through the blocks. It gets made-up drawings, and no photo of the user's.
 
     The large channels belong to the weights, and are the same for any picture.
     """
@@ -30,8 +29,8 @@ def smooth(blocks: nn.Sequential, run: Callable[[Tensor], Any], size: tuple[int,
         seen[reader].extend(inputs[0].flatten(0, -2).aminmax(dim=0))
 
     hooks = [reader.register_forward_pre_hook(note) for reader in seen]
-    for number in range(SCENES):
-        run(torch.from_numpy(_scene(number, size)[None]))
+    for number in range(DRAWINGS):
+        run(torch.from_numpy(drawing(number, size)[None]))
     for hook in hooks:
         hook.remove()
     for maker, reader in links:
@@ -59,21 +58,3 @@ def _balance(maker: Any, reader: nn.Linear, low: Tensor, high: Tensor) -> None:
     made = slice(-len(factor), None)
     maker.bias[made] = (maker.bias[made] - middle) / factor
     maker.weight[made] /= factor if maker.weight.ndim == 1 else factor[:, None]
-
-
-def _scene(number: int, size: tuple[int, int]) -> np.ndarray:
-    """Draw shapes and strokes on paper. Every other scene is grainy too."""
-    rng, count = np.random.default_rng(number), SHAPES[number // 2 % len(SHAPES)]
-    height, width = size
-
-    def colour() -> tuple[int, ...]:
-        return tuple(rng.normal(rng.uniform(0, 255), 50, 3).clip(0, 255).astype(int).tolist())
-
-    picture = Image.new("RGB", (width, height), colour() if number else "white")
-    pen = ImageDraw.Draw(picture)
-    for _ in range(count):
-        spread = rng.normal(0, 0.6 / count**0.5, (5, 2))
-        corners = ((rng.uniform(size=2) + spread) * (width, height)).ravel().tolist()
-        (pen.polygon if rng.integers(3) else pen.line)(corners, colour())
-    grain = rng.normal(0, 12 * (number % 2), (height, width, 1))
-    return (np.asarray(picture) + grain).clip(0, 255).astype(np.uint8)

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import timm
 import torch
+from safetensors import safe_open
 from torch import nn
 
-from fewvit.encoders.checkpoint import Checkpoint
+from fewvit.encoders.checkpoint import TOWERS, Checkpoint
 from fewvit.errors import FewvitError, first_line, listing, log
-from fewvit.networks import siglip_format, transformers_format
+from fewvit.networks import transformers_format
 from fewvit.networks.backbone import Backbone, FeatureMap
 from fewvit.networks.vit import ViT, is_plain_vit
 from fewvit.settings import SCRATCH_BACKBONES, Settings
@@ -28,14 +29,16 @@ PROCESSOR = "preprocessor_config.json"
 HALF = [0.5, 0.5, 0.5]
 
 
-def create_backbone(settings: Settings, chosen: Collection[str] = ()) -> Backbone:
+def create_backbone(
+    settings: Settings, chosen: Collection[str] = (), revision: str | None = None
+) -> Backbone:
     """Return the backbone as training starts from it. The `chosen` settings must apply to it."""
     if settings.backbone not in SCRATCH_BACKBONES:
         _refuse({"width", "patch"}, chosen, f"shapes a scratch ViT, not {settings.backbone}")
     restart = settings.last_block == "random"
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
-        source = fetch(settings)
+        source = fetch(settings, revision)
         backbone = _wrap(source.network, source.architecture, settings)
         if not isinstance(backbone, ViT):
             _leave_out_vit_settings(settings, chosen)
@@ -117,12 +120,12 @@ def assemble(architecture: dict[str, Any]) -> Any:
     )
 
 
-def fetch(settings: Settings) -> Source:
+def fetch(settings: Settings, revision: str | None) -> Source:
     """Make the network that the settings name, with its published weights if it has any."""
     name = settings.backbone
     if name in SCRATCH_BACKBONES:
         return _from_scratch(settings)
-    if checkpoint := Checkpoint.named(name):
+    if checkpoint := Checkpoint.named(name, revision):
         return _from_transformers(checkpoint)
     if timm.is_model(name.removeprefix("timm/")):
         return _from_timm(name.removeprefix("timm/"), settings)
@@ -179,13 +182,15 @@ def _from_transformers(checkpoint: Checkpoint) -> Source:
         config = checkpoint.json("config.json")
         architecture = transformers_format.architecture(config, checkpoint.name)
         architecture |= _statistics(checkpoint.optional_json(PROCESSOR), architecture)
-        stored = checkpoint.tensors(without=siglip_format.TEXT_TENSORS)
+        with safe_open(checkpoint.weights("vision"), "pt") as file:
+            names = [name for name in file.keys() if not name.startswith(TOWERS["vision"])]  # noqa: SIM118
+            stored = {name: file.get_tensor(name) for name in names}
         with torch.device("meta"):
             network = assemble(architecture)
         weights = transformers_format.backbone_weights(config, stored)
         network.load_state_dict(weights, strict=True, assign=True)
-    pinned = hash_tensors(network.state_dict()) if checkpoint.on_hub else None
-    return Source(network, architecture, pinned)
+    pinned = hash_tensors(network.state_dict()) if checkpoint.revision else None
+    return Source(network, architecture | {"revision": checkpoint.revision}, pinned)
 
 
 def _statistics(processor: dict[str, Any], usual: dict[str, Any]) -> dict[str, list[float]]:

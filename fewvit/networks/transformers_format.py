@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from fewvit.encoders.checkpoint import SIGLIP_TOWER
 from fewvit.errors import FewvitError
-from fewvit.networks import siglip_format
 
 Tensors = dict[str, torch.Tensor]
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
-KINDS = ("vit", "dinov2", "dinov2_with_registers", *siglip_format.KINDS)
+SIGLIP_KINDS = ("siglip", "siglip_vision_model")
+KINDS = ("vit", "dinov2", "dinov2_with_registers", *SIGLIP_KINDS)
 UNUSED = ("classifier.", "pooler.", "embeddings.mask_token")
 RENAMES = [
     (r"^(vit|dinov2|dinov2_with_registers)\.", ""),
@@ -31,10 +32,30 @@ RENAMES = [
 ]
 
 
+SIGLIP_RENAMES = [
+    (r"^vision_model\.", ""),
+    (r"^embeddings\.patch_embedding\.", "patch_embed.proj."),
+    (r"^embeddings\.position_embedding\.weight", "pos_embed"),
+    (r"^encoder\.layers\.", "blocks."),
+    (r"^post_layernorm\.", "norm."),
+    (r"\.layer_norm(\d)", r".norm\1"),
+    (r"self_attn\.q_proj", "attn.query"),
+    (r"self_attn\.k_proj", "attn.key"),
+    (r"self_attn\.v_proj", "attn.value"),
+    (r"self_attn\.out_proj", "attn.proj"),
+    (r"^head\.probe", "attn_pool.latent"),
+    (r"^head\.attention\.out_proj", "attn_pool.proj"),
+    (r"^head\.attention\.in_proj_", "attn_pool.packed."),
+    (r"^head\.layernorm", "attn_pool.norm"),
+    (r"^head\.mlp", "attn_pool.mlp"),
+]
+
+
 def architecture(config: dict[str, Any], name: str) -> dict[str, Any]:
     kind = config.get("model_type")
-    if kind in siglip_format.KINDS:
-        config = siglip_format.vision_config(config)
+    if kind in SIGLIP_KINDS:
+        own = config.get("vision_config", {}) if kind == "siglip" else config
+        config = SIGLIP_TOWER | {"image_size": 224, "patch_size": 16} | own
     known = kind in KINDS and config.get("hidden_act", "gelu") in ACTIVATIONS
     if not known or config.get("use_swiglu_ffn"):
         raise FewvitError(
@@ -49,10 +70,14 @@ def architecture(config: dict[str, Any], name: str) -> dict[str, Any]:
         "depth": config["num_hidden_layers"],
         "reg_tokens": registers,
         "no_embed_class": registers > 0,
-        **block_arguments(config),
+        "num_heads": config["num_attention_heads"],
+        "qkv_bias": config.get("qkv_bias", True),
+        "act_layer": ACTIVATIONS[config.get("hidden_act", "gelu")],
+        # timm rounds width x ratio down, and the half keeps that from losing one.
+        "mlp_ratio": (config.get("intermediate_size", 0) + 0.5) / config["hidden_size"],
     }
     statistics = {"mean": [0.5] * 3, "std": [0.5] * 3}
-    if kind in siglip_format.KINDS:
+    if kind in SIGLIP_KINDS:
         arguments |= {"class_token": False, "global_pool": "map"}
     elif kind != "vit":
         arguments |= {"mlp_ratio": config.get("mlp_ratio", 4), "init_values": 1.0}
@@ -65,20 +90,15 @@ def architecture(config: dict[str, Any], name: str) -> dict[str, Any]:
     }
 
 
-def block_arguments(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "num_heads": config["num_attention_heads"],
-        "qkv_bias": config.get("qkv_bias", True),
-        "act_layer": ACTIVATIONS[config.get("hidden_act", "gelu")],
-        # timm rounds width x ratio down, and the half keeps that from losing one.
-        "mlp_ratio": (config.get("intermediate_size", 0) + 0.5) / config["hidden_size"],
-    }
-
-
 def backbone_weights(config: dict[str, Any], stored: Tensors) -> Tensors:
-    if config["model_type"] in siglip_format.KINDS:
-        weights = renamed(stored, siglip_format.RENAMES)
-        siglip_format.arrange_vision(weights)
+    if config["model_type"] in SIGLIP_KINDS:
+        weights = renamed(stored, SIGLIP_RENAMES)
+        weights["pos_embed"] = weights["pos_embed"][None]
+        for kind in ("weight", "bias"):  # timm's pool keeps the query's map apart.
+            packed = weights.pop(f"attn_pool.packed.{kind}")
+            query, keys_and_values = packed.tensor_split([len(packed) // 3])
+            weights[f"attn_pool.q.{kind}"] = query.clone()
+            weights[f"attn_pool.kv.{kind}"] = keys_and_values.clone()
         return weights
     weights = renamed(stored, RENAMES)
     if "reg_token" in weights:

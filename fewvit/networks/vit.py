@@ -1,6 +1,5 @@
 """A timm ViT, stepped through block by block."""
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -90,11 +89,14 @@ class ViT(Backbone):
         network = self.network
         network.blocks = nn.Sequential(*network.blocks[blocks:])
         network.patch_embed = network.pos_embed = None
-        self.frozen = 0
+        self.frozen, self.shared = 0, blocks
 
     @torch.no_grad()
-    def streamline(self, size: Size, run: Callable[[Tensor], Tokens] | None = None) -> None:
-        smooth(self.network.blocks, lambda pixels: (run or self)(pixels).patches, size)
+    def streamline(self, size: Size, base: Backbone | None = None) -> None:
+        def run(pixels: Tensor) -> Tensor:
+            return (self.beside(base(pixels), pixels) if base else self(pixels)).patches
+
+        smooth(self.network.blocks, run, size)
         for block in self.network.blocks:
             block.attn.forward = partial(for_one_image, block.attn)
             for name, linear in (
@@ -109,6 +111,11 @@ class ViT(Backbone):
 
     def forward(self, pixels: Tensor) -> Tokens:
         return ViTTokens(self, self._patchify(pixels), 0)
+
+    def beside(self, tokens: Tokens, pixels: Tensor) -> Tokens:
+        if self.shared and isinstance(tokens, ViTTokens):
+            return self.after_trunk(tokens.input_of(self.shared))
+        return self(pixels)
 
     def trunk(self, pixels: Tensor) -> Tensor:
         return self.network.blocks[: self.frozen](self._patchify(pixels))
@@ -169,7 +176,6 @@ class ViTTokens(Tokens):
 
     @torch.no_grad()
     def focus(self) -> Tensor | None:
-        """How much `cls` attends to each patch, if it attends at all: (images, patches)."""
         if self._has_plain_pool:
             return pool(self._network.attn_pool, self._output)[1].mean(1)
         if self._network.has_class_token:

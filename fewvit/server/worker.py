@@ -1,6 +1,6 @@
 """A second process that calls methods of the index.
 
-Edits import torch and run Python for long stretches. In the server's own process they would hold up
+Edits run Python for long stretches. In the server's own process they would hold up
 every prediction, and a crash would take those down too.
 """
 
@@ -132,9 +132,6 @@ def _work(pipe: Connection, settings: Settings, background: bool) -> None:
                 pipe.send(Outcome(call(index), relay.warnings))
             except fewvit.FewvitError as error:
                 pipe.send(error)
-            except ImportError as error:
-                cause = f"This needs {error.name}, which the server lacks. Install fewvit in full."
-                pipe.send(fewvit.FewvitError(cause))
 
 
 @contextmanager

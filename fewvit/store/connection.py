@@ -1,16 +1,18 @@
 """The SQLite file: its transactions and its failures."""
 
+import os
 import sqlite3
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path, PurePath
+from typing import TypeVar
 
 from fewvit.errors import StaleError, StateError, require_format
 from fewvit.files import put_in_place, scratch_beside
 from fewvit.outputs import Output
 from fewvit.store import schema
-from fewvit.store.format1 import Format1Reader
 from fewvit.store.manifest import Manifest
 from fewvit.store.migrations import migrate
 from fewvit.store.reader import Reader
@@ -20,9 +22,15 @@ from fewvit.store.writer import Writer
 BUSY_SECONDS = 600
 WRITER_CACHE_KB = 2**17  # Hashes arrive in no order, so inserts touch all of their B-trees.
 UNWRITABLE = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
-READERS: dict[int, type[Reader]] = {1: Format1Reader, 2: Reader}
 
+MOST_COPIES = 4
+COPY_CACHE_KB = 2**19  # A private copy stays in memory up to here.
+
+Opened = TypeVar("Opened", bound=Reader)
 LazyReader = Callable[[], Reader]
+
+_copies: dict[Path, tuple[object, sqlite3.Connection]] = {}  # Of older files, with their stamps.
+_copying = threading.Lock()
 
 
 class MovedError(StaleError):
@@ -41,7 +49,11 @@ def reading(path: Path, at: str | None = None, patience: float = BUSY_SECONDS) -
     """
     with _explaining(path), closing(_connect(path, patience)) as connection:
         connection.execute("BEGIN")
-        yield _reader(connection, path, at)
+        if (found := _format_of(connection, path)) < schema.FORMAT:
+            connection = _private_copy(connection, path, found)
+        else:
+            _copies.pop(path, None)
+        yield _at(Reader(connection, found), path, at)
 
 
 @contextmanager
@@ -77,8 +89,9 @@ class WriteLock:
         self._connection.execute("COMMIT")
 
     def _migrated(self, at: str | None) -> Writer:
-        migrate(self._connection, _reader(self._connection, self._path, at).format)
-        return Writer(self._connection)
+        if (found := _format_of(self._connection, self._path)) < schema.FORMAT:
+            migrate(self._connection, found)
+        return _at(Writer(self._connection), self._path, at)
 
 
 @contextmanager
@@ -97,12 +110,8 @@ def creating(output: Output, manifest: Manifest) -> Iterator[Writer]:
             for statement in [*schema.HEADER, "PRAGMA journal_mode = MEMORY"]:
                 connection.execute(statement)
             _begin_writing(connection)
-            for statement in [
-                f"PRAGMA user_version = {schema.FORMAT}",
-                schema.BLOBS,
-                *schema.TABLES,
-            ]:
-                connection.execute(statement)
+            connection.execute(f"PRAGMA user_version = {schema.FORMAT}")
+            schema.create(connection)
             writer = Writer(connection, manifest)
             yield writer
             writer.seal()
@@ -154,6 +163,24 @@ def _connect(path: Path, patience: float = BUSY_SECONDS) -> sqlite3.Connection:
     return sqlite3.connect(uri, uri=True, timeout=patience, isolation_level=None)
 
 
+def _private_copy(source: sqlite3.Connection, path: Path, found: int) -> sqlite3.Connection:
+    """Migrate a nameless copy, which this process's threads share until the file changes."""
+    status = path.stat()
+    stamp = os.getpid(), status.st_ino, status.st_size, status.st_mtime_ns, Reader(source).revision
+    with _copying:
+        if (known := _copies.get(path)) is None or known[0] != stamp:
+            copy = sqlite3.connect("", check_same_thread=False, cached_statements=0)
+            copy.execute(f"PRAGMA cache_size = -{COPY_CACHE_KB}")
+            source.backup(copy)
+            copy.executescript("PRAGMA journal_mode = OFF; BEGIN")
+            migrate(copy, found)
+            copy.execute("COMMIT")
+            for oldest in list(_copies)[: 1 - MOST_COPIES]:
+                _copies.pop(oldest, None)
+            known = _copies[path] = stamp, copy
+        return known[1]
+
+
 def uri_of(path: PurePath) -> str:
     """SQLite takes no host in a URI, so a Windows share's goes into the path."""
     uri = path.as_uri()
@@ -163,23 +190,24 @@ def uri_of(path: PurePath) -> str:
 def _begin_writing(connection: sqlite3.Connection) -> None:
     # EXTRA also syncs the folder, without which a power cut could undo the last commit.
     connection.execute("PRAGMA synchronous = EXTRA")
-    connection.execute(
-        "PRAGMA fullfsync = ON"
-    )  # On macOS, a plain sync stops at the drive's cache.
+    connection.execute("PRAGMA fullfsync = ON")  # macOS would stop at the drive's cache.
     # A deleted row has a valid checksum, so damage must not be able to bring one back.
     connection.execute("PRAGMA secure_delete = ON")
     connection.execute(f"PRAGMA cache_size = -{WRITER_CACHE_KB}")
     connection.execute("BEGIN IMMEDIATE")
 
 
-def _reader(connection: sqlite3.Connection, path: Path, at: str | None) -> Reader:
+def _format_of(connection: sqlite3.Connection, path: Path) -> int:
     if _pragma(connection, "application_id") != schema.APPLICATION_ID:
         raise StateError(f"{path} is not a fewvit index. Make one with `fewvit index build`.")
     require_format(found := _pragma(connection, "user_version"), schema.FORMAT, path)
     # SQLite misses whole pages, but fills out part of one with zeros.
     if path.stat().st_size % _pragma(connection, "page_size"):
         raise DamageError("it was cut short")
-    reader = READERS[found](connection)
+    return found
+
+
+def _at(reader: Opened, path: Path, at: str | None) -> Opened:
     if at is not None and reader.revision != at:
         raise MovedError(f"{path} was changed meanwhile. Try again.")
     return reader

@@ -2,14 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Literal
 
 from fewvit.calibration.calibration import Calibration, Rates
 from fewvit.calibration.estimate import Estimate
-from fewvit.encoders.ensemble import EmbedderSpec
+from fewvit.encoders.encoder import Encoder
 from fewvit.heads.memory import Scoring
-from fewvit.images.resizing import Preprocess
-from fewvit.options import Size
 
 Rule = Literal["mean", "each"]  # A class's references: its photos' mean, or one for each photo.
 
@@ -30,25 +30,26 @@ class Build:
     """What `index build` chose. Only a rebuild changes it."""
 
     id: str  # The same only for builds whose vectors are interchangeable.
-    backbone: str
     head: str
-    height: int
-    width: int
-    fit: str
-    dimensions: int
-    graph: str  # Its SHA-256.
-    precision: str
-    reason: str  # For the precision.
-    thumbnails: bool
+    encoders: list[Encoder]  # The main one first.
+    thumbnails: bool = True
+    keep_photos: bool = False
     extra_views: int = 0  # Of each enrolled photo.
     text_tower: str | None = None  # Under `--names`: its hub name or folder.
-    keep_photos: bool = False
     tune_backbone: str | None = None  # What the recipe gave, for a later `rebuild --tune`.
+    white: float | None = None  # Of deep images, unless each is judged by itself.
 
     @property
-    def graph_spec(self) -> EmbedderSpec:
-        preprocess = Preprocess(Size(self.height, self.width), self.fit)
-        return EmbedderSpec(self.graph, preprocess, self.precision, "onnx")
+    def dimensions(self) -> int:
+        return sum(encoder.width for encoder in self.encoders)
+
+    @cached_property
+    def columns(self) -> dict[str, slice]:
+        """Where each encoder's part lies in the ensemble's vector."""
+        ends = accumulate(encoder.width for encoder in self.encoders)
+        return {
+            e.name: slice(end - e.width, end) for e, end in zip(self.encoders, ends, strict=True)
+        }
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Fit:
 class Ledger:
     """What the file must hold. A checksum shows a changed row, and this shows a lost one."""
 
-    rows: dict[str, int] = field(default_factory=dict)  # By table.
+    rows: dict[str, int] = field(default_factory=dict)  # By table, and examples by role.
     last_ids: dict[str, int] = field(default_factory=dict)  # So that no id is used twice.
     blobs: dict[str, list[str]] = field(default_factory=dict)  # The SHA-256 of each part.
 
@@ -106,16 +107,10 @@ class Manifest:
         return json.dumps(asdict(self))
 
     @classmethod
-    def loads(cls, text: str) -> "Manifest":
-        stored = json.loads(text)
-        return cls(
-            Build(**stored["build"]),
-            stored["fit"] and Fit(**stored["fit"]),
-            Calibration(**stored["calibration"]),
-            stored["rates"] and Rates(**stored["rates"]),
-            Ledger(**stored["ledger"]),
-            Estimate(**stored["estimate"]) if stored.get("estimate") else None,
-            stored.get("estimated", False),
-            Tuning(**stored["tuning"]) if stored.get("tuning") else None,
-            stored.get("last_built", 0),
-        )
+    def from_json(cls, stored: dict[str, Any]) -> "Manifest":
+        encoders = list(map(Encoder.from_json, stored["build"]["encoders"]))
+        parts: dict[str, Any] = {"build": Build(**stored["build"] | {"encoders": encoders})}
+        kinds = {"fit": Fit, "calibration": Calibration, "rates": Rates, "ledger": Ledger}
+        for key, kind in (kinds | {"estimate": Estimate, "tuning": Tuning}).items():
+            parts[key] = stored.get(key) and kind(**stored[key])
+        return cls(**stored | parts)

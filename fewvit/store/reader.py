@@ -9,7 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from fewvit.arrays import all_finite
 from fewvit.errors import MissingError, suggest
+from fewvit.heads.fitter import Saved
 from fewvit.store.manifest import Manifest
 from fewvit.store.schema import (
     FORMAT,
@@ -19,12 +23,20 @@ from fewvit.store.schema import (
     Photo,
     Picture,
     Reference,
+    Role,
     checksum,
 )
 from fewvit.threads import in_threads
 
 Record = TypeVar("Record")
 Numbered = TypeVar("Numbered", ClassRow, Edit, Photo, Reference)
+MOST_PHOTOS, MOST_VALUES = 25_000, 2**24
+# An example's checksum covers its image too.
+SOURCES = {
+    "examples": """(SELECT id, role, class, hash, box, label, group_name, added, origin, seen,
+        path, location, source, file_hash, checksum
+        FROM examples CROSS JOIN images USING (image))"""
+}
 IN_LIST = "IN (SELECT value FROM json_each(?))"
 
 
@@ -39,12 +51,8 @@ class Page(NamedTuple):
 class Reader:
     """It lives as long as its transaction, and so do the iterators that it returns."""
 
-    format = FORMAT
-    checksummed = True
-
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        self._looked_up = ["classes", "photos"]
+    def __init__(self, connection: sqlite3.Connection, saved_format: int = FORMAT) -> None:
+        self._connection, self.saved_format = connection, saved_format
 
     @cached_property
     def revision(self) -> str:
@@ -53,13 +61,19 @@ class Reader:
 
     @cached_property
     def manifest(self) -> Manifest:
-        for _, text in self._select(lambda *row: row, "meta", "key = 'manifest'"):
-            return Manifest.loads(text)
+        for _, text in self._select(_plain, "meta", "key = 'manifest'"):
+            return Manifest.from_json(json.loads(text))
         raise DamageError("it has no manifest")
 
+    @property
+    def is_small(self) -> bool:
+        """Whether reading all of its photos takes only a moment."""
+        photos = self.count("enrolled")
+        return photos <= MOST_PHOTOS and photos * self.manifest.build.dimensions <= MOST_VALUES
+
     def require_intact(self) -> None:
-        """Check SQLite's lookup trees. A row that one has lost would pass for absent."""
-        for table in self._looked_up:
+        """Before an edit, check SQLite's lookup trees. A row that one lost passes for absent."""
+        for table in ("classes", "examples") if self.is_small or not self.manifest.rule else ():
             if (verdict := self._one(f"PRAGMA integrity_check({table})")) != "ok":
                 raise DamageError(" ".join(str(verdict).split())[:200])
 
@@ -70,13 +84,13 @@ class Reader:
         return self.manifest.ledger.last_ids.get(table, 0) + 1
 
     def classes(self) -> Iterator[ClassRow]:
-        return self._whole(ClassRow, "classes")
+        return self._whole(self._select(ClassRow, "classes", "1 ORDER BY id"), "classes")
 
     def classes_numbered(self, ids: Collection[int]) -> list[ClassRow]:
         return self._numbered(ClassRow, "classes", ids)
 
     def count_classes_under(self, photos: int) -> int:
-        return self._one(f"SELECT count(*) FROM {self._source('classes')} WHERE photos < ?", photos)
+        return self._one("SELECT count(*) FROM classes WHERE photos < ?", photos)
 
     def class_named(self, label: str) -> ClassRow | None:
         rows = list(self._select(ClassRow, "classes", "label = ?", label))
@@ -97,62 +111,57 @@ class Reader:
         self, page: Page, label: str | None, fewer_than: int | None
     ) -> tuple[list[ClassRow], int]:
         """Return some classes in order of label, and how many match. It searches their data too."""
-        filters = {
-            "label = ?": label,
-            "photos < ?": fewer_than,
-            "mentions(?, label, data)": _folded(page.search) or None,
-        }
+        found = self._mentioning(page.search, "id, label, data FROM classes")
+        filters = {"label = ?": label, "photos < ?": fewer_than, f"id {IN_LIST}": found}
         return self._page(ClassRow, "classes", filters, "label", page)
 
     def page_of_photos(self, page: Page, owner: ClassRow | None) -> tuple[list[Photo], int]:
         """Return some photos in order of id, and how many match. It searches their paths."""
-        filters = {
-            "class = ?": owner and owner.id,
-            "mentions(?, path, '{}')": _folded(page.search) or None,
-        }
-        return self._page(Photo, "photos", filters, "id", page)
+        found = self._mentioning(page.search, f"id, path, NULL FROM {SOURCES['examples']}")
+        filters = {"role = ?": "enrolled", "class = ?": owner and owner.id, f"id {IN_LIST}": found}
+        return self._page(Photo, "examples", filters, "id", page)
 
-    def photos(self) -> Iterator[Photo]:
-        return self._whole(Photo, "photos")
+    def photos(self, role: Role = "enrolled") -> Iterator[Photo]:
+        lookup = "+role" if role == "enrolled" else "role"  # For most rows, a scan is quicker.
+        return self._whole(self._select(Photo, "examples", f"{lookup} = ? ORDER BY id", role), role)
 
     def photos_of(self, owner: ClassRow) -> list[Photo]:
-        photos = list(self._select(Photo, "photos", "class = ?", owner.id))
-        own = {photo.id for photo in photos if photo.class_id == owner.id}
-        self._require(len(photos) == len(own) == owner.photos, "photos")
+        photos = list(self._select(Photo, "examples", "role = 'enrolled' AND class = ?", owner.id))
+        own = {p.id for p in photos if (p.role, p.class_id) == ("enrolled", owner.id)}
+        self._require(len(photos) == len(own) == owner.photos, "examples")
         return photos
 
-    def photos_with(self, content: str) -> list[Photo]:
+    def photos_with(self, content: str, role: Role = "enrolled") -> list[Photo]:
         """Find an image, by its hash, in every class that has it."""
-        return list(self._select(Photo, "photos", "hash = ?", content))
+        return list(self._select(Photo, "examples", "hash = ? AND +role = ?", content, role))
 
-    def photos_numbered(self, ids: Collection[int], table: str = "photos") -> list[Photo]:
-        return self._numbered(Photo, table, ids) if ids else []
+    def photos_numbered(self, ids: Collection[int]) -> list[Photo]:
+        return self._numbered(Photo, "examples", ids)
 
-    def photos_among(self, ids: Collection[int], table: str = "photos") -> list[Photo]:
-        """As `photos_numbered`, for ids that may belong to none."""
-        if not self.count(table):
-            return []
-        return list(self._select(Photo, table, f"id {IN_LIST}", json.dumps(list(ids))))
-
-    def dropped(self) -> Iterator[Photo]:
-        return self._whole(Photo, "dropped") if self.count("dropped") else iter(())
+    def photo(self, photo_id: int, role: Role = "enrolled") -> Photo | None:
+        return next(self._select(Photo, "examples", "id = ? AND role = ?", photo_id, role), None)
 
     def count_photos_after(self, photo_id: int) -> int:
-        return self._one("SELECT count(*) FROM photos WHERE id > ?", photo_id)
+        query = "SELECT count(*) FROM examples WHERE id > ? AND +role = 'enrolled'"
+        return self._one(query, photo_id)
 
-    def probes(self) -> Iterator[Photo]:
-        return self._whole(Photo, "probes")
+    def has_vectors(self, photo: Photo) -> bool:
+        return bool(self._one("SELECT 1 FROM vectors WHERE example = ?", photo.id))
 
-    def inbox(self) -> Iterator[Photo]:
-        return self._whole(Photo, "inbox") if self.count("inbox") else iter(())
-
-    def has_met(self, content: str) -> bool:
-        """Whether an image is enrolled, in the inbox, or left that in a remembered edit."""
-        if self.photos_with(content):
-            return True
-        query = "SELECT 1 FROM {} WHERE id < 0 AND hash = ?"
-        tables = [table for table in ("inbox", "dropped") if self.count(table)]
-        return any(self._one(query.format(table), content) for table in tables)
+    def vectors(
+        self, ids: Sequence[int], views: int = 0, fresh: Mapping[int, np.ndarray] | None = None
+    ) -> np.ndarray:
+        """Return (photos, 1 + views, width). `fresh` has those that are not stored yet, by id."""
+        build, rows = self.manifest.build, {photo_id: row for row, photo_id in enumerate(ids)}
+        found = np.full((len(ids), 1 + views, build.dimensions), np.nan, np.float32)
+        for photo_id in rows.keys() & (fresh := fresh or {}).keys():
+            found[rows.pop(photo_id)] = fresh[photo_id][: 1 + views]
+        where, wanted = f"example {IN_LIST} AND view <= ?", json.dumps(list(rows))
+        for photo_id, view, name, data in self._select(_plain, "vectors", where, wanted, views):
+            self._require(photo_id in rows and view <= views, "vectors")
+            found[rows[photo_id], view, build.columns[name]] = np.frombuffer(data, "<f4")
+        self._require(not ids or all_finite(found), "vectors")
+        return found
 
     def thumbnail(self, photo: Photo) -> bytes | None:
         return self._picture(photo, "thumbnail")
@@ -180,12 +189,14 @@ class Reader:
     def history_bytes(self) -> float:
         return self._one(
             """SELECT (SELECT total(length(CAST(undo AS BLOB))) FROM history)
-            + (SELECT total(length(embedding) + length(extra)) FROM dropped)
-            + (SELECT total(length(data)) FROM pictures WHERE hash IN (SELECT hash FROM dropped))"""
+            + (SELECT total(length(data)) FROM vectors
+                WHERE example IN (SELECT id FROM examples WHERE role = 'dropped'))
+            + (SELECT total(length(data)) FROM pictures
+                WHERE hash IN (SELECT hash FROM examples WHERE role = 'dropped'))"""
         )
 
     def references(self) -> Iterator[Reference]:
-        return _in_force(self._whole(Reference, "refs"))
+        return _in_force(self._whole(self._select(Reference, "refs", "1 ORDER BY id"), "refs"))
 
     def references_numbered(self, ids: Collection[int]) -> list[Reference]:
         return list(_in_force(self._numbered(Reference, "refs", ids)))
@@ -211,8 +222,11 @@ class Reader:
         return b"".join(data for _, data in parts)
 
     def description(self, name: str) -> dict[str, Any]:
-        """Return what the `model` or the `head` wrote of itself."""
         return json.loads(self.blob(f"{name}.json"))
+
+    def saved(self, name: str) -> Saved:
+        """Return an encoder's model, or the `head` that fits."""
+        return Saved(self.description(name), self.blob(f"{name}/weights"))
 
     def _picture(self, photo: Photo, kind: str) -> bytes | None:
         where = "hash = ? AND box = ? AND kind = ?"
@@ -232,16 +246,21 @@ class Reader:
         self, record: Callable[..., Record], table: str, where: str, *values: Any
     ) -> Iterator[Record]:
         salt = self._salt(table)
-        for *row, stored in self._connection.execute(
-            f"SELECT * FROM {table} WHERE {where}", values
-        ):
+        query = f"SELECT * FROM {SOURCES.get(table, table)} WHERE {where}"
+        for *row, stored in self._connection.execute(query, values):
             if checksum(salt, row) != stored:
                 raise DamageError(f"a row of its {table} does not match its checksum")
             yield record(*row)
 
-    def _source(self, table: str) -> str:
-        """Return the SQL that stands for a table."""
-        return table
+    def _mentioning(self, search: str, query: str) -> str | None:
+        """List the ids as JSON. A Python function inside SQL would deadlock a shared connection."""
+        if not (wanted := _folded(search)):
+            return None
+        rows = self._connection.execute(f"SELECT {query}")
+        texts = (
+            (n, [name, *json.loads(data).values()] if data else [name]) for n, name, data in rows
+        )
+        return json.dumps([n for n, own in texts if wanted in _folded("\0".join(own))])
 
     def _page(
         self,
@@ -252,11 +271,10 @@ class Reader:
         page: Page,
     ) -> tuple[list[Numbered], int]:
         """`filters` maps conditions to their values. One with None does not apply."""
-        self._connection.create_function("mentions", 3, _mentions, deterministic=True)
         used: dict[str, Any] = {sql: value for sql, value in filters.items() if value is not None}
-        matching = f"FROM {self._source(table)} WHERE {' AND '.join(['1', *used])}"
-        total = self.count(table)
-        if used:
+        matching = f"FROM {SOURCES.get(table, table)} WHERE {' AND '.join(['1', *used])}"
+        total = self.count("enrolled" if table == "examples" else table)
+        if used.keys() - {"role = ?"}:
             total = self._one(f"SELECT count(*) {matching}", *used.values())
         some = f"id IN (SELECT id {matching} ORDER BY {order} LIMIT ? OFFSET ?) ORDER BY {order}"
         limit, offset = min(page.limit, total), min(page.offset, total)
@@ -264,9 +282,9 @@ class Reader:
         self._require(len(rows) == min(limit, total - offset), table)
         return rows, total
 
-    def _whole(self, record: type[Numbered], table: str) -> Iterator[Numbered]:
+    def _whole(self, rows: Iterable[Numbered], table: str) -> Iterator[Numbered]:
         count, last = 0, -math.inf
-        for row in self._select(record, table, "1 ORDER BY id"):
+        for row in rows:
             self._require(row.id > last, table)
             count, last = count + 1, row.id
             yield row
@@ -283,13 +301,12 @@ class Reader:
             raise DamageError(f"rows of its {table} are missing or misplaced")
 
 
-def _mentions(folded: str, name: str, data: str) -> bool:
-    texts = [name] if data == "{}" else [name, *json.loads(data).values()]
-    return folded in _folded("\0".join(texts))
-
-
 def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
+
+
+def _plain(*row: Any) -> Any:
+    return row
 
 
 def _hashed(data: bytes) -> tuple[str, bytes]:

@@ -4,54 +4,57 @@ import json
 import sqlite3
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from fewvit.arrays import all_finite
 
-FORMAT = 2
+FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"FViT", "big")
-
 HEADER = ["PRAGMA page_size = 8192", f"PRAGMA application_id = {APPLICATION_ID}"]
-BLOBS = """CREATE TABLE blobs (
-    name TEXT, part INTEGER, sha256 TEXT, data BLOB, PRIMARY KEY (name, part)
-)"""
-
-# A photo goes to `dropped` and back whole, and keeps its id.
-PHOTO_TABLES = ("photos", "probes", "inbox", "dropped")
-PHOTO_COLUMNS = """
-    id INTEGER PRIMARY KEY, class INTEGER, hash TEXT NOT NULL, box TEXT NOT NULL,
-    path TEXT NOT NULL, location TEXT, group_name TEXT, added INTEGER, origin TEXT,
-    tuned INTEGER NOT NULL, embedding BLOB NOT NULL, extra BLOB NOT NULL,
-    checksum INTEGER NOT NULL
-"""
-
 # Columns stand in the order of their records' fields, and the checksum last.
-TABLES = [
-    "CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL)",
-    """CREATE TABLE classes (
-        id INTEGER PRIMARY KEY, label TEXT NOT NULL UNIQUE, photos INTEGER NOT NULL,
-        data TEXT NOT NULL, extra BLOB NOT NULL, checksum INTEGER NOT NULL
-    )""",
-    *(f"CREATE TABLE {name} ({PHOTO_COLUMNS})" for name in PHOTO_TABLES),
-    """CREATE TABLE pictures (
-        hash TEXT, box TEXT, kind TEXT, data BLOB NOT NULL, checksum INTEGER NOT NULL,
-        PRIMARY KEY (hash, box, kind)
-    )""",
-    """CREATE TABLE refs (
-        id INTEGER PRIMARY KEY, class INTEGER, vector BLOB NOT NULL, bias REAL,
-        checksum INTEGER NOT NULL
-    )""",
-    """CREATE TABLE history (
-        id INTEGER PRIMARY KEY, made INTEGER NOT NULL, summary TEXT NOT NULL, undo TEXT NOT NULL,
-        checksum INTEGER NOT NULL
-    )""",
-    "CREATE UNIQUE INDEX photos_by_class ON photos (class, hash, box)",
-    "CREATE INDEX photos_by_hash ON photos (hash)",
-    "CREATE INDEX refs_by_class ON refs (class)",
-]
+TABLES = {
+    "blobs": "name TEXT, part INTEGER, sha256 TEXT, data BLOB, PRIMARY KEY (name, part)",
+    "meta": "key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL",
+    "classes": """id INTEGER PRIMARY KEY, label TEXT NOT NULL UNIQUE, photos INTEGER NOT NULL,
+        data TEXT NOT NULL, name_vector BLOB NOT NULL, checksum INTEGER NOT NULL""",
+    "images": """image INTEGER PRIMARY KEY, path TEXT NOT NULL, location TEXT, source TEXT,
+        file_hash TEXT""",
+    "examples": """id INTEGER PRIMARY KEY, role TEXT NOT NULL, class INTEGER, hash TEXT NOT NULL,
+        box TEXT NOT NULL, label TEXT, group_name TEXT, added INTEGER, origin TEXT,
+        seen INTEGER NOT NULL, image INTEGER NOT NULL, checksum INTEGER NOT NULL""",
+    "vectors": """example INTEGER, view INTEGER, encoder TEXT, data BLOB NOT NULL,
+        checksum INTEGER NOT NULL, PRIMARY KEY (example, view, encoder)""",
+    "pictures": """hash TEXT, box TEXT, kind TEXT, data BLOB NOT NULL, checksum INTEGER NOT NULL,
+        PRIMARY KEY (hash, box, kind)""",
+    "corrections": """id INTEGER PRIMARY KEY, source TEXT, filed_as TEXT NOT NULL, hash TEXT,
+        class INTEGER, checksum INTEGER NOT NULL""",
+    "refs": """id INTEGER PRIMARY KEY, class INTEGER, vector BLOB NOT NULL, bias REAL,
+        checksum INTEGER NOT NULL""",
+    "history": """id INTEGER PRIMARY KEY, made INTEGER NOT NULL, summary TEXT NOT NULL,
+        undo TEXT NOT NULL, checksum INTEGER NOT NULL""",
+}
+LOOKUPS = {
+    "images_by_path": "images (path)",
+    "examples_by_class": "examples (role, class)",
+    "examples_by_hash": "examples (hash)",
+    "examples_by_image": "examples (image)",
+    "refs_by_class": "refs (class)",
+}
+
+Role = Literal["enrolled", "calibration", "inbox", "dropped"]
+Origin = Literal["build", "sync", "hand", "collected"]
+
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def create(connection: sqlite3.Connection) -> None:
+    """Make whatever the file lacks."""
+    for name, columns in TABLES.items():
+        connection.execute(f"CREATE TABLE IF NOT EXISTS {name} ({columns})")
+    for name, columns in LOOKUPS.items():
+        connection.execute(f"CREATE INDEX IF NOT EXISTS {name} ON {columns}")
 
 
 class DamageError(sqlite3.DatabaseError):
@@ -63,7 +66,7 @@ class ClassRow(NamedTuple):
     label: str
     photos: int = 0  # How many it has, so that a lost one is missed.
     data: str = "{}"
-    extra: bytes = b""
+    name_vector: bytes = b""  # Under `--names`.
 
     @property
     def mapping(self) -> dict[str, str]:
@@ -74,18 +77,22 @@ class ClassRow(NamedTuple):
 
 
 class Photo(NamedTuple):
+    """An example, and from `path` on, the image that it is the whole or a box of."""
+
     id: int
+    role: Role
     class_id: int | None
     hash: str
     box: str
-    path: str
-    location: str | None
+    label: str | None  # Of a calibration stranger, which has no class.
     group: str | None
     added: int | None
-    origin: str | None
-    tuned: int
-    embedding: bytes
-    extra: bytes  # The embeddings of its extra views, or a calibration stranger's label.
+    origin: Origin | None
+    seen: int
+    path: str
+    location: str | None
+    source: str | None
+    file_hash: str | None
 
 
 class Picture(NamedTuple):

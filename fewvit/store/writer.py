@@ -2,23 +2,26 @@
 
 import hashlib
 import json
+import re
 import sqlite3
 import uuid
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fewvit.store.manifest import Fit, Manifest
+import numpy as np
+
+from fewvit.heads.fitter import Saved
+from fewvit.store.manifest import Build, Fit, Manifest
 from fewvit.store.reader import IN_LIST, Reader
 from fewvit.store.schema import (
-    PHOTO_TABLES,
     ClassRow,
-    DamageError,
     Edit,
     Photo,
     Picture,
     Reference,
     checksum,
+    to_blob,
 )
 
 BLOB_PART = 2**24
@@ -40,20 +43,24 @@ class Writer(Reader):
         self._insert("classes", row)
         self._note_id("classes", row.id)
 
-    def add_photo(self, photo: Photo, table: str = "photos") -> bool:
-        """Say whether it is new to its class. The caller keeps the class's count."""
+    def add_photo(self, photo: Photo) -> None:
+        """The caller keeps its class's count."""
+        example, image = photo[:-4], photo[-4:]
+        same = "path = ? AND location IS ? AND source IS ? AND file_hash IS ?"
+        number = (
+            self._one(f"SELECT image FROM images WHERE {same}", *image)
+            or self._execute("INSERT INTO images VALUES (NULL, ?, ?, ?, ?)", *image).lastrowid
+        )
+        row = (*example, number, checksum("examples", photo))
+        self._execute(f"INSERT INTO examples VALUES ({', '.join('?' * len(row))})", *row)
+        self._tally(photo.role, 1)
         self._note_id("photos", photo.id)
-        return self._insert(table, photo, "INSERT OR IGNORE")
 
-    def add_photos(self, table: str, photos: Iterable[Photo]) -> None:
-        for photo in photos:
-            if not self.add_photo(photo, table):
-                raise DamageError("a photo is both in it and not")
-
-    def add_to_inbox(self, photo: Photo) -> None:
-        """Number it down from -1, so as to take no id that an unfinished edit has counted on."""
-        self._note_id("inbox", number := self.next_id("inbox"))
-        self._insert("inbox", photo._replace(id=-number))
+    def add_vectors(self, photo_id: int, vectors: np.ndarray) -> None:
+        """Take the ensemble's vectors of a photo and of its views."""
+        for view, vector in enumerate(vectors):
+            for name, columns in self.manifest.build.columns.items():
+                self._store("vectors", (photo_id, view, name, to_blob(vector[columns])), "INSERT")
 
     def add_picture(self, picture: Picture) -> None:
         self._store("pictures", picture, "INSERT OR IGNORE")
@@ -65,11 +72,30 @@ class Writer(Reader):
     def delete_numbered(self, table: str, ids: Collection[int]) -> None:
         self._delete(table, f"id {IN_LIST}", json.dumps(list(ids)))
 
-    def delete_unused_pictures(self, hashes: Iterable[str]) -> None:
-        """Delete these images' pictures, unless a photo in any table still has them."""
-        unused = "".join(f" AND hash NOT IN (SELECT hash FROM {table})" for table in PHOTO_TABLES)
-        query = f"DELETE FROM pictures WHERE hash {IN_LIST}{unused}"
-        self._connection.execute(query, [json.dumps(list(hashes))])
+    def delete_photos(self, photos: Iterable[Photo]) -> None:
+        """What else they have stays, until a `sweep`."""
+        for photo in photos:
+            where = "id = ? AND role = ?"
+            deleted = self._execute(f"DELETE FROM examples WHERE {where}", photo.id, photo.role)
+            self._tally(photo.role, -deleted.rowcount)
+
+    def sweep(self, photos: Sequence[Photo]) -> None:
+        """Delete the vectors, pictures and images of these photos, unless an example has them."""
+        for table, column, values, user in (
+            ("vectors", "example", [photo.id for photo in photos], "id = vectors.example"),
+            ("pictures", "hash", [photo.hash for photo in photos], "hash = pictures.hash"),
+            ("images", "path", [photo.path for photo in photos], "image = images.image"),
+        ):
+            unused = f"{column} = ? AND NOT EXISTS (SELECT 1 FROM examples WHERE {user})"
+            self._connection.executemany(f"DELETE FROM {table} WHERE {unused}", zip(values))
+
+    def replace_build(self, build: Build) -> None:
+        """Delete the old encoders, and all vectors."""
+        old = {encoder.name for encoder in self.manifest.build.encoders}
+        for name in [n for n in self.manifest.ledger.blobs if re.split("[./]", n)[0] in old]:
+            self.put_blob(name, b"")
+        self._execute("DELETE FROM vectors")
+        self.update(build=build)
 
     def replace_references(self, fit: Fit | None, references: Iterable[Reference]) -> None:
         """Their ids must run from 0."""
@@ -86,17 +112,19 @@ class Writer(Reader):
             self._insert("refs", Reference(self.count("refs"), class_id, vector))
 
     def put_blob(self, name: str, data: bytes) -> None:
-        self._connection.execute("DELETE FROM blobs WHERE name = ?", [name])
+        self._execute("DELETE FROM blobs WHERE name = ?", name)
         hashes = self.manifest.ledger.blobs[name] = []
         for part, start in enumerate(range(0, len(data), BLOB_PART)):
             piece = memoryview(data)[start : start + BLOB_PART]
             hashes.append(hashlib.sha256(piece).hexdigest())
-            self._connection.execute(
-                "INSERT INTO blobs VALUES (?, ?, ?, ?)", (name, part, hashes[-1], piece)
-            )
+            self._execute("INSERT INTO blobs VALUES (?, ?, ?, ?)", name, part, hashes[-1], piece)
 
     def put_description(self, name: str, value: dict[str, Any]) -> None:
         self.put_blob(f"{name}.json", json.dumps(value).encode())
+
+    def put_saved(self, name: str, saved: Saved) -> None:
+        self.put_description(name, saved.description)
+        self.put_blob(f"{name}/weights", saved.weights)
 
     def seal(self) -> None:
         """Store the manifest, as a new revision."""
@@ -106,18 +134,22 @@ class Writer(Reader):
     def store_manifest(self) -> None:
         self._store("meta", ("manifest", self.manifest.dumps()), "REPLACE")
 
-    def _store(self, table: str, row: Sequence[Any], verb: str) -> int:
+    def _store(self, table: str, row: Sequence[Any], verb: str) -> None:
         query = f"{verb} INTO {table} VALUES ({'?, ' * len(row)}?)"
-        return self._connection.execute(query, (*row, checksum(self._salt(table), row))).rowcount
+        self._execute(query, *row, checksum(self._salt(table), row))
 
-    def _insert(self, table: str, row: Sequence[Any], verb: str = "INSERT") -> bool:
-        stored = self._store(table, row, verb)
-        self.manifest.ledger.rows[table] = self.count(table) + stored
-        return bool(stored)
+    def _insert(self, table: str, row: Sequence[Any]) -> None:
+        self._store(table, row, "INSERT")
+        self._tally(table, 1)
 
     def _delete(self, table: str, where: str, *values: Any) -> None:
-        deleted = self._connection.execute(f"DELETE FROM {table} WHERE {where}", values).rowcount
-        self.manifest.ledger.rows[table] = self.count(table) - deleted
+        self._tally(table, -self._execute(f"DELETE FROM {table} WHERE {where}", *values).rowcount)
+
+    def _execute(self, query: str, *values: Any) -> sqlite3.Cursor:
+        return self._connection.execute(query, values)
+
+    def _tally(self, table: str, change: int) -> None:
+        self.manifest.ledger.rows[table] = self.count(table) + change
 
     def _note_id(self, table: str, used: int) -> None:
         self.manifest.ledger.last_ids[table] = max(used, self.next_id(table) - 1)

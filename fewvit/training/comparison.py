@@ -13,13 +13,14 @@ import fewvit
 from fewvit.datasets.examples import Example, shared_labels
 from fewvit.datasets.reading import Data, load_examples
 from fewvit.encoders.cache import digest
-from fewvit.encoders.embedding import embed, hashed, labelled, vectors_of
+from fewvit.encoders.encoder import MAIN
+from fewvit.encoders.ensemble import hashed, labelled, vectors_of
 from fewvit.errors import FewvitError, complain, listing, log, plural
 from fewvit.heads.calls import overrides, scores_each_photo, seeded
-from fewvit.heads.fitter import Fitter
+from fewvit.heads.scoring import TorchFitter
 from fewvit.images.decoding import short
 from fewvit.images.sources import caption_of
-from fewvit.networks.model import Model, embedder_of, with_head
+from fewvit.networks.model import Model
 from fewvit.networks.pairing import doubts_about, pair
 from fewvit.options import Span, coerce, whole_number
 from fewvit.settings import BACKBONE_SETTINGS
@@ -65,16 +66,16 @@ class Field:
 
     def embedded_by(self, model: Model) -> Tensor:
         """The result may serve the next caller too, so it must not be changed."""
-        embedder = embedder_of(model)
-        if self._last is None or self._last[0] != embedder.spec.key:
-            results = list(embed(embedder, [example.image for example in self.examples]))
+        ensemble = model.ensemble()
+        if self._last is None or self._last[0] != ensemble.engines[MAIN].key:
+            results = list(ensemble.embed([example.image for example in self.examples]))
             for example, result in zip(self.examples, results, strict=True):
                 if result.error:
                     name = caption_of(example.image) or "an image"
                     raise FewvitError(
                         f"Cannot evaluate {model.spec.name} on {name}: {result.error}."
                     )
-            self._last = embedder.spec.key, torch.from_numpy(vectors_of(results))
+            self._last = ensemble.engines[MAIN].key, torch.from_numpy(vectors_of(results))
         return self._last[1]
 
     def overlap(self, subject: str, labels: Sequence[str], hashes: Sequence[str]) -> Iterator[str]:
@@ -173,7 +174,7 @@ def _row(
 ) -> dict[str, Any]:
     model, fitter = pair(entry.model, entry.plugin.name, entry.options, device, seed=seed)
     head, warnings = fitter.head, list(doubts_about(model, fitter, seed))
-    trained_labels = [*model.labels, *model._earlier_labels]
+    trained_labels = [*model.labels, *model.earlier_labels]
     warnings += field.overlap(
         f"{entry.model_name} was trained on", trained_labels, model.trained_on
     )
@@ -206,7 +207,7 @@ def _row(
     }
 
 
-def _prepare(model: Model, fitter: Fitter, base: Field, seed: int) -> Model:
+def _prepare(model: Model, fitter: TorchFitter, base: Field, seed: int) -> Model:
     """Return the model that embeds from now on, since `embed` may read what `prepare` keeps."""
     labels = torch.from_numpy(np.unique(base.labels, return_inverse=True)[1])
     embeddings = base.embedded_by(model).clone()
@@ -214,7 +215,7 @@ def _prepare(model: Model, fitter: Fitter, base: Field, seed: int) -> Model:
         fitter.head.prepare(embeddings, labels)
     if fitter.spec.name != model.spec.name:
         return model
-    return with_head(model, fitter.spec, copy.deepcopy(fitter.head))
+    return model.with_head(fitter.spec, copy.deepcopy(fitter.head))
 
 
 def _against(best: np.ndarray, scores: np.ndarray) -> dict[str, Any]:

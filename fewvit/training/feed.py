@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fewvit.heads.records import Tokens
 from fewvit.networks.devices import autocast
-from fewvit.networks.model import Model, batch_size, blank_pixels, device_of
+from fewvit.networks.model import Model
 from fewvit.training.augment import augment, join, turn
 from fewvit.training.photos import Rows
 from fewvit_episodes import Draw
@@ -43,7 +43,7 @@ class LiveFeed:
         return self._model.backbone(inputs)
 
     def _to_device(self, values: Tensor) -> Tensor:
-        device = device_of(self._model)
+        device = self._model.device
         # From pinned memory the copy overlaps the previous step, which the GPU is still running.
         pinned = device.type == "cuda"
         return (values.pin_memory() if pinned else values).to(device, non_blocking=pinned)
@@ -55,7 +55,7 @@ class CachedFeed(LiveFeed):
     def __init__(self, model: Model, pixels: Rows, folder: Path | None) -> None:
         super().__init__(model, pixels)
         with torch.no_grad():
-            shape = model.backbone.trunk(blank_pixels(model)).shape[1:]
+            shape = model.backbone.trunk(model.blank_pixels()).shape[1:]
         self._states = Rows(len(pixels.filled) * model.settings.views, shape, np.float16, folder)
 
     def augmented(self, draw: Draw, episode: int) -> Tensor:
@@ -72,7 +72,7 @@ class CachedFeed(LiveFeed):
         """Number `i + k * images` is view k of image i, and view 0 is the image as it is."""
         missing = np.unique(numbers[~self._states.filled[numbers]])
         # One at a time on a CPU: rounding would otherwise depend on where a run resumed.
-        step = 1 if device_of(self._model).type == "cpu" else batch_size(self._model)
+        step = 1 if self._model.device.type == "cpu" else self._model.batch_size
         for start in range(0, len(missing), step):
             self._compute(missing[start : start + step].tolist())
         return self._to_device(self._states.get(numbers))
@@ -89,7 +89,7 @@ class CachedFeed(LiveFeed):
             views.append(
                 augment(pixels, settings, seed_from(settings.seed, 3, row)) if view else pixels
             )
-        with autocast(device_of(self._model), settings.amp):
+        with autocast(self._model.device, settings.amp):
             states = self._model.backbone.trunk(torch.cat(views))
         for row, state in zip(rows, states.half().cpu().numpy(), strict=True):
             self._states.put(row, state)

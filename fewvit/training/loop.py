@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fewvit.errors import FewvitError, log
 from fewvit.networks.devices import half_precision
-from fewvit.networks.model import Model, device_of
+from fewvit.networks.model import Model
 from fewvit.progress import progress_bar
 from fewvit.ranks import Ranks
 from fewvit.settings import Settings
@@ -55,7 +55,7 @@ class Loop:
         self.out = out if ranks.leads else None
         self.budget, self.on_log = budget, on_log
         self.zero = budget.started - run.seconds
-        device = device_of(self.model)
+        device = self.model.device
         self.optimizer = make_optimizer(self.model)
         half = self.settings.amp and half_precision(device) == torch.float16
         self.scaler = torch.amp.GradScaler(device.type, enabled=half)
@@ -271,7 +271,7 @@ def make_optimizer(model: Model) -> torch.optim.Optimizer:
             if chosen:
                 decay = settings.weight_decay * decays
                 groups.append({"params": chosen, "lr": peak, "peak": peak, "weight_decay": decay})
-    fused = device_of(model).type != "mps"
+    fused = model.device.type != "mps"
     if settings.optimizer == "sgd":
         return _with_momentum_at_zero(
             torch.optim.SGD(groups, momentum=settings.momentum, fused=fused)

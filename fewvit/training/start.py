@@ -9,13 +9,11 @@ from typing import Any
 from fewvit.errors import FewvitError, listing, log
 from fewvit.files import PathLike
 from fewvit.heads import registry
-from fewvit.heads.calls import overrides
-from fewvit.heads.contract import Head
-from fewvit.heads.registry import HeadSpec
+from fewvit.heads.calls import load_weights, overrides
+from fewvit.heads.registry import HeadLike, HeadSpec
 from fewvit.images.decoding import short
-from fewvit.networks.model import Model, embeds_class_token, load_weights, untrained
+from fewvit.networks.model import Model, untrained
 from fewvit.networks.pairing import require_same_settings
-from fewvit.recipes import Recipe, load_recipe
 from fewvit.settings import BACKBONE_SETTINGS, Settings, resolve
 from fewvit.training.checkpoint import Asked
 from fewvit.training.photos import Photos
@@ -26,7 +24,7 @@ FITTED_TO_DATA = {"ways", "queries", "split"}
 
 
 def choose(
-    head: str | type[Head] | None,
+    head: HeadLike,
     recipe: PathLike | None,
     options: Mapping[str, Any],
     earlier: Asked | None,
@@ -36,8 +34,7 @@ def choose(
 
     A `parent` model fixes the backbone's settings, and gives the head unless another is named.
     """
-    given = load_recipe(recipe) if recipe else Recipe()
-    from_recipe, head = registry.recipe_options(given, head), head or given.head
+    head, from_recipe, *_ = registry.load_recipe(recipe, head)
     if earlier and not head:
         plugin = registry.HeadSpec(**earlier.head).plugin()
     elif parent and not head:
@@ -70,8 +67,8 @@ def _fixed_by(parent: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
 
 def asked_of(finished: Model) -> Asked:
     """A model from the first release kept no record of its data, and only its fitted settings."""
-    if finished._asked:
-        return Asked(**finished._asked)
+    if finished.asked:
+        return Asked(**finished.asked)
     known = {k: v for k, v in finished.settings.to_json().items() if k not in FITTED_TO_DATA}
     return Asked(asdict(finished.spec), known, chosen=[], data="")
 
@@ -93,10 +90,7 @@ def open_parent(model: Model | PathLike | None) -> Model | None:
     """Return a copy of the model that `--model` names, for training to change."""
     if model is None:
         return None
-    parent = copy.deepcopy(model) if isinstance(model, Model) else Model.load(model, device="cpu")
-    if parent._branch:
-        raise FewvitError("Training cannot start from a tuned index's model. Use --tune again.")
-    return parent
+    return copy.deepcopy(model) if isinstance(model, Model) else Model.load(model, device="cpu")
 
 
 def starting_model(
@@ -110,10 +104,10 @@ def starting_model(
         return untrained(settings, spec, labels, chosen)
     model = Model(settings, spec, sorted(set(labels)), parent.backbone)
     model.trained_on = parent.trained_on
-    model._earlier_labels = sorted({*parent.labels, *parent._earlier_labels} - {*model.labels})
+    model.earlier_labels = sorted({*parent.labels, *parent.earlier_labels} - {*model.labels})
     if spec.name == parent.spec.name and not _took_head_weights(model, parent):
         log.warning("The model's head was made for other labels or options, so it starts afresh.")
-    if parent.spec.name != spec.name and not embeds_class_token(parent, parent.head):
+    if parent.spec.name != spec.name and not parent.embeds_class_token(parent.head):
         log.warning(
             f"The model's head {parent.spec.name} embeds in its own way, and {spec.name} takes "
             "only the backbone. So this run may start far below the model's accuracy."

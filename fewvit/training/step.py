@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from fewvit.heads import calls
 from fewvit.heads.records import Episode
 from fewvit.networks.devices import autocast, half_precision
-from fewvit.networks.model import Model, batch_size, device_of
+from fewvit.networks.model import Model
 from fewvit.training.feed import LiveFeed
 from fewvit_episodes import Draw
 
@@ -39,7 +39,7 @@ class Step(nn.Module):
     @torch.no_grad()
     def embed_plain(self, numbers: np.ndarray) -> Tensor:
         """Embed examples as they are."""
-        size = batch_size(self.model.eval())
+        size = self.model.eval().batch_size
         pieces = (numbers[start : start + size] for start in range(0, len(numbers), size))
         return torch.cat([self.embed(self._feed.plain(piece)) for piece in pieces])
 
@@ -64,7 +64,7 @@ class Step(nn.Module):
         """On a CPU, pieces that fit its cache run a third faster than one large batch."""
         if inputs.device.type != "cpu" or self._batch_norm:
             return self._embed(inputs)
-        return torch.cat([self._embed(piece) for piece in inputs.split(batch_size(self.model))])
+        return torch.cat([self._embed(piece) for piece in inputs.split(self.model.batch_size)])
 
     def _chunk_that_fits(self, sample: Tensor) -> int:
         """Measure what one more image keeps for the backward pass."""
@@ -80,7 +80,7 @@ class Step(nn.Module):
                 self.embed(torch.cat([sample[:1]] * count))
             return sum(storage.nbytes() for storage in storages.values())
 
-        device = device_of(self.model)
+        device = self.model.device
         budget = (
             torch.cuda.mem_get_info(device)[0] / 2
             if device.type == "cuda"

@@ -13,7 +13,7 @@ from fewvit.errors import log, plural
 from fewvit.files import PathLike
 from fewvit.heads import registry
 from fewvit.heads.calls import overrides, seeded
-from fewvit.heads.contract import Head
+from fewvit.heads.registry import HeadLike
 from fewvit.images.decoding import short
 from fewvit.networks.devices import choose_device
 from fewvit.networks.model import Model, is_model
@@ -56,7 +56,7 @@ def train(
     data: Data,
     out: PathLike | None = None,
     *,
-    head: str | type[Head] | None = None,
+    head: HeadLike = None,
     model: Model | PathLike | None = None,
     recipe: PathLike | None = None,
     val: Data | None = None,
@@ -145,7 +145,7 @@ def _run(
     model.backbone.fuse_attention(True)
     model.trained_on = sorted({*model.trained_on, *(short(photos.hashes[i]) for i in plan.train)})
     model.summary = summarise(run, validation)
-    model._asked = asdict(replace(run.asked, model=None))  # A model names no path of its maker's.
+    model.asked = asdict(replace(run.asked, model=None))  # A model names no path of its maker's.
     if files:
         files.finish(model, validation)
     ranks.gather(None)

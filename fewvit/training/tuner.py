@@ -3,7 +3,6 @@
 import copy
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from fewvit.arrays import unit
-from fewvit.building.pool import Pool
+from fewvit.datasets.examples import Example
 from fewvit.errors import FewvitError, log, plural
 from fewvit.heads.contract import Head
 from fewvit.heads.records import Episode
-from fewvit.heads.registry import HeadSpec
-from fewvit.networks.branch import Branch
-from fewvit.networks.model import Model, device_of, preprocess_of
+from fewvit.heads.registry import PLAIN
+from fewvit.networks.model import Model
 from fewvit.networks.sources import create_backbone
 from fewvit.ranks import Ranks
 from fewvit.settings import (
-    BACKBONE_SETTINGS,
     SCRATCH_BACKBONES,
     TRAINING_SETTINGS,
     Settings,
@@ -41,7 +38,7 @@ from fewvit.training.workspace import Workspace
 from fewvit_episodes import BatchSampler
 
 FROM_SCRATCH = {"train_blocks": "all", "lr": 1e-3}
-DEFAULTS = {"minutes": 5.0, "train_blocks": 5, "lr": 6e-5, "mirror": False}
+DEFAULTS = {"minutes": 5.0, "train_blocks": 5, "lr": 6e-5, "mirror": False, "sampling": "batches"}
 EPISODE_SETTINGS = {"ways", "shots", "queries", "turns", "join", "sampling", "episodes"}
 TUNING_SETTINGS = TRAINING_SETTINGS - EPISODE_SETTINGS - {"split", "val_share", "validations"}
 # Longer runs forget more than they learn.
@@ -54,49 +51,40 @@ FINAL = "Final run"
 SUM = "sum of "  # Before a weight's name.
 
 
-@dataclass(frozen=True)
-class TuneOptions:
-    chosen: Mapping[str, Any] = field(default_factory=dict)  # Among the `TUNING_SETTINGS`.
-    backbone: str | None = None  # Tuned in place of a copy of the model's own.
-
-    def settings_for(self, untuned: Settings, is_trained: bool) -> Settings:
-        """A network that has learned nothing yet starts from the rates of a scratch ViT."""
-        own = untuned.to_json()
-        kept = ("size", "fit", "seed") if self.backbone else (*BACKBONE_SETTINGS, "seed")
-        network = {name: own[name] for name in kept} | {
-            "backbone": self.backbone or own["backbone"]
-        }
-        is_blank = network["backbone"] in SCRATCH_BACKBONES and not is_trained
-        return resolve(
-            DEFAULTS,
-            FROM_SCRATCH if is_blank else {},
-            network,
-            {"sampling": "batches"},
-            self.chosen,
-        )
+def tuning_settings(base: Model, backbone: str | None, chosen: Mapping[str, Any]) -> Settings:
+    """A network that has learned nothing yet starts from the rates of a scratch ViT."""
+    network = base.settings.for_other(backbone)
+    is_blank = network["backbone"] in SCRATCH_BACKBONES and not base.trained_on
+    return resolve(DEFAULTS, FROM_SCRATCH if is_blank else {}, network, chosen)
 
 
 class Tuner:
     """It trains a copy of the model's backbone, or another if the `settings` name one."""
 
     def __init__(
-        self, untuned: Model, settings: Settings, chosen: Collection[str], pool: Pool, folder: Path
+        self,
+        untuned: Model,
+        settings: Settings,
+        chosen: Collection[str],
+        examples: Sequence[Example],
+        hashes: Sequence[str],
+        folder: Path,
     ) -> None:
         if not (settings.train_blocks and settings.lr):
             raise learns_nothing("the backbone is frozen")
-        photos = decode(pool.examples, [], preprocess_of(untuned), folder)
-        if photos.hashes != dict(enumerate(pool.support.hashes)):
+        photos = decode(examples, [], untuned.preprocess, folder)
+        if photos.hashes != dict(enumerate(hashes)):
             raise FewvitError("Some photos changed while they were being read. Try again.")
         settings = without_harm(settings, chosen, photos, photos.own)
         self._is_copy = settings.backbone == untuned.settings.backbone
         backbone = copy.deepcopy(untuned.backbone) if self._is_copy else create_backbone(settings)
         backbone.unfreeze(settings.train_blocks)
-        head, spec = Classifier(pool.labels, backbone.width), HeadSpec("classifier", "fewvit", {})
-        self._model = Model(settings, spec, pool.labels, backbone, head).to(device_of(untuned))
+        self._labels = [example.label for example in examples]
+        head = Classifier(sorted(set(self._labels)), backbone.width)
+        self._model = Model(settings, PLAIN, [], backbone, head).to(untuned.device)
         self._feed = make_feed(self._model, photos.pixels, folder, SparseFeed)
-        self._numbers, self._folder = np.arange(len(pool.examples)), folder
+        self._numbers, self._folder = np.arange(len(examples)), folder
         self._step = Step(self._model, self._feed, self._feed.plain(self._numbers[:1]))
-        self._labels = [example.label for example in pool.examples]
         self._start, self._embeddings = self.weights(), self.embed()
         self.width = backbone.width
 
@@ -125,11 +113,13 @@ class Tuner:
     def load(self, weights: dict[str, Tensor]) -> None:
         self._model.load_state_dict(self._model.state_dict() | weights)
 
-    def into_branch(self, weight: float) -> Branch:
-        """Give up the backbone as it is now."""
+    def into_model(self) -> Model:
+        """Give up the backbone as it is now. A copy keeps only the blocks that differ."""
         backbone = self._model.backbone.cpu()
         backbone.fuse_attention(True)
-        return Branch(backbone, self._model.settings, backbone.frozen * self._is_copy, weight)
+        if self._is_copy and backbone.frozen:
+            backbone.drop_trunk(backbone.frozen)
+        return Model(self._model.settings, PLAIN, [], backbone)
 
 
 class Classifier(Head):

@@ -20,16 +20,15 @@ def folder_beside(out: Path) -> Path:
 
 
 @contextmanager
-def offering_to_resume(out: Path) -> Iterator[None]:
+def resumable(out: Path) -> Iterator[None]:
+    """Keep any tuning's work until the block has ended well."""
+    folder = folder_beside(out)
     try:
         yield
     except KeyboardInterrupt:
-        if (folder_beside(out) / FINISHED).exists():
+        if (folder / FINISHED).exists():
             log.warning("Stopped. Run the same command again to resume the tuning.")
         raise
-
-
-def clear(folder: Path) -> None:
     with suppress(OSError):
         for path in folder.iterdir():
             if path.name in (FINISHED, checkpoint.NAME) or path.suffix == PARTIAL:

@@ -12,7 +12,7 @@ from fewvit.heads import calls, registry
 from fewvit.heads.contract import Head
 from fewvit.heads.memory import Memory
 from fewvit.heads.records import Episode
-from fewvit.networks.model import Model, preprocess_of, untrained
+from fewvit.networks.model import Model, untrained
 from fewvit.settings import SCRATCH_BACKBONES, resolve
 
 TINY = {"backbone": "scratch-vit", "size": 32, "patch": 8, "width": 64, "depth": 3, "stride": None}
@@ -50,7 +50,7 @@ class Bench:
         spec = registry.HeadSpec.of(plugin, own)
         self.model: Model = untrained(resolve(plugin.load().suggests, TINY, settings), spec, NAMES)
         self.labels = torch.arange(CLASSES).repeat(EACH)
-        self.images, preprocess = _images(self.labels.tolist()), preprocess_of(self.model)
+        self.images, preprocess = _images(self.labels.tolist()), self.model.preprocess
         self.pixels = torch.from_numpy(np.stack(list(map(preprocess.pixels, self.images))))
         if self.model.settings.backbone in SCRATCH_BACKBONES:
             self._spread_out()

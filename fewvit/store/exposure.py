@@ -6,6 +6,7 @@ import numpy as np
 import safetensors.numpy
 
 from fewvit.calibration.folds import Exposure, Trial
+from fewvit.encoders.encoder import TUNED
 from fewvit.store.reader import Reader
 from fewvit.store.writer import Writer
 
@@ -26,11 +27,11 @@ def write_trials(writer: Writer, trials: Sequence[Trial]) -> None:
 
 
 def read_exposure(reader: Reader) -> Exposure:
-    trials = []
+    trials, columns = [], reader.manifest.build.columns
     if stored := reader.blob("trials"):
         arrays = safetensors.numpy.load(stored)
         photos = [row.tobytes().hex() for row in arrays["photos"]]
-        trials = [
-            Trial(photos, *part) for part in zip(arrays["held_out"], arrays["tuned"], strict=True)
-        ]
-    return Exposure(frozenset(reader.description("model")["trained_on"]), trials)
+        for held_out, tuned in zip(arrays["held_out"], arrays["tuned"], strict=True):
+            trials.append(Trial(photos, held_out, tuned, columns[TUNED]))
+    seen = (reader.description(encoder)["trained_on"] for encoder in columns)
+    return Exposure(frozenset().union(*seen), trials)
