@@ -9,7 +9,7 @@ $(1) install --quiet --no-deps --use-pep517 --config-settings=--build-option=bui
 $(1) install --quiet gym==0.26.2 requests
 endef
 
-.PHONY: demo test test-gpu test-lowest lint reference
+.PHONY: demo test test-installs test-gpu test-lowest lint reference
 
 demo: .venv/.installed
 	$(BIN)/fewvit demo --force
@@ -17,6 +17,10 @@ demo: .venv/.installed
 # Two processes share the files. Idle OpenMP threads must sleep, or they hold up the other.
 test: .venv/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Installs the package as users do, plain and lite, and runs the main job in each.
+test-installs: .venv/.dev
+	$(BIN)/pytest tests/installs.py
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/test_gpu.py
@@ -38,7 +42,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 reference: .venv/.installed
-	$(BIN)/python -m fewvit.cli.reference > docs/reference.md
+	$(BIN)/python docs/reference.py > docs/reference.md
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

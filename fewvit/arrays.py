@@ -23,3 +23,8 @@ def all_finite(values: np.ndarray) -> bool:
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def in_blocks(rows: Array, size: int) -> list[Array]:
+    """Cut an array or a list into consecutive parts."""
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

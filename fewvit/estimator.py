@@ -1,13 +1,11 @@
 """`fewvit.FewShotClassifier`: an index behind scikit-learn's interface."""
 
-from __future__ import annotations
-
-import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -17,13 +15,10 @@ from fewvit.datasets.examples import clean_label
 from fewvit.encoders.ensemble import all_readable, hashed
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
-from fewvit.heads.registry import HeadLike
+from fewvit.heads.registry import HeadLike, ModelLike
 from fewvit.images.decoding import settled
 from fewvit.images.sources import ImageLike, path_of
 from fewvit.index import Index
-
-if TYPE_CHECKING:
-    from fewvit.networks.model import Model
 
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
@@ -37,7 +32,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self,
         *,
         recipe: PathLike | None = None,
-        model: Model | PathLike | None = None,
+        model: ModelLike = None,
         head: HeadLike = None,
         names: bool = False,
         tune: bool = False,
@@ -61,9 +56,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         for name in options.keys() & chosen.keys():
             raise FewvitError(f"{name} cannot be among the options. Give it as an argument.")
         all_readable(list(hashed(images, decode=True)))  # No sample may be left out.
-        with _Home() as home:
-            data = list(zip(images, _labels(targets), strict=True))
-            self.index_ = home.give_to(Index.build(data, home.file, **chosen, **options))
+        data = list(zip(images, _labels(targets), strict=True))
+        self.index_ = _temporary(lambda file: Index.build(data, file, **chosen, **options))
         self.classes_ = classes
         return self
 
@@ -92,26 +86,21 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+
+        def restore(file: Path) -> Index:
+            file.write_bytes(state["index_"])
+            return Index(file, head=self.head, device=self.device)
+
         if "index_" in state:
-            with _Home() as home:
-                home.file.write_bytes(state["index_"])
-                self.index_ = home.give_to(Index(home.file, head=self.head, device=self.device))
+            self.index_ = _temporary(restore)
 
 
-class _Home:
-    """A temporary folder, which lasts as long as the index that it is given to."""
-
-    def __enter__(self) -> Self:
-        self.file = Path(tempfile.mkdtemp(prefix="fewvit-")) / "index.fv"
-        return self
-
-    def give_to(self, index: Index) -> Index:
-        weakref.finalize(index, shutil.rmtree, self.file.parent, ignore_errors=True)
-        return index
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        if failure:
-            shutil.rmtree(self.file.parent, ignore_errors=True)
+def _temporary(make: Callable[[Path], Index]) -> Index:
+    """Make an index in a folder that lasts as long as it does."""
+    with ExitStack() as stack:
+        index = make(Path(stack.enter_context(tempfile.TemporaryDirectory()), "index.fv"))
+        weakref.finalize(index, stack.pop_all().close)
+    return index
 
 
 def _classes_of(targets: np.ndarray) -> np.ndarray:

@@ -1,18 +1,15 @@
 """`fewvit.Index`."""
 
-from __future__ import annotations
-
 import builtins
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 
-from fewvit.answering.live import LiveIndex
-from fewvit.answering.predicting import predictions
+from fewvit.answering.live import LiveIndex, predictions
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
 from fewvit.datasets.examples import Example, clean_data, clean_label
 from fewvit.datasets.inputs import gather, stream
@@ -22,14 +19,13 @@ from fewvit.encoders.engine import Engine
 from fewvit.encoders.ensemble import all_readable, labelled, vectors_of
 from fewvit.errors import FewvitError, log, require_torch
 from fewvit.files import PathLike
-from fewvit.gallery import browsing, calibrating, edits, inbox
-from fewvit.gallery.advice import why_uncalibrated
+from fewvit.gallery import browsing, calibrating, copies, edits, health, inbox, sync
 from fewvit.gallery.copies import intake
 from fewvit.gallery.lookup import PhotoLike, wanted_photos
 from fewvit.gallery.photos import storable
 from fewvit.heads import registry
 from fewvit.heads.fitter import Saved
-from fewvit.heads.registry import HeadLike
+from fewvit.heads.registry import HeadLike, ModelLike
 from fewvit.images.decoding import THUMBNAIL
 from fewvit.images.sources import ImageLike
 from fewvit.options import share, whole_number
@@ -37,9 +33,6 @@ from fewvit.outputs import claim_file
 from fewvit.results import Prediction, predict_one
 from fewvit.store.connection import is_index, reading
 from fewvit.store.reader import Page
-
-if TYPE_CHECKING:
-    from fewvit.networks.model import Model
 
 
 class Index:
@@ -73,7 +66,7 @@ class Index:
         names: bool = False,
         tune: bool = False,
         minutes: float | None = None,
-        model: Model | PathLike | None = None,
+        model: ModelLike = None,
         head: HeadLike = None,
         shots: int | None = None,
         precision: str = "auto",
@@ -83,7 +76,7 @@ class Index:
         strict: bool = False,
         device: str = "auto",
         **options: Any,
-    ) -> Index:
+    ) -> Self:
         """Enrol every class of `data`, or the first `shots` images of each.
 
         `recipe="fast"` gives up accuracy for speed, and `names` adds what the labels say.
@@ -104,7 +97,7 @@ class Index:
             build(output, examples, resolved, thumbnails, keep_photos, strict)
         index = cls(output.path, device=device)
         with reading(index.path) as reader:
-            if reason := why_uncalibrated(reader):
+            if reason := health.why_uncalibrated(reader):
                 log.warning(
                     f'This index never says "unknown", and its confidence is a guess. {reason}'
                 )
@@ -116,12 +109,12 @@ class Index:
         out: PathLike,
         *,
         recipe: PathLike | None = None,
-        model: Model | PathLike | None = None,
+        model: ModelLike = None,
         head: HeadLike = None,
         precision: str = "auto",
         device: str = "auto",
         **options: Any,
-    ) -> Index:
+    ) -> Self:
         """Start an index with no classes, which keeps its photos. The arguments are `build`'s."""
         from fewvit.building.build import build
         from fewvit.building.recipe import resolve
@@ -245,9 +238,7 @@ class Index:
 
     def suspects(self) -> builtins.list[dict[str, Any]]:
         """List the photos that the others take for another class, the likeliest mistake first."""
-        from fewvit.gallery.suspects import suspects
-
-        return suspects(self._live.path)
+        return health.suspects(self._live.path)
 
     def drop(self, photos: PhotoLike | Iterable[PhotoLike]) -> int:
         """Take out photos, each given by its id or its image. Return how many."""
@@ -278,9 +269,8 @@ class Index:
 
         `prune` also drops those that it lacks, unless they came through `add`.
         """
-        from fewvit.gallery.sync import sync
-
-        return sync(self._live, load_examples(data, strict, label_column), prune, dry_run, strict)
+        examples = load_examples(data, strict, label_column)
+        return sync.sync(self._live, examples, prune, dry_run, strict)
 
     def undo(self, *, edit: int | None = None) -> str:
         """Take back the last edit that still stands, and say what it was.
@@ -300,7 +290,7 @@ class Index:
         names: bool | None = None,
         tune: bool = False,
         minutes: float | None = None,
-        model: Model | PathLike | None = None,
+        model: ModelLike = None,
         head: HeadLike = None,
         precision: str | None = None,
         keep_photos: bool = False,
@@ -321,9 +311,7 @@ class Index:
 
     def extract(self, out: PathLike) -> int:
         """Write the photos into a new folder, with one folder per class. Return how many."""
-        from fewvit.gallery.extract import extract
-
-        return extract(self._live.path, Path(out))
+        return copies.extract(self._live.path, Path(out))
 
     def remove(self, label: str) -> None:
         edits.remove(self._live.path, clean_label(label))
@@ -351,10 +339,8 @@ class Index:
         shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
         """
         rates = Rates(share("keep", keep), share("coverage", coverage))
-        parts = (
-            load_examples(data, strict, label_column),
-            load_strangers(unknown, strict, label_column),
-        )
+        own = load_examples(data, strict, label_column)
+        parts = own, load_strangers(unknown, strict, label_column)
         with intake(self._live, enrolling=False) as take_in:
             known, strangers = (list(labelled(part, take_in(part), strict)) for part in parts)
             calibrating.calibrate(self._live.path, known, strangers, rates, strict)

@@ -1,16 +1,23 @@
-"""Every setting of a model and of its training."""
+"""Every setting of a model and of its training, and the recipe files that bundle them."""
 
+import os
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from importlib import resources
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from fewvit.errors import FewvitError, suggest
+from fewvit.errors import FewvitError, cause_of, suggest
+from fewvit.files import PathLike, read_up_to
 from fewvit.options import Size, Span, coerce
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 MAX_PATCHES = 16_384  # Attention takes their square in memory, for each head.
 SCRATCH_BACKBONES = ("scratch-vit", "scratch-hybrid")
 FROM_SCRATCH = {"size": 32, "train_blocks": "all", "lr": 1e-3, "episodes": 2000}
+# Only `index build` reads these.
+INDEX_KEYS = ("extra_views", "names", "second_backbone", "second_weight", "tune_backbone")
 
 
 def setting(default: Any, text: str, low: float | None = None, high: float | None = None) -> Any:
@@ -128,3 +135,20 @@ def resolve(suggested: Mapping[str, Any], *chosen: Mapping[str, Any]) -> Setting
     if merged.get("backbone") in SCRATCH_BACKBONES:
         merged = FROM_SCRATCH | merged
     return Settings.parse(merged)
+
+
+def recipe_files() -> dict[str, Path]:
+    folder = Path(str(resources.files("fewvit_episodes"))) / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def read_recipe(recipe: PathLike) -> dict[str, Any]:
+    """Return a recipe's keys: `description`, `head`, and any settings and head options."""
+    built_in = recipe_files()
+    path = built_in.get(str(recipe), Path(recipe))
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a long name)
+        raise FewvitError(f"No recipe or file {str(recipe)!r}. {suggest(str(recipe), built_in)}")
+    try:
+        return tomllib.loads(read_up_to(path, megabytes=1).decode("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise FewvitError(f"Cannot read the recipe {path}: {cause_of(error)}") from None

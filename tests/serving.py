@@ -22,10 +22,10 @@ SCHEMA = api().openapi()
 WITH_LIMITS = """
 import json, logging, sys
 from pathlib import Path
-from fewvit.server import running, settings
+from fewvit.server import app, settings
 logging.basicConfig(level="INFO")
 limits = settings.Limits(**json.loads(sys.argv[2]))
-running.serve(settings.Settings(Path(sys.argv[1]), limits=limits), "127.0.0.1", 0)
+app.serve(settings.Settings(Path(sys.argv[1]), limits=limits), "127.0.0.1", 0)
 """
 
 
@@ -77,8 +77,8 @@ def require_as_described(response):
 
 
 @contextmanager
-def serving(index, *flags, token="", limits=None, **environment):
-    command = [*FEWVIT, "serve", index, "--port", 0, *flags]
+def serving(index, *flags, token="", limits=None, program=FEWVIT, **environment):
+    command = [*program, "serve", index, "--port", 0, *flags]
     if limits:
         command = [sys.executable, "-c", WITH_LIMITS, index, json.dumps(limits)]
     variables = os.environ | {"FEWVIT_TOKEN": token, "CUDA_VISIBLE_DEVICES": ""} | environment

@@ -8,8 +8,10 @@ import torch
 import transformers
 
 import fewvit
+from fewvit.encoders.engine import open_session
 from fewvit.networks.sources import create_backbone, empty_backbone
 from fewvit.settings import Settings, resolve
+from fewvit.tensors import trace
 from helpers import TINY, picture
 
 SMALL = {
@@ -152,6 +154,29 @@ def test_the_shortcuts_through_attention_equal_timm(design, monkeypatch):
     torch.testing.assert_close(backbone(image).cls, expected, atol=1e-4, rtol=0)
     backbone.streamline((64, 64))
     torch.testing.assert_close(backbone(image).cls, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "design", [{"norm_layer": "rmsnorm"}, {"norm_layer": "rmsnorm", "qk_norm": True}]
+)
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_vit_with_rms_norm_exports(design, precision, photos, tmp_path, monkeypatch):
+    create, made = timm.create_model, design | {"pretrained": False}
+    monkeypatch.setattr(timm, "create_model", lambda name, **how: create(name, **how | made))
+    how = {"backbone": "test_vit", "size": 32, "precision": precision}
+    index = fewvit.Index.build(photos, tmp_path / "i.fv", **how)
+    assert fewvit.export(index, tmp_path / "exported")["precision"] == precision
+    backbone = create_backbone(Settings.parse({"backbone": "test_vit", "size": 32}))
+    image = pixels(32, 32)[:1]
+    expected = backbone.network(backbone.normalize(image)).detach()
+    assert torch.cosine_similarity(torch.tensor(index.embed(image[0].numpy())), expected) > 0.999
+
+
+@pytest.mark.parametrize("how", [{}, {"eps": 0.1, "elementwise_affine": False}])
+def test_a_traced_rms_norm_equals_torchs(how):
+    norm, values = torch.nn.RMSNorm((3, 8), **how), torch.randn(1, 3, 8)
+    (found,) = open_session(trace(norm, {"x": values}, ["y"])).run(None, {"x": values.numpy()})
+    torch.testing.assert_close(torch.tensor(found), norm(values).detach())
 
 
 @torch.no_grad()

@@ -10,8 +10,8 @@ from torch import nn
 import fewvit
 import wrong_heads as wrong
 from fewvit import Head, Memory, Reading, class_means
-from fewvit.training.conformance import suite
-from fewvit.training.conformance.suite import broken_rules, run_rules
+from fewvit.evaluation.conformance import suite
+from fewvit.evaluation.conformance.suite import broken_rules, run_rules
 from helpers import TINY_FLAGS
 
 WRONG = [

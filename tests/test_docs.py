@@ -9,7 +9,6 @@ import sys
 
 import pytest
 
-from fewvit.cli import reference
 from helpers import ROOT, process
 from serving import serving
 
@@ -106,4 +105,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_is_current():
-    assert (ROOT / "docs/reference.md").read_text().split() == "\n".join(reference.lines()).split()
+    made = process(sys.executable, ROOT / "docs/reference.py").stdout
+    assert (ROOT / "docs/reference.md").read_text().split() == made.split()

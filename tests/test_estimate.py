@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 import fewvit
 from fewvit.calibration.estimate import Guess, from_folds
-from fewvit.gallery import advice, fitting
+from fewvit.gallery import fitting, health
 from helpers import ROOT, TINY, TINY_FLAGS, picture
 from vectors import answers, index_of
 
@@ -114,7 +114,7 @@ def test_the_next_step_fits_the_index(tmp_path, monkeypatch):
     good.remove("1")
     assert "6 classes with fewer than 5" in thin.info()["estimate"]["next_step"]
     assert "index calibrate" in good.info()["estimate"]["next_step"]
-    monkeypatch.setattr(advice, "DEFAULT_BACKBONE", TINY["backbone"])
+    monkeypatch.setattr(health, "DEFAULT_BACKBONE", TINY["backbone"])
     assert "--recipe accurate" in thin.info()["estimate"]["next_step"]
 
 

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 import fewvit
-from fewvit.calibration.calibration import threshold_for
+from fewvit.calibration.calibration import Outcome, threshold_for
 from fewvit.calibration.folds import Exposure, deal_folds
 from fewvit.calibration.metrics import wilson_interval
-from fewvit.calibration.outcomes import Outcome
 from fewvit.heads.support import Support
 from fewvit.images.decoding import short
 from helpers import TINY, TINY_FLAGS, picture

@@ -4,7 +4,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 import fewvit
 from fewvit.settings import Settings
-from fewvit.training.harm import without_harm
+from fewvit.training.augment import without_harm
 from fewvit.training.photos import read_photos
 from helpers import TINY
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import fewvit
-from fewvit.datasets.filing import Cabinet
+from fewvit.datasets.filing import ClassFolders
 from helpers import FEWVIT, TINY, picture, process
 
 LABELS = ["=1+1", "../../up", "_unknown", 'é,"x"\ny', "@SUM(A1)", "＝2", "a/b", "007"]
@@ -83,9 +83,9 @@ def test_unknown_photos_are_sorted_apart(index, later, strangers, tmp_path, cli)
 
 
 def test_labels_that_a_disk_cannot_tell_apart_get_their_own_folders(tmp_path):
-    cabinet = Cabinet(tmp_path)
+    folders = ClassFolders(tmp_path)
     labels = ["a", "a/x.png", "a.", "a%2E", "a//b", "a/b", "z" * 300, "z" * 301, "b/" * 400 + "b"]
-    files = [cabinet.put(label, "x.png", label.encode()) for label in labels]
+    files = [folders.put(label, "x.png", label.encode()) for label in labels]
     assert len({file.parent for file in files}) == len(labels)
     assert [file.read_text() for file in files] == labels
 

@@ -12,9 +12,8 @@ from torch.nn.functional import cross_entropy
 
 import fewvit
 from fewvit.networks.vit import ViT
-from fewvit.recipes import read_recipe, recipe_files
 from fewvit.results import read_out
-from fewvit.settings import Settings
+from fewvit.settings import Settings, read_recipe, recipe_files
 from fewvit_heads.multidigit import MultiDigit
 from fewvit_heads.transfg import TransFG, contrastive_loss, rollout
 from helpers import TINY

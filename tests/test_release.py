@@ -1,5 +1,8 @@
 """The names and JSON keys that the manual shows."""
 
+import re
+import tomllib
+
 import fewvit
 from helpers import ROOT, TINY_FLAGS
 
@@ -66,3 +69,15 @@ def test_the_manual_shows_every_public_name():
     manual = " ".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     methods = [name for name in vars(fewvit.Index) if not name.startswith("_")]
     assert not [name for name in (*fewvit.__all__, *methods) if name not in manual]
+
+
+def test_the_lite_install_differs_only_by_torch():
+    full, lite = (
+        tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
+        for folder in (".", "lite")
+    )
+    assert lite["dependencies"] == [
+        d for d in full["dependencies"] if not re.search("torch|timm", d)
+    ]
+    assert lite["version"] == f"{full['version']}+lite" and lite["scripts"] == full["scripts"]
+    assert lite["entry-points"] == {"fewvit.fits": full["entry-points"]["fewvit.fits"]}

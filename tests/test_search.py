@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 import fewvit
 from fewvit.answering import search
 from fewvit.answering.codes import Codes
-from fewvit.answering.nearest import Cloud, closest_among
+from fewvit.answering.nearest import Points, closest_among
 from fewvit.gallery import fitting
 from fewvit.heads.ranking import Ranking
 from helpers import TINY, picture
@@ -69,7 +69,7 @@ def test_the_nearest_photo_is_that_of_a_full_search(seed, monkeypatch):
     clouds = [around(centre, rng.integers(1, 30)) for centre in centres]
     queries = around(rng.choice(centres, 50), 50)
     choices = np.array([rng.permutation(12)[:5] for _ in queries])
-    found = closest_among(list(map(Cloud, clouds)), choices, queries)
+    found = closest_among(list(map(Points, clouds)), choices, queries)
     for query, allowed, (number, row) in zip(queries, choices, found, strict=True):
         gaps = {n: cdist([query], clouds[n])[0] for n in allowed}
         assert gaps[number][row] == min(map(min, gaps.values()))

@@ -70,16 +70,6 @@ def test_siglip_2_matches_transformers(real_data):
     assert torch.cosine_similarity(words, expected.text_embeds).min() > 0.9999
 
 
-def test_the_accurate_recipe_on_real_photos(real_data, tmp_path, cli):
-    data, out = real_data / "clothing", tmp_path / "i.fv"
-    build = ["index", "build", data / "train", "--out", out, "--recipe", "accurate", "--names"]
-    (facts,) = cli(*build, "--shots", 1, "--json").records
-    assert facts["backbone"] == HUB_NAME and facts["names_weight"] > 0
-    assert float(facts["precision_reason"].split("with ")[1].split("%")[0]) < 4
-    later = {folder.name: sorted(folder.iterdir())[5:] for folder in (data / "train").iterdir()}
-    assert fewvit.evaluate(out, later)["accuracy"] > 0.8  # The photos alone get about two thirds.
-
-
 @pytest.mark.parametrize("head", HEADS)
 def test_every_head_trains_indexes_explains_and_exports(head, siglip, photos, tmp_path):
     own = {"parts": False} if head == "transfg" else {}

@@ -261,14 +261,9 @@ def test_resuming_keeps_the_split_whichever_flags_are_repeated(
     assert torch.equal(weights(resumed), weights(whole))
 
 
-@pytest.mark.parametrize("first_release", [False, True])
-def test_a_finished_run_checks_what_it_is_resumed_with(first_release, photos, later, tmp_path):
+def test_a_finished_run_checks_what_it_is_resumed_with(photos, later, tmp_path):
     how = TINY | {"episodes": 2, "recipe": "demo", "turns": False}
     model = fewvit.train(photos, tmp_path, **how)
-    if first_release:
-        manifest = json.loads((tmp_path / "model.json").read_text())
-        del manifest["asked"]
-        (tmp_path / "model.json").write_text(json.dumps(manifest))
     assert torch.equal(weights(fewvit.train(photos, tmp_path, resume=True, **how)), weights(model))
     for data, options, message in [
         (later, {}, "have changed"),
@@ -279,6 +274,10 @@ def test_a_finished_run_checks_what_it_is_resumed_with(first_release, photos, la
     ]:
         with pytest.raises(fewvit.FewvitError, match=message):
             fewvit.train(data, tmp_path, resume=True, **options)
+    manifest = json.loads((tmp_path / "model.json").read_text())
+    del manifest["asked"]  # As the first release wrote it.
+    (tmp_path / "model.json").write_text(json.dumps(manifest))
+    assert torch.equal(weights(fewvit.train(photos, tmp_path, resume=True, **how)), weights(model))
 
 
 def test_a_damaged_checkpoint_never_resumes(photos, tmp_path, monkeypatch):

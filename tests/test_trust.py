@@ -14,10 +14,9 @@ from sklearn import metrics as oracle
 
 import fewvit
 from fewvit.calibration import metrics
-from fewvit.calibration.calibration import calibrate, fit_temperature
+from fewvit.calibration.calibration import Outcome, calibrate, fit_temperature, outcomes
 from fewvit.calibration.folds import Exposure, deal_folds, without_closest_mates
 from fewvit.calibration.holdout import calibrate_on_enrolled, cross_validate, hold_out
-from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import Gallery, lead_of

@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 
 import fewvit
-from fewvit.building import mixing, pool, recogniser, tuning
+from fewvit.building import recogniser, tuning
+from fewvit.building import trials as choosing
 from fewvit.calibration import holdout
 from fewvit.calibration.folds import Exposure
 from fewvit.datasets.examples import Example
@@ -20,8 +21,8 @@ from fewvit.heads.support import Support
 from fewvit.images.decoding import content_hash, short
 from fewvit.networks.model import unpack
 from fewvit.store.connection import reading
-from fewvit.store.exposure import read_exposure
-from fewvit.training import loop, tuner, workspace
+from fewvit.store.memories import read_exposure
+from fewvit.training import loop, tuner
 from helpers import FEWVIT, TINY, flags, picture, probabilities
 
 QUICK = TINY | {"crop": 1, "jitter": 0}
@@ -97,16 +98,16 @@ def test_where_it_does_not_help_the_index_is_the_untuned_one(
 
 def test_a_mix_must_be_as_accurate_as_no_tuning():
     mixes = [
-        mixing.Mix(0, 0, 0.8, 0.3, 9),
-        mixing.Mix(1, 1, 0.7, 0.1, 9),
-        mixing.Mix(2, 2, 0.8, 0.2, 9),
+        choosing.Mix(0, 0, 0.8, 0.3, 9),
+        choosing.Mix(1, 1, 0.7, 0.1, 9),
+        choosing.Mix(2, 2, 0.8, 0.2, 9),
     ]
-    assert mixing.best_of(mixes) is mixes[2] and mixing.best_of(mixes[:2]) is mixes[0]
+    assert choosing.best_of(mixes) is mixes[2] and choosing.best_of(mixes[:2]) is mixes[0]
 
 
 def test_the_final_weights_take_a_larger_share_but_never_over_one():
-    assert mixing.raised(mixing.Mix(0.25, 3, 0.8, 0.3, 9)) == mixing.Mix(0.5, 6, 0.8, 0.3, 9)
-    assert max(mixing.SHARES) + mixing.RAISE == 1
+    assert choosing.raised(choosing.Mix(0.25, 3, 0.8, 0.3, 9)) == choosing.Mix(0.5, 6, 0.8, 0.3, 9)
+    assert max(choosing.SHARES) + choosing.RAISE == 1
 
 
 def test_one_class_or_one_photo_each_still_builds(data, tmp_path, cli):
@@ -226,7 +227,7 @@ def test_a_slow_backbone_leaves_time_to_tune(data, tmp_path, monkeypatch):
     assert 38 <= len(seconds) - 100 <= 48
 
 
-@pytest.mark.parametrize("recipe", sorted(fewvit.recipes.recipe_files().keys() - {"accurate"}))
+@pytest.mark.parametrize("recipe", sorted(fewvit.settings.recipe_files().keys() - {"accurate"}))
 def test_any_recipe_tunes(recipe, data, always_helps, tmp_path):
     small = TINY | {"size": 16, "stride": 4, "backbone": "scratch-vit"}
     index = fewvit.Index.build(
@@ -289,7 +290,7 @@ def test_the_same_command_resumes_exactly(stop, damage, data, always_helps, tmp_
     with pytest.raises(KeyboardInterrupt):
         build("i.fv")
     assert (tmp_path / "i.fv").read_bytes() == old
-    for path in workspace.folder_beside(tmp_path / "i.fv").iterdir() if damage else ():
+    for path in tuner.folder_beside(tmp_path / "i.fv").iterdir() if damage else ():
         path.write_bytes(path.read_bytes()[:-64] + bytes(64))
     assert np.array_equal(probabilities(build("i.fv"), data[1]), probabilities(whole, data[1]))
     assert len(updates) == 6 * 6 + stop * damage
@@ -326,9 +327,9 @@ def test_the_runs_share_the_minutes(data, tmp_path, monkeypatch):
 
 def test_a_large_gallery_is_sampled_evenly_by_class_and_group():
     examples = [Example(n, f"c{n % 20}", f"g{n % 20}-{n < 2000}") for n in range(2200)]
-    drawn = pool.draw_pool(examples, 1, 0)
+    drawn = choosing.draw_pool(examples, 1, 0)
     assert np.unique([e.group for e in drawn], return_counts=True)[1].tolist() == [3] * 40
-    crowded = pool.draw_pool([Example(n, f"c{n % 200}") for n in range(2000)], 1, 0)
+    crowded = choosing.draw_pool([Example(n, f"c{n % 200}") for n in range(2000)], 1, 0)
     assert np.unique([e.label for e in crowded], return_counts=True)[1].tolist() == [5] * 24
 
 
@@ -336,18 +337,18 @@ def test_twins_and_groups_are_held_out_together():
     rng, classes = np.random.default_rng(0), np.arange(3).repeat(6)
     twins = rng.standard_normal((9, 16)).repeat(2, axis=0) + 0.01 * rng.standard_normal((18, 16))
     support = Support(twins, classes, [rng.bytes(32).hex() for _ in classes])
-    masks = pool.held_out_by_trial(support, Exposure())
+    masks = choosing.held_out_by_trial(support, Exposure())
     assert len(masks) == 3 and all(np.array_equal(mask[::2], mask[1::2]) for mask in masks)
     grouped = replace(support, groups=["monday", "friday"] * 9)
-    masks = pool.held_out_by_trial(grouped, Exposure())
+    masks = choosing.held_out_by_trial(grouped, Exposure())
     assert sorted(mask.tolist() for mask in masks) == [[False, True] * 9, [True, False] * 9]
 
 
 def test_photos_beyond_the_sample_calibrate_it_themselves(
     data, always_helps, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(pool, "PHOTOS_A_MINUTE", 0)
-    monkeypatch.setattr(pool, "FEWEST_PHOTOS", 20)
+    monkeypatch.setattr(choosing, "PHOTOS_A_MINUTE", 0)
+    monkeypatch.setattr(choosing, "FEWEST_PHOTOS", 20)
     index = fewvit.Index.build(data[1], tmp_path / "i.fv", tune=True, **QUICK)
     facts = index.info()
     assert (facts["tuning"]["photos"], facts["calibration"]["images"]) == (20, 100)

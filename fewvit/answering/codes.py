@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from fewvit.arrays import in_blocks
 from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import searchable
 from fewvit.threads import cores
@@ -37,16 +38,14 @@ class Codes:
         # A rotation spreads the variance evenly over the codes, and pads any width to fit them.
         rotation = faiss.RandomRotationMatrix(width, codes * DIMENSIONS_A_CODE)
         rotation.init(0)
-        empty = faiss.IndexPreTransform(
-            rotation, faiss.IndexPQFastScan(codes * DIMENSIONS_A_CODE, codes, 4)
-        )
+        empty = faiss.IndexPreTransform(rotation, faiss.IndexPQFastScan(rotation.d_out, codes, 4))
         sample = np.random.default_rng(0).permutation(len(vectors))[:TRAINING_VECTORS]
         empty.train(searchable(memory, vectors[np.resize(sample, max(len(sample), 1024))]))
         shards = []
         for part in np.array_split(vectors, -(-len(vectors) // SHARD)):
             shards.append(faiss.deserialize_index(faiss.serialize_index(empty)))
-            for start in range(0, len(part), VECTORS_AT_ONCE):
-                shards[-1].add(searchable(memory, part[start : start + VECTORS_AT_ONCE]))
+            for block in in_blocks(part, VECTORS_AT_ONCE):
+                shards[-1].add(searchable(memory, block))
         return cls(shards)
 
     @classmethod

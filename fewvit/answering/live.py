@@ -1,8 +1,11 @@
-"""An open index file: its newest snapshot, and the ensemble that goes with it."""
+"""An open index file, and a stream of images through its newest snapshot and ensemble."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
+from operator import length_hint
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,18 +13,20 @@ from fewvit.answering.snapshot import Snapshot, rebuilt
 from fewvit.encoders.encoder import Encoder, by_graph
 from fewvit.encoders.engine import Engine, graph_engine
 from fewvit.encoders.ensemble import Embedded, Ensemble
+from fewvit.errors import log
 from fewvit.heads.fitter import Saved
-from fewvit.results import Answer
+from fewvit.images.sources import ImageLike
+from fewvit.results import Answer, Prediction
 from fewvit.store.connection import BUSY_SECONDS, BusyError, MovedError, WriteLock, reading
 from fewvit.store.manifest import Build, Manifest
 from fewvit.store.reader import Reader
+from fewvit.threads import gathered
 
 PATIENCE = 1.0  # Seconds to wait for a writer's commit, before answering from the last snapshot.
 
 Result = TypeVar("Result")
-TorchEngine = Callable[
-    [Sequence[Saved], str, str], Engine
-]  # From models, a precision and a device.
+TorchEngine = Callable[[Sequence[Saved], str, str], Engine]  # Given a precision and a device.
+GATHER_SECONDS = 0.05  # Answers are cheaper together, and nobody minds waiting this long.
 
 
 class LiveIndex:
@@ -33,10 +38,6 @@ class LiveIndex:
         self._ensemble: Ensemble | None = None
         self._commits_seen = 0  # When the snapshot was last known to be the newest.
         self._loading_snapshot, self._loading_ensemble = threading.Lock(), threading.Lock()
-
-    @property
-    def has_answered(self) -> bool:
-        return self._snapshot is not None
 
     def manifest(self) -> Manifest:
         with reading(self.path) as reader:
@@ -61,7 +62,7 @@ class LiveIndex:
                     self._snapshot = Snapshot.load(self.path, reader, self._snapshot)
                 self._commits_seen = commits
                 if read_ahead:
-                    self._snapshot.albums.read_ahead(reader)
+                    self._snapshot.exemplars.read_ahead(reader)
                 return self._snapshot
         except BusyError:
             if last:
@@ -106,7 +107,7 @@ class Job:
 
     def __init__(self, index: LiveIndex, images: int) -> None:
         # One image needs few classes' photos, but a second job is seldom the last.
-        self._index, self._read_ahead = index, images != 1 or index.has_answered
+        self._index, self._read_ahead = index, images != 1 or bool(index._snapshot)
         self._began: tuple[int, int] | None = index.stamp()
         self.snapshot = index.snapshot(read_ahead=self._read_ahead)
         self.ensemble = index.ensemble(self.snapshot.manifest.build)
@@ -142,3 +143,50 @@ class Job:
             except MovedError:
                 if not same_build:
                     raise rebuilt(self._index.path) from None
+
+
+def predictions(
+    index: LiveIndex,
+    images: Iterable[ImageLike],
+    top: int,
+    neighbours: int,
+    together: bool,
+    offer: Callable[[ImageLike, Embedded, Prediction], None] | None,
+) -> Iterator[Prediction]:
+    """`offer` is shown each image with its answer."""
+    job, unanswered = Job(index, length_hint(images)), deque[ImageLike]()
+    source = _noting(images, unanswered) if offer else images
+    batches = job.ensemble.batches(source, keep=False)
+    answer_all: Callable[..., Iterable[Answer]] = job.one_by_one
+    if together and _is_transductive(job):
+        batches, answer_all = iter([list(chain.from_iterable(batches))]), job.together
+    elif isinstance(images, list):  # Unlike a camera, it never keeps the next one waiting.
+        batches = gathered(batches, GATHER_SECONDS)
+    for batch in batches:
+        for result, answer in zip(batch, answer_all(batch, top, neighbours), strict=True):
+            if offer:
+                offer(unanswered.popleft(), result, answer.prediction)
+            yield answer.prediction
+
+
+def _is_transductive(job: Job) -> bool:
+    manifest = job.snapshot.manifest
+    if manifest.scoring != "together":
+        log.warning(
+            f"--together changes nothing here: the head {manifest.build.head} answers each photo "
+            "by itself. Build the index with a transductive head, such as --head tim."
+        )
+    return manifest.scoring == "together"
+
+
+def _noting(images: Iterable[ImageLike], noted: deque[ImageLike]) -> Iterable[ImageLike]:
+    """Pass the images on, and note each. A list stays one, since a stream is read more warily."""
+    if isinstance(images, list):
+        noted.extend(images)
+        return images
+
+    def note(image: ImageLike) -> ImageLike:
+        noted.append(image)
+        return image
+
+    return map(note, images)

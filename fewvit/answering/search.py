@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from fewvit.answering.codes import Codes, could_miss
 from fewvit.arrays import squared_lengths
 from fewvit.encoders.engine import score_runner
 from fewvit.heads.fitter import Fitter
-from fewvit.heads.memory import Memory
 from fewvit.heads.ranking import Gallery, Ranking, locate, searchable
 from fewvit.store.connection import LazyReader
 from fewvit.store.memories import gallery_of, read_gallery, read_template, read_whole_memory
@@ -27,22 +26,9 @@ CANDIDATES = 50
 MOST_CANDIDATES = 6250  # A stranger has no clear best class, and would go on to the end.
 
 
-class Search(Protocol):
+class ExactSearch:
     """Search over one revision. It never changes, so any thread may use it."""
 
-    memory: Memory  # Its map and metric. It may hold no references.
-
-    def rankings(self, read: LazyReader, vectors: np.ndarray, classes: int) -> Iterator[Ranking]:
-        """Score at least `classes` classes for each embedding, if there are so many.
-
-        `read` opens the revision, for a search that does not hold all that it needs.
-        """
-
-    def classes(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, ClassRow]:
-        """Return at least these classes, by id."""
-
-
-class ExactSearch:
     def __init__(self, gallery: Gallery, classes: Mapping[int, ClassRow]) -> None:
         self.gallery, self.memory, self._classes = gallery, gallery.memory, classes
 
@@ -54,7 +40,9 @@ class ExactSearch:
 
 
 class CompressedSearch:
-    def __init__(self, reader: Reader, previous: Search | None) -> None:
+    """It scores at least so many `classes`, and `read`s their rows as it needs them."""
+
+    def __init__(self, reader: Reader, previous: ExactSearch | CompressedSearch | None) -> None:
         """Edits leave the codes alone, so those of a `previous` revision may still serve."""
         fit = reader.manifest.fit
         assert fit

@@ -9,17 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewvit.answering.albums import Albums
-from fewvit.answering.nearest import closest_among, distances
+from fewvit.answering.nearest import ExemplarCache, closest_among, distances
 from fewvit.answering.search import (
     CompressedSearch,
     ExactSearch,
-    Search,
     read_scoring_gallery,
     stored_scorer,
 )
 from fewvit.arrays import log_softmax, unit
-from fewvit.calibration.outcomes import RIVALS, Outcome, familiarity, outcomes
+from fewvit.calibration.calibration import RIVALS, Outcome, familiarity, outcomes
 from fewvit.encoders.ensemble import Embedded, vectors_of
 from fewvit.errors import FewvitError, StaleError, StateError, log, plural
 from fewvit.heads.ranking import Ranking, locate
@@ -49,19 +47,19 @@ class Snapshot:
     path: Path
     revision: str
     manifest: Manifest
-    search: Search
-    albums: Albums
+    search: ExactSearch | CompressedSearch
+    exemplars: ExemplarCache
 
     @classmethod
     def load(cls, path: Path, reader: Reader, previous: "Snapshot | None" = None) -> "Snapshot":
         if reader.manifest.fit is None:
             raise StateError(f"{path} has no classes. Add one with `fewvit index add`.")
-        search: Search
+        search: ExactSearch | CompressedSearch
         if reader.manifest.rule:
             search = CompressedSearch(reader, previous.search if previous else None)
         else:
             search = ExactSearch(*read_scoring_gallery(reader))
-        return cls(path, reader.revision, reader.manifest, search, Albums(search.memory))
+        return cls(path, reader.revision, reader.manifest, search, ExemplarCache(search.memory))
 
     def answers(
         self, images: Sequence[Embedded], top: int, neighbours: int = 0, together: bool = False
@@ -92,13 +90,13 @@ class Snapshot:
         with reading_if_needed(self.path, self.revision) as read:
             (ranking,) = self.search.rankings(read, image.vectors[:1], NEIGHBOUR_CLASSES)
             (ids,) = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)].tolist()
-            albums, classes = self.albums.of(read, ids), self.search.classes(read, ids)
+            groups, classes = self.exemplars.of(read, ids), self.search.classes(read, ids)
         everyone = [
             Neighbour(photo, classes[class_id].label)
-            for class_id, album in zip(ids, albums, strict=True)
-            for photo in album.photos
+            for class_id, group in zip(ids, groups, strict=True)
+            for photo in group.photos
         ]
-        points = np.concatenate([album.located.points for album in albums])
+        points = np.concatenate([group.located.points for group in groups])
         gaps = distances(points, locate(self.search.memory, image.vectors[:1]))
         return [everyone[row] for row in np.argsort(gaps, kind="stable")[:count]]
 
@@ -109,19 +107,16 @@ class Snapshot:
             for ranking in self.search.rankings(read, vectors, NEIGHBOUR_CLASSES):
                 likeliest = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)]
                 nearest += self._nearest(read, likeliest, vectors[ranking.rows])
-            albums = self.albums.of(read, [photo.class_id or 0 for photo in nearest])
-        others = np.stack(
-            [a.embeddings[a.photos.index(p)] for a, p in zip(albums, nearest, strict=True)]
-        )
-        offsets = locate(self.search.memory, vectors) - locate(self.search.memory, others)
-        return np.linalg.norm(offsets, axis=1)
+            groups = self.exemplars.of(read, [photo.class_id or 0 for photo in nearest])
+        others = [g.located.points[g.photos.index(p)] for g, p in zip(groups, nearest, strict=True)]
+        return distances(np.stack(others), locate(self.search.memory, vectors))
 
     def outcomes(self, vectors: np.ndarray, truths: Sequence[int | None]) -> list[Outcome]:
         """Judge embeddings whose true classes are known, for calibration."""
         with reading_if_needed(self.path, self.revision) as read:
 
             def enrolled(class_id: int) -> np.ndarray:
-                return self.albums.of(read, [class_id])[0].embeddings
+                return self.exemplars.of(read, [class_id])[0].embeddings
 
             rankings = self.search.rankings(read, vectors, 1 + RIVALS)
             return list(outcomes(rankings, truths, vectors, enrolled))
@@ -188,20 +183,17 @@ class Snapshot:
         if score != "image":
             return familiarity(np.take_along_axis(ranking.logits, best, 1) / ranking.scale)[score]
         cosines, winners = np.empty(len(vectors)), positions(ranking.ids[best[:, 0]].tolist())
-        for album, rows in zip(self.albums.of(read, winners), winners.values(), strict=True):
-            cloud, queries = album.directions, unit(vectors[rows])
-            cosines[rows] = (cloud.points[cloud.closest(queries)] * queries).sum(1)
+        for group, rows in zip(self.exemplars.of(read, winners), winners.values(), strict=True):
+            own, queries = group.directions, unit(vectors[rows])
+            cosines[rows] = (own.points[own.closest(queries)] * queries).sum(1)
         return cosines
 
     def _nearest(self, read: LazyReader, likeliest: np.ndarray, vectors: np.ndarray) -> list[Photo]:
         class_ids, choices = np.unique(likeliest, return_inverse=True)
-        albums = self.albums.of(read, class_ids.tolist())
-        found = closest_among(
-            [album.located for album in albums],
-            choices.reshape(likeliest.shape),
-            locate(self.search.memory, vectors),
-        )
-        return [albums[number].photos[row] for number, row in found]
+        groups = self.exemplars.of(read, class_ids.tolist())
+        sets, queries = [group.located for group in groups], locate(self.search.memory, vectors)
+        found = closest_among(sets, choices.reshape(likeliest.shape), queries)
+        return [groups[number].photos[row] for number, row in found]
 
 
 def _thumbnail_of(path: Path, photo: Photo) -> bytes | None:

@@ -17,7 +17,7 @@ from fewvit.ranks import Ranks, join
 from fewvit.store.connection import creating
 from fewvit.store.manifest import Manifest
 from fewvit.store.schema import ClassRow, to_blob
-from fewvit.training.workspace import resumable
+from fewvit.training.tuner import resumable
 
 SHARED_BLOCK = 256  # Images that each process embeds before they compare notes.
 

@@ -14,16 +14,8 @@ from fewvit.datasets.examples import Example
 from fewvit.encoders.ensemble import Embedded, Ensemble
 from fewvit.errors import FewvitError, complain, listing, log, plural
 from fewvit.files import explaining_writes
-from fewvit.gallery import fitting
+from fewvit.gallery import copies, fitting
 from fewvit.gallery.changes import Ready, commit
-from fewvit.gallery.copies import (
-    Copier,
-    copying,
-    find_originals,
-    kept_copies,
-    name_each,
-    require_none_missing,
-)
 from fewvit.gallery.naming import name_of
 from fewvit.gallery.photos import store_image
 from fewvit.images.decoding import CHANGED, content_hash
@@ -35,7 +27,7 @@ from fewvit.store.history import Rows
 from fewvit.store.manifest import Manifest
 from fewvit.store.schema import to_blob
 from fewvit.store.writer import Writer
-from fewvit.training.workspace import folder_beside, resumable
+from fewvit.training.tuner import folder_beside, resumable
 
 
 def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict: bool) -> None:
@@ -82,7 +74,10 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
 
             return Ready(revision, [write, fitted.write])
 
-        with resumable(path), copying(path, keep_photos != first.build.keep_photos) as copier:
+        with (
+            resumable(path),
+            copies.copying(path, keep_photos != first.build.keep_photos) as copier,
+        ):
             recogniser.tune(path, names, {file: photo for photo, file in sources.contents.items()})
             commit(path, prepare)
 
@@ -101,22 +96,24 @@ class Sources:
         """Stop if an enrolled photo cannot be had. A calibration photo is only left out."""
         known = self._files.keys() | self._lost
         photos = [photo for photo in rows.photos if photo.hash not in known]
-        originals = find_originals(self._index, photos)
+        originals = copies.find_originals(self._index, photos)
         self._files |= originals
         self.contents |= {content: content for content in originals}
-        for photo, copy in kept_copies(self._index, (p for p in photos if p.hash not in originals)):
+        for photo, copy in copies.kept_copies(
+            self._index, (p for p in photos if p.hash not in originals)
+        ):
             if copy:
                 file = self._files[photo.hash] = self._scratch / photo.hash
                 self.contents[photo.hash] = content_hash(copy)
                 with explaining_writes(self._scratch):
                     file.write_bytes(copy)
         enrolled = rows.of("enrolled")
-        require_none_missing(self._index, [p for p in enrolled if p.hash not in self._files])
+        copies.require_none_missing(self._index, [p for p in enrolled if p.hash not in self._files])
         if lost := [p for p in photos if p.hash not in self._files and p.role == "calibration"]:
             self._lost |= {photo.hash for photo in lost}
             complain(
                 f"Leaving out {plural(len(lost), 'calibration photo')} with no copy, whose "
-                f"original is gone or has changed:\n  {name_each(lost)}\n"
+                f"original is gone or has changed:\n  {copies.name_each(lost)}\n"
                 "Run `fewvit index calibrate` again afterwards.",
                 self._strict,
             )
@@ -127,7 +124,7 @@ class Sources:
         photos = sorted(rows.of("enrolled"), key=lambda p: (labels[p.class_id or 0], p.path))
         return [Example(self._files[p.hash], labels[p.class_id or 0], p.group) for p in photos]
 
-    def embed(self, rows: Rows, ensemble: Ensemble, copier: Copier) -> dict[int, Embedded]:
+    def embed(self, rows: Rows, ensemble: Ensemble, copier: copies.Copier) -> dict[int, Embedded]:
         """Return, by id, each photo that can be had. Only enrolled ones get extra views."""
         self.gather(rows)
         errors = []

@@ -16,8 +16,8 @@ from fewvit.networks.model import Model, unpack
 from fewvit.options import coerce
 from fewvit.settings import BACKBONE_SETTINGS, TRAINING_SETTINGS, Settings
 from fewvit.store.connection import reading
-from fewvit.store.exposure import read_exposure
 from fewvit.store.manifest import Tuning
+from fewvit.store.memories import read_exposure
 from fewvit.training.tuner import TUNING_SETTINGS
 
 DEFAULT_RECIPE = "accurate"
@@ -94,11 +94,8 @@ def resolve(
 def resolve_for(path: Path, names: bool | None, precision: str | None, **asked: Any) -> Recipe:
     """Take the arguments of `Index.rebuild`, where None means as it was."""
     with reading(path) as reader:
-        manifest, build, trials = (
-            reader.manifest,
-            reader.manifest.build,
-            read_exposure(reader).trials,
-        )
+        manifest, build = reader.manifest, reader.manifest.build
+        trials = read_exposure(reader).trials
         saved = {encoder: reader.saved(encoder.name) for encoder in build.encoders}
         own, main = HeadSpec(**reader.description("head")["spec"]), build.encoders[0]
     asked["precision"] = precision or (main.precision if main.reason == "requested" else "auto")

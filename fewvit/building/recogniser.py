@@ -27,8 +27,8 @@ from fewvit.networks.network import Network
 from fewvit.networks.pairing import doubts_about, pair
 from fewvit.ranks import ALONE, Ranks
 from fewvit.settings import resolve
-from fewvit.store.exposure import write_trials
 from fewvit.store.manifest import Build
+from fewvit.store.memories import write_trials
 from fewvit.store.writer import Writer
 
 

@@ -8,9 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewvit.building.mixing import best_of, raised, scaled, try_mixes
-from fewvit.building.pool import draw_pool, embed_pool, held_out_by_trial
 from fewvit.building.recipe import Recipe
+from fewvit.building.trials import (
+    best_of,
+    draw_pool,
+    embed_pool,
+    held_out_by_trial,
+    raised,
+    scaled,
+    try_mixes,
+)
 from fewvit.calibration.folds import Exposure, Trial
 from fewvit.datasets.examples import Example
 from fewvit.encoders.cache import digest
@@ -21,8 +28,7 @@ from fewvit.heads.support import Support
 from fewvit.images.decoding import short
 from fewvit.networks.model import Model
 from fewvit.store.manifest import Tuning
-from fewvit.training.tuner import Runs, Tuner, tuning_settings
-from fewvit.training.workspace import Workspace, folder_beside
+from fewvit.training.tuner import Runs, Tuner, Workspace, folder_beside, tuning_settings
 
 # The most time that the untuned embeddings count for. A large backbone could take all of it.
 EMBEDDING_SHARE = 0.2

@@ -11,8 +11,10 @@ from fewvit.calibration.calibration import (
     DEFAULT_KEEP,
     MOST_IMAGES,
     Calibration,
+    Outcome,
     calibrate,
     fit_temperature,
+    outcomes,
     threshold_for,
 )
 from fewvit.calibration.estimate import Estimate, Guess, from_folds
@@ -26,7 +28,6 @@ from fewvit.calibration.folds import (
     made_fair,
     without_closest_mates,
 )
-from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.ranking import lead_of
 from fewvit.heads.support import Support
@@ -164,12 +165,8 @@ def _judge(fitter: Fitter, rest: Support, vectors: np.ndarray, truths: list[int]
     _, gallery = fitter.gallery(rest, np.arange(len(sizes)))
     rankings = gallery.rankings(vectors, in_bulk=True)
     judged, lead = outcomes(rankings, truths, vectors, rest.vectors_of), lead_of(gallery, rest)
-    return [
-        Held(outcome, Guess(truth, outcome.best, sizes[truth], copied), lead)
-        for truth, outcome, copied in zip(
-            truths, judged, _copied(rest, vectors, truths), strict=True
-        )
-    ]
+    each = zip(truths, judged, _copied(rest, vectors, truths), strict=True)
+    return [Held(o, Guess(truth, o.best, sizes[truth], copied), lead) for truth, o, copied in each]
 
 
 def _copied(rest: Support, vectors: np.ndarray, truths: list[int]) -> list[bool]:

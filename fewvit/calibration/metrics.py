@@ -28,11 +28,8 @@ def reliability(confidences: Values, right: Values) -> list[tuple[float, float, 
 
 def calibration_error(confidences: Values, right: Values) -> float:
     """Return the expected gap between confidence and accuracy."""
-    gaps = (
-        abs(claimed - accuracy) * count
-        for claimed, accuracy, count in reliability(confidences, right)
-    )
-    return sum(gaps) / len(right)
+    bins = reliability(confidences, right)
+    return sum(abs(claimed - accuracy) * count for claimed, accuracy, count in bins) / len(right)
 
 
 def auroc(known: Values, strangers: Values) -> float:

@@ -1,5 +1,4 @@
 """The command line: parse, call, print. Only this package knows click."""
 
-from fewvit.cli.app import main
-
-__all__ = ["main"]
+from fewvit.cli import answering, heads, index, training  # noqa: F401 (Each adds its commands.)
+from fewvit.cli.app import main as main

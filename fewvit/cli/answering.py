@@ -1,52 +1,42 @@
-"""Commands that take an index or a model."""
+"""Commands that answer with an index or a model."""
 
+import os
 import sys
-from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
 
 import fewvit
 from fewvit.cli import flags
-from fewvit.cli.output import pairs, report, say, say_json, table
-from fewvit.errors import FewvitError, log, plural
+from fewvit.cli.app import main
+from fewvit.cli.flags import option
+from fewvit.cli.index import OnIndex
+from fewvit.cli.output import pairs, say, say_json, table
+from fewvit.errors import FewvitError, complain, log, plural
+from fewvit.threads import cores
 
 source = click.argument("source", metavar="INDEX_OR_MODEL")
 LISTED = 5
+PORT = click.IntRange(0, 65535)
 MOST_PIPED = 256 * 2**20  # Bytes.
 
 
-@click.command(cls=flags.Command)
+@main.command()
 @source
-@click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
-@click.option(
-    "--top", type=click.IntRange(min=1), metavar="K", help="Show the K most likely labels."
-)
-@click.option("--csv", "sheet", metavar="FILE", help="Also write the answers as a spreadsheet.")
-@click.option("--sort-into", metavar="DIR", help="Also copy the photos into one folder per label.")
-@click.option(
-    "--together", is_flag=True, help="Answer for all photos together. It needs a head such as tim."
-)
+@flags.images
+@option("--top K", "Show the K most likely labels.", type=flags.COUNT)
+@option("--csv FILE", "Also write the answers as a spreadsheet.")
+@option("--sort-into DIR", "Also copy the photos into one folder per label.")
+@option("--together", "Answer for all photos together. It needs a head such as tim.")
 @flags.supply_head
 @flags.force
 @flags.strict
 @flags.device
-@flags.as_json
 def predict(
-    source: str,
-    images: tuple[str, ...],
-    top: int | None,
-    sheet: str | None,
-    sort_into: str | None,
-    together: bool,
-    head: str | None,
-    force: bool,
-    strict: bool,
-    device: str,
-    as_json: bool,
+    source: str, images: tuple[str, ...], top: int | None, strict: bool, **chosen: Any
 ) -> None:
     """Say which class each image shows.
 
@@ -57,34 +47,26 @@ def predict(
     from fewvit.evaluation.piles import Sorter, sheet_at
     from fewvit.evaluation.subject import open_either
 
-    opened, piped = open_either(source, head, device), _piped(images)
+    opened, piped = open_either(source, chosen["head"], chosen["device"]), _piped(images)
     pile = gather([piped if image == "-" else image for image in images], strict)
-    answers: Callable[..., Iterator[fewvit.Prediction]] = opened.predict_many
+    together = {"together": True} if chosen["together"] else {}
     if together and not isinstance(opened, fewvit.Index):
-        raise FewvitError(
-            f"--together needs an index, and {source} is a model. Leave out --together."
-        )
-    if together:
-        answers = partial(answers, together=True)
+        raise FewvitError(f"--together needs an index, and {source} is a model. Leave it out.")
     unreadable, uncalibrated = 0, False
-    with sheet_at(sheet, force) if sheet else nullcontext() as rows:
-        sorter = Sorter(sort_into) if sort_into else None
-        for answer in answers(pile, top=top or 5):
-            is_piped = answer.path is None
-            answer = replace(answer, path="-") if is_piped else answer
-            if as_json:
-                say_json(answer.to_json())
-            elif not answer.error:
-                _print_answer(answer, top or 1)
-            if answer.error and strict:
-                raise FewvitError(f"Cannot read {answer.path}: {answer.error}")
+    with sheet_at(chosen["csv"], chosen["force"]) if chosen["csv"] else nullcontext() as rows:
+        sorter = Sorter(chosen["sort_into"]) if chosen["sort_into"] else None
+        for found in opened.predict_many(pile, top=top or 5, **together):
+            answer = replace(found, path=found.path or "-")
+            say_json(answer.to_json())
             if answer.error:
-                log.warning(f"Cannot read {answer.path}: {answer.error}")
+                complain(f"Cannot read {answer.path}: {answer.error}", strict)
                 unreadable += 1
+            else:
+                _print_answer(answer, top or 1)
             if rows is not None:
                 rows.append(answer)
             if sorter:
-                sorter.put(answer, piped if is_piped else None)
+                sorter.put(answer, None if found.path else piped)
             uncalibrated |= answer.nearest is not None and answer.unknown is None
     if uncalibrated:
         log.warning(
@@ -120,19 +102,14 @@ def _print_answer(answer: "fewvit.Prediction", top: int) -> None:
         table(("", f"{probability:6.1%}", label) for label, probability in answer.top)
 
 
-@click.command(cls=flags.Command)
-@flags.index
-@click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
-@flags.supply_head
+@main.command(cls=OnIndex)
+@flags.images
 @flags.strict
 @flags.device
-@flags.as_json
-def review(path: str, images: tuple[str, ...], strict: bool, as_json: bool, **opening: Any) -> None:
+def review(index: "fewvit.Index", images: tuple[str, ...], strict: bool) -> None:
     """Group unlabelled photos by likeness, with the most useful to label first."""
-    for number, group in enumerate(fewvit.Index(path, **opening).review(images, strict=strict), 1):
-        if as_json:
-            say_json(group)
-            continue
+    for number, group in enumerate(index.review(images, strict=strict), 1):
+        say_json(group)
         verdict = "likely a new class"
         if group["suggestion"] is not None:
             verdict = f"probably {group['suggestion']} ({group['confidence']:.0%})"
@@ -141,80 +118,80 @@ def review(path: str, images: tuple[str, ...], strict: bool, as_json: bool, **op
             say(f"   {photo}")
 
 
-@click.command(cls=flags.Command)
+@main.command()
 @source
 @flags.data
 @flags.unknown
-@click.option(
-    "--report", metavar="FILE.html", help="Also write a report with charts, as one HTML file."
-)
+@option("--report FILE.html", "Also write a report with charts, as one HTML file.")
 @flags.supply_head
 @flags.force
 @flags.strict
 @flags.device
-@flags.as_json
-def evaluate(source: str, data: str, as_json: bool, **chosen: Any) -> None:
+def evaluate(source: str, data: str, **chosen: Any) -> None:
     """Measure accuracy, calibration and "unknown" on labelled images."""
     from fewvit.evaluation.report import headline
 
-    figures = flags.call(fewvit.evaluate, source, data, **chosen)
-    if as_json:
-        return say_json(figures)
+    say_json(figures := flags.call(fewvit.evaluate, source, data, **chosen))
     table(
         (name if not number else "", line)
         for name, text in headline(figures)
         for number, line in enumerate(text.split("\n"))
     )
-    if figures["confused"]:
+    if confused := figures["confused"][:LISTED]:
         say()
         say("Lowest recall (--json has every class):")
         worst = sorted(figures["recall"].items(), key=lambda item: item[1])[:LISTED]
         table(("", f"{rate:4.0%}", label) for label, rate in worst)
         say("Most confused:")
-        table(
-            ("", p["images"], f"{p['actual']} taken for {p['predicted']}")
-            for p in figures["confused"][:LISTED]
-        )
+        table(("", p["images"], f"{p['actual']} taken for {p['predicted']}") for p in confused)
 
 
-@click.command(cls=flags.Command)
+@main.command()
 @source
 @click.argument("image")
 @flags.out("FILE.png")
 @flags.supply_head
 @flags.force
 @flags.device
-@flags.as_json
-def explain(source: str, image: str, as_json: bool, **chosen: Any) -> None:
+def explain(source: str, image: str, out: str, **chosen: Any) -> None:
     """Draw where the model looked in an image, and the most similar enrolled photos."""
-    answer = flags.call(fewvit.explain, source, image, **chosen)
-    record = (answer.to_json() if answer else {"path": image}) | {"picture": chosen["out"]}
-    report(
-        as_json,
-        record,
-        f"Wrote {chosen['out']}." + (f" The answer is {answer.words()}." if answer else ""),
-    )
+    answer = fewvit.explain(source, image, out, **chosen)
+    say_json((answer.to_json() if answer else {"path": image}) | {"picture": out})
+    say(f"Wrote {out}." + (f" The answer is {answer.words()}." if answer else ""))
 
 
-@click.command(cls=flags.Command)
+@main.command()
 @source
 @flags.out("DIR")
 @flags.supply_head
 @flags.force
 @flags.device
-@flags.as_json
-def export(source: str, device: str, as_json: bool, **chosen: Any) -> None:
+def export(source: str, out: str, device: str, **chosen: Any) -> None:
     """Export to ONNX, with the labels and preprocessing, and check the result."""
     from fewvit.networks.devices import choose_device
 
     choose_device(device)
-    config = flags.call(fewvit.export, source, **chosen)
-    report(
-        as_json,
-        config,
-        f"Wrote {chosen['out']}. Its results differ from fewvit's by at most "
-        f"{config['largest_difference']:.1g}.",
-    )
+    say_json(config := fewvit.export(source, out, **chosen))
+    difference = config["largest_difference"]
+    say(f"Wrote {out}. Its results differ from fewvit's by at most {difference:.1g}.")
 
 
-COMMANDS = (predict, review, evaluate, explain, export)
+@main.command(json=False)
+@flags.index
+@option("--host TEXT", "The address to listen on.", default="127.0.0.1")
+@option("--port", "The port to listen on. 0 picks a free one.", type=PORT, default=8000)
+@option("--read-only", "Refuse every edit.")
+@option("--collect", "Keep unknown and doubtful photos in the inbox.")
+@flags.supply_head
+@flags.device
+def serve(path: str, host: str, port: int, **chosen: Any) -> None:
+    """Serve an HTTP API and a page. If INDEX does not exist, start an empty one.
+
+    If FEWVIT_TOKEN is set, clients must send it. It is required if --host is an address that
+    other machines can reach.
+    """
+    from fewvit.server import app
+    from fewvit.server.settings import Settings
+
+    token = os.environ.get("FEWVIT_TOKEN", "").strip() or None
+    app.serve(Settings(Path(path), token=token, cores=cores(), **chosen), host, port)

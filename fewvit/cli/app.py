@@ -10,17 +10,20 @@ import click
 
 import fewvit
 from fewvit import ranks
-from fewvit.cli import answering, comparing, gallery, heads, index, serving, training
+from fewvit.cli.flags import Command
 from fewvit.cli.output import lines_of
 from fewvit.errors import FewvitError, log
 from fewvit.files import REMEDIES
 from fewvit.heads.registry import fault_in_head
 
+HELP = {"help_option_names": ["-h", "--help"], "show_default": True}
 # As torch and ONNX Runtime say it.
 OUT_OF_MEMORY = re.compile(r"out of memory|(can't|[Ff]ailed to) allocate memory|bad_alloc")
 
 
 class Commands(click.Group):
+    command_class, group_class = Command, type
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -51,7 +54,7 @@ class Stderr(logging.Handler):
         click.echo(start + prefix + lines_of(record.getMessage()), err=True)
 
 
-@click.group("fewvit", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("fewvit", cls=Commands, context_settings=HELP)
 @click.version_option(fewvit.__version__, prog_name="fewvit")
 def main() -> None:
     """Recognise images from a few photos of each class.
@@ -66,16 +69,3 @@ def main() -> None:
     log.setLevel(logging.INFO if ranks.current().leads else logging.ERROR)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-
-
-for edit in gallery.COMMANDS:
-    index.index.add_command(edit)
-for command in (
-    *training.COMMANDS,
-    comparing.episode_eval,
-    *answering.COMMANDS,
-    serving.serve,
-    index.index,
-    heads.heads,
-):
-    main.add_command(command)

@@ -5,44 +5,33 @@ from typing import Any
 import click
 
 from fewvit.cli import flags
-from fewvit.cli.output import report, say, say_json, table
+from fewvit.cli.app import main
+from fewvit.cli.output import say, say_json, table
 from fewvit.errors import FewvitError, plural
 from fewvit.heads import registry
 from fewvit.options import describe
 
 
-@click.group()
+@main.group()
 def heads() -> None:
     """List, create and check heads, the plugins that hold few-shot methods."""
 
 
-@heads.command("list", cls=flags.Command)
-@click.option("--options", "with_options", is_flag=True, help="Show each head's options too.")
+@heads.command("list")
+@flags.option("--options", "Show each head's options too.")
 @flags.supply_head
-@flags.as_json
-def list_heads(with_options: bool, head: str | None, as_json: bool) -> None:
+def list_heads(options: bool, head: str | None) -> None:
     """List the installed heads, with the package and summary of each."""
     if head:
         registry.find(head)
-    rows: list[tuple[str, ...]] = []
-    for plugin in registry.plugins():
-        record = _describe(plugin)
-        if as_json:
-            say_json(record)
-        rows.append(
-            (
-                plugin.name,
-                plugin.provider,
-                f"BROKEN: {record['error']}" if record["error"] else record["summary"],
-            )
-        )
-        if with_options:
-            rows += [
-                ("", "", f"-o {k}={o['default']}  ({o['type']})")
-                for k, o in record["options"].items()
-            ]
-    if not as_json:
-        table(rows)
+    rows = []
+    for record in map(_describe, registry.plugins()):
+        say_json(record)
+        summary = f"BROKEN: {record['error']}" if record["error"] else record["summary"]
+        rows.append((record["name"], record["provider"], summary))
+        for name, option in record["options"].items() if options else ():
+            rows.append(("", "", f"-o {name}={option['default']}  ({option['type']})"))
+    table(rows)
 
 
 def _describe(plugin: registry.Plugin) -> dict[str, Any]:
@@ -57,38 +46,32 @@ def _describe(plugin: registry.Plugin) -> dict[str, Any]:
         return record | {"summary": "", "error": str(error), "options": {}}
 
 
-@heads.command(cls=flags.Command)
+@heads.command()
 @click.argument("name")
 @flags.out("DIR")
 @flags.force
-@flags.as_json
-def new(name: str, out: str, force: bool, as_json: bool) -> None:
+def new(name: str, out: str, force: bool) -> None:
     """Write an installable package with a working head and its test."""
     from fewvit.heads.scaffold import write_package
 
     module = write_package(name, out, force)
-    text = (
-        f"Wrote {module}. Next: pip install -e {module.absolute().parent} && fewvit "
-        f"heads check {name}"
-    )
-    report(as_json, {"name": name, "module": str(module)}, text)
+    say_json({"name": name, "module": str(module)})
+    steps = f"pip install -e {module.absolute().parent} && fewvit heads check {name}"
+    say(f"Wrote {module}. Next: {steps}")
 
 
-@heads.command(cls=flags.Command)
+@heads.command()
 @click.argument("name")
 @flags.options
-@flags.as_json
-def check(name: str, pairs: tuple[str, ...], as_json: bool) -> None:
+def check(name: str, **chosen: Any) -> None:
     """Test that a head follows the contract. NAME may also be FILE.py:Class or module:Class."""
-    from fewvit.training.conformance.suite import broken_rules, run_rules
+    from fewvit.evaluation.conformance.suite import broken_rules, run_rules
 
-    results = flags.call(run_rules, name, pairs=pairs)
+    results = flags.call(run_rules, name, **chosen)
     broken = broken_rules(results)
-    if as_json:
-        say_json({"head": name, "rules": results, "passed": not any(results.values())})
-    else:
-        for rule, problem in results.items():
-            verdict = "FAIL" if rule in broken else "skip" if problem else "ok"
-            say(f"{verdict:4}  {rule}" + (f": {problem}" if problem else ""))
+    say_json({"head": name, "rules": results, "passed": not any(results.values())})
+    for rule, problem in results.items():
+        verdict = "FAIL" if rule in broken else "skip" if problem else "ok"
+        say(f"{verdict:4}  {rule}" + (f": {problem}" if problem else ""))
     if broken:
         raise FewvitError(f"{name} breaks {plural(len(broken), 'rule')}: {', '.join(broken)}.")

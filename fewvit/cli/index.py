@@ -1,251 +1,292 @@
 """`fewvit index ...`."""
 
+from __future__ import annotations
+
+import os
+from pathlib import Path
 from typing import Any
 
 import click
 
 import fewvit
-from fewvit.cli import flags
-from fewvit.cli.output import pairs, report, say, say_json, table
-from fewvit.errors import plural
+from fewvit.cli import facts, flags
+from fewvit.cli.app import main
+from fewvit.cli.flags import option
+from fewvit.cli.output import say, say_json, table
+from fewvit.errors import FewvitError, plural
 
-SCORING = {
-    "memory": "",
-    "graph": ", with its own score as a graph",
-    "torch": ", whose score needs torch and the head to predict",
-    "together": ", which is transductive under `predict --together`",
-}
-LISTED = 200
-CONFUSED_SHOWN = 3
+STEPS_SHOWN = 20
 
 
-@click.group()
-def index() -> None:
+class OnIndex(flags.Command):
+    """Its first argument is INDEX, which it gets opened. An edit returns what it did, in words."""
+
+    def __init__(self, *, params: list[click.Parameter], **rest: Any) -> None:
+        head = click.Option(["--head"], metavar="FILE.py:Class", help=flags.OWN_HEAD)
+        super().__init__(params=[click.Argument(["index"]), *params, head], **rest)
+
+    def invoke(self, ctx: click.Context) -> None:
+        opening = {name: ctx.params.pop(name) for name in ctx.params.keys() & {"head", "device"}}
+        index = ctx.params["index"] = fewvit.Index(ctx.params["index"], **opening)
+        if news := super().invoke(ctx):
+            facts.give(index)
+            say(f"{news} {facts.size_of(index)}")
+
+
+@main.group("index")
+def group() -> None:
     """Build and edit an index, the file that holds a recogniser."""
 
 
-@index.command(cls=flags.Command)
+group.command_class = OnIndex
+
+
+@group.command(cls=flags.Command)
 @flags.data
 @flags.out("INDEX")
 @flags.recipe
-@click.option(
-    "--names",
-    is_flag=True,
-    help="Use the meaning of the class names too. It needs SigLIP, as in the default recipe.",
-)
+@option("--names", "Use the meaning of the class names too. It needs SigLIP, as by default.")
 @flags.tune
 @flags.minutes
 @flags.model
 @flags.backbone
 @flags.head
-@click.option(
-    "--shots",
-    type=int,
-    metavar="K",
-    help="Use only the first K images of each class, in order of file name.",
-)
+@option("--shots K", "Use only the first K images of each class, in order of file name.", type=int)
 @flags.precision
 @flags.keep_photos
-@click.option(
+@option(
     "--thumbnails/--no-thumbnails",
+    "Store thumbnails, for `explain`, reports and the page.",
     default=True,
-    help="Store thumbnails, for `explain`, reports and the page.",
 )
 @flags.options
 @flags.force
 @flags.strict
 @flags.device
-@flags.as_json
-def build(data: str, as_json: bool, **chosen: Any) -> None:
+def build(data: str, **chosen: Any) -> None:
     """Make a recogniser from labelled photos. It needs no training.
 
     For the best answers, add --tune. For the quickest, give --recipe fast.
     """
-    built = flags.call(fewvit.Index.build, data, **chosen)
-    done(built, "Built the index.", as_json)
-    if not as_json:
-        table(outlook(built.info()))
+    _built(flags.call(fewvit.Index.build, data, **chosen), "Built the index.")
 
 
-@index.command(cls=flags.Command)
+@group.command(cls=flags.Command)
 @flags.index
+@flags.recipe
+@option("--names/--no-names", "Whether to use the meaning of the class names too.", default=None)
+@flags.tune
+@flags.minutes
+@flags.model
+@flags.backbone
+@flags.head
+@flags.precision
+@flags.keep_photos
+@flags.options
+@flags.strict
+@flags.device
+def rebuild(path: str, device: str, **chosen: Any) -> None:
+    """Process all photos again, with another recipe or model, or with new tuning.
+
+    Without --recipe, --model or --backbone, it keeps the index's own model. It cannot be undone.
+    """
+    index = fewvit.Index(path, device=device)
+    flags.call(index.rebuild, **chosen)
+    _built(index, "Rebuilt the index.")
+
+
+def _built(index: fewvit.Index, news: str) -> None:
+    say_json(found := index.info())
+    say(f"{news} {facts.size_of(index)}")
+    table(facts.outlook(found))
+
+
+@group.command()
+def info(index: fewvit.Index) -> None:
+    """Show the classes, the model, the calibration and the accuracy to expect."""
+    say_json(found := index.info())
+    facts.show(found)
+
+
+@group.command("list")
+@click.argument("label", required=False)
+def list_photos(index: fewvit.Index, label: str | None) -> None:
+    """List the photos, or one class's: id, label, path and group."""
+    say_json(*(records := index.list(label)))
+    table(map(_photo, records))
+
+
+def _photo(record: dict[str, Any]) -> tuple[object, ...]:
+    box = f" (box {','.join(map(str, record['box']))})" if "box" in record else ""
+    return record["id"], record["label"], record["path"] + box, record["group"] or ""
+
+
+@group.command()
 @click.argument("label")
 @click.argument("images", nargs=-1, metavar="IMAGE_OR_FOLDER...")
-@flags.supply_head
 @flags.strict
 @flags.device
-@flags.as_json
-def add(
-    path: str, label: str, images: tuple[str, ...], strict: bool, as_json: bool, **opening: Any
-) -> None:
+def add(index: fewvit.Index, label: str, images: tuple[str, ...], strict: bool) -> str:
     """Add images to a new or an existing class."""
-    opened = fewvit.Index(path, **opening)
-    flags.require_label(opened, label, images)
-    added = opened.add(label, images, strict=strict)
-    news = (
-        f"Added {plural(added, 'image')} to {label}."
-        if added
-        else f"{label} already has those images."
-    )
-    done(opened, news, as_json)
+    _require_label(index, label, images)
+    if added := index.add(label, images, strict=strict):
+        return f"Added {plural(added, 'image')} to {label}."
+    return f"{label} already has those images."
 
 
-@index.command(cls=flags.Command)
-@flags.index
+@group.command()
 @click.argument("label")
-@flags.supply_head
-@flags.as_json
-def remove(path: str, label: str, head: str | None, as_json: bool) -> None:
+@click.argument("photos", nargs=-1, metavar="PHOTO...")
+def move(index: fewvit.Index, label: str, photos: tuple[str, ...]) -> str:
+    """Move photos to a new or an existing class. A PHOTO is an id, or the image file."""
+    _require_label(index, label, photos)
+    moved = index.move(label, photos)
+    return f"Moved {plural(moved, 'photo')} to {label}." if moved else f"{label} has them already."
+
+
+def _require_label(index: fewvit.Index, label: str, photos: tuple[str, ...]) -> None:
+    """Catch a forgotten LABEL, whose place the first photo or folder has taken."""
+    from fewvit.images.decoding import SUFFIXES, is_image
+
+    is_photo = os.path.isfile(label) and (Path(label).suffix.lower() in SUFFIXES or is_image(label))  # noqa: PTH113
+    if not photos and not os.path.exists(label):  # noqa: PTH110
+        raise click.UsageError(f"The photos are missing. Give them after the label {label!r}.")
+    if not photos or (is_photo and not index.classes(label=label)["total"]):
+        raise FewvitError(
+            f"The label is missing: {label} is {'an image file' if is_photo else 'a path'}. Give "
+            "the label first, and then the photos."
+        )
+
+
+@group.command()
+@click.argument("photos", nargs=-1, required=True, metavar="PHOTO...")
+def drop(index: fewvit.Index, photos: tuple[str, ...]) -> str:
+    """Remove photos. A PHOTO is an id from `index list`, or the image file."""
+    return f"Dropped {plural(index.drop(photos), 'photo')}."
+
+
+@group.command()
+@click.argument("label")
+def remove(index: fewvit.Index, label: str) -> str:
     """Remove a class. `index undo` brings it back."""
-    opened = fewvit.Index(path, head=head)
-    opened.remove(label)
-    done(opened, f"Removed {label}.", as_json)
+    index.remove(label)
+    return f"Removed {label}."
 
 
-@index.command(cls=flags.Command)
-@flags.index
+@group.command()
 @click.argument("old")
 @click.argument("new")
-@flags.supply_head
-@flags.as_json
-def rename(path: str, old: str, new: str, head: str | None, as_json: bool) -> None:
+def rename(index: fewvit.Index, old: str, new: str) -> str:
     """Rename a class."""
-    opened = fewvit.Index(path, head=head)
-    opened.rename(old, new)
-    done(opened, f"Renamed {old} to {new}.", as_json)
+    index.rename(old, new)
+    return f"Renamed {old} to {new}."
 
 
-@index.command(cls=flags.Command)
-@flags.index
-@flags.supply_head
-@flags.as_json
-def refit(path: str, head: str | None, as_json: bool) -> None:
-    """Recompute the search structure and calibration of a large index after many edits."""
-    opened = fewvit.Index(path, head=head)
-    opened.refit()
-    done(opened, "Refitted.", as_json)
+@group.command()
+@click.argument("source")
+@click.argument("target")
+def merge(index: fewvit.Index, source: str, target: str) -> str:
+    """Move all of the class SOURCE into the class TARGET."""
+    index.merge(source, target)
+    return f"Merged {source} into {target}."
 
 
-@index.command(cls=flags.Command)
-@flags.index
+@group.command("set")
+@click.argument("label")
+@click.argument("pairs", nargs=-1, required=True, metavar="KEY=VALUE...")
+def set_data(index: fewvit.Index, label: str, pairs: tuple[str, ...]) -> None:
+    """Attach text to a class, for `predict` to return. KEY= removes a key.
+
+    Under --names, the key `description` is read in place of the label.
+    """
+    data: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise FewvitError(f"Give KEY=VALUE, not {pair!r}. Quote a value that has spaces.")
+        if data.setdefault(key, value) != value:
+            raise FewvitError(f"{key} is given twice, as {data[key]!r} and {value!r}.")
+    data = index.set(label, data)
+    facts.give(index)
+    say(f"{label} has this data:" if data else f"{label} has no data.")
+    table(("", key, value) for key, value in data.items())
+
+
+@group.command()
 @flags.data
-@flags.unknown
-@click.option(
-    "--keep",
-    type=float,
-    default=0.95,
-    show_default=True,
-    help="The share of photos of enrolled classes that must not be called unknown.",
-)
-@click.option(
-    "--coverage",
-    type=float,
-    default=0.9,
-    show_default=True,
-    help="The share of shortlists that must contain the right label.",
-)
-@flags.supply_head
+@option("--prune", "Also remove photos that DATA no longer has, except those from `index add`.")
+@option("--dry-run", "Show the plan, and change nothing.")
 @flags.strict
 @flags.device
-@flags.as_json
-def calibrate(
-    path: str, data: str, head: str | None, device: str, as_json: bool, **chosen: Any
-) -> None:
+def sync(index: fewvit.Index, data: str, dry_run: bool, **chosen: Any) -> None:
+    """Update the index from DATA: add new photos, and follow changes of class."""
+    say_json(result := index.sync(data, dry_run=dry_run, **chosen))
+    steps = result["plan"] if dry_run else result["plan"][:STEPS_SHOWN]
+    table(map(_step, steps))
+    if len(steps) < len(result["plan"]):
+        say(f"And {len(result['plan']) - len(steps):,} more.")
+    for old, new in result["renamed"].items():
+        say(f"The class {old} becomes {new}, with its data and all its photos.")
+    if result["stale"]:
+        say(f"The data no longer has {plural(result['stale'], 'photo')}. --prune drops those.")
+    news = "{added:,} added, {moved:,} moved, {removed:,} removed".format(**result)
+    if result["updated"]:
+        news += f", {result['updated']:,} with a new path or group"
+    say(f"{'Not done' if dry_run else 'Synced'}: {news}. {facts.size_of(index)}")
+
+
+def _step(step: dict[str, Any]) -> tuple[str, str, str]:
+    before, after, path = step["from"], step["to"], step["path"]
+    if before and after:
+        return "move", path, f"from {before} to {after}"
+    return ("add", path, f"to {after}") if after else ("remove", path, f"from {before}")
+
+
+@group.command()
+def undo(index: fewvit.Index) -> str:
+    """Undo the last edit. Run it again to go further back."""
+    return f"Took back: {index.undo()}."
+
+
+@group.command()
+def forget(index: fewvit.Index) -> str:
+    """Permanently erase removed photos. Earlier edits can then not be undone."""
+    return f"Erased the history, and {plural(index.forget(), 'dropped photo')}."
+
+
+@group.command()
+def refit(index: fewvit.Index) -> str:
+    """Recompute the search structure and calibration of a large index after many edits."""
+    index.refit()
+    return "Refitted."
+
+
+@group.command()
+@flags.data
+@flags.unknown
+@option(
+    "--keep FLOAT",
+    "The share of photos of enrolled classes that must not be called unknown.",
+    default=0.95,
+)
+@option(
+    "--coverage FLOAT", "The share of shortlists that must contain the right label.", default=0.9
+)
+@flags.strict
+@flags.device
+def calibrate(index: fewvit.Index, data: str, **chosen: Any) -> None:
     """Set the confidence and "unknown" from labelled photos that are not enrolled.
 
     Afterwards, answers also have a shortlist of likely labels.
     """
-    result = fewvit.Index(path, head=head, device=device).calibrate(data, **chosen)
-    report(as_json, result, f"Calibrated {_calibration(result)}.")
+    say_json(result := index.calibrate(data, **chosen))
+    say(f"Calibrated {facts.calibration(result)}.")
 
 
-@index.command(cls=flags.Command)
-@flags.index
-@flags.supply_head
-@flags.as_json
-def info(path: str, head: str | None, as_json: bool) -> None:
-    """Show the classes, the model, the calibration and the accuracy to expect."""
-    facts = fewvit.Index(path, head=head).info()
-    if as_json:
-        return say_json(facts)
-    missing = facts["why_uncalibrated"]
-    stale = f"approximate, with {plural(facts['edits_since_refit'], 'edit')} since `index refit`"
-    table(
-        [
-            ("Holds", _holds(facts["images"], len(facts["classes"]))),
-            ("Head", facts["head"] + SCORING[facts["scoring"]]),
-            *map(_encoder, facts["encoders"]),
-            ("Search", stale if facts["approximate"] else "exact"),
-            ("Calibration", f"none. {missing}" if missing else _calibration(facts["calibration"])),
-            ("Photos", "kept in the index" if facts["keep_photos"] else "not kept"),
-            ("Format", facts["format"]),
-            *outlook(facts),
-        ]
-    )
-    say()
-    table(
-        (count, label, pairs(facts["data"].get(label, {})))
-        for label, count in list(facts["classes"].items())[:LISTED]
-    )
-    if len(facts["classes"]) > LISTED:
-        say("--json lists the rest.")
-
-
-def done(opened: "fewvit.Index", news: str, as_json: bool) -> None:
-    if as_json:
-        return say_json(opened.info())
-    manifest = opened._live.manifest()  # `info` would read a million labels.
-    note = " Its answers are approximate at this size." if manifest.rule else ""
-    images, classes = (manifest.ledger.rows.get(each, 0) for each in ("enrolled", "classes"))
-    say(f"{news} {opened.path} holds {_holds(images, classes)}.{note}")
-
-
-def outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
-    rows, estimate, names_weight = [], facts["estimate"], facts["names_weight"]
-    if facts["tuning"]:
-        rows.append(("Tuning", _tuning(facts["tuning"])))
-    if names_weight is not None and len(facts["classes"]) > 1:
-        unused = "left out, since they do not describe the photos"
-        rows.append(("Class names", f"weight {names_weight:.2g}" if names_weight else unused))
-    if estimate is None:
-        return [*rows, ("No estimate", facts["why_no_estimate"])]
-    low, high = estimate["interval"]
-    expected = f"about {estimate['accuracy']:.0%} right on later photos ({low:.0%} to {high:.0%})"
-    rows.append(("Expect", expected))
-    for number, pair in enumerate(estimate["confused"][:CONFUSED_SHOWN]):
-        text = f"{' and '.join(pair['labels'])} ({plural(pair['images'], 'photo')})"
-        rows.append(("" if number else "Most confused", text))
-    return [*rows, ("Next step", estimate["next_step"])]
-
-
-def _tuning(found: dict[str, Any]) -> str:
-    if found["before"] is None:
-        return "left out, since too few photos can be held out to show that it helps"
-    if not found["photos"]:
-        return f"left out, since it did not help on {plural(found['held_out'], 'held-out photo')}"
-    return (
-        f"{found['before']:.0%} expected before and {found['after']:.0%} after, from "
-        f"{plural(found['photos'], 'photo')}; {found['added_since']:,} added since"
-    )
-
-
-def _encoder(encoder: dict[str, Any]) -> tuple[str, str]:
-    title = f"{encoder['name'].capitalize()} encoder"
-    return title, "{backbone} in {precision} ({reason})".format_map(encoder)
-
-
-def _holds(images: int, classes: int) -> str:
-    return f"{plural(images, 'image')} in {plural(classes, 'class')}"
-
-
-def _calibration(state: dict[str, Any]) -> str:
-    text = (
-        f"on {plural(state['images'], state['kind'] + ' image')}, to keep {state['keep']:.0%} "
-        "of known images"
-    )
-    if state["kind"] == "enrolled":
-        return f"{text} (`index calibrate` on other photos is more exact)"
-    text += f" and cover {state['coverage']:.0%}"
-    if state["unknown_rejected"] is not None:
-        text += f"; that rejects {state['unknown_rejected']:.0%} of the strangers"
-    return text
+@group.command()
+@flags.out("DIR")
+def extract(index: fewvit.Index, out: str) -> None:
+    """Write the photos out, in one folder per class."""
+    count = index.extract(out)
+    say_json({"images": count, "out": out})
+    say(f"Wrote {plural(count, 'photo')} to {out}.")

@@ -1,4 +1,7 @@
-"""Printing results. Labels and paths are shown as text, whatever they hold."""
+"""Printing results. A command gives both JSON and words, and `--json` decides which are printed.
+
+Labels and paths are shown as text, whatever they hold.
+"""
 
 import json
 import unicodedata
@@ -16,17 +19,18 @@ def lines_of(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
+def wants_json() -> bool:
+    return click.get_current_context().meta.get("as_json", False)
+
+
 def say(text: str = "") -> None:
-    if ranks.current().leads:
+    if ranks.current().leads and not wants_json():
         click.echo(printable(text))
 
 
-def say_json(value: Any) -> None:
-    say(json.dumps(value))
-
-
-def report(as_json: bool, value: Any, text: str) -> None:
-    say(json.dumps(value) if as_json else text)
+def say_json(*values: Any) -> None:
+    for value in values if ranks.current().leads and wants_json() else ():
+        click.echo(json.dumps(value))
 
 
 def pairs(data: Mapping[str, str]) -> str:
@@ -34,12 +38,12 @@ def pairs(data: Mapping[str, str]) -> str:
 
 
 def table(rows: Iterable[Sequence[object]]) -> None:
+    if wants_json():
+        return
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip_longest(*cells, fillvalue="")]
     for row in cells:
-        padded = (
-            cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=False)
-        )
+        padded = (cell + " " * (widths[place] - _width(cell)) for place, cell in enumerate(row))
         say("  ".join(padded).rstrip())
 
 

@@ -1,95 +1,29 @@
 """Commands about episodes and data."""
 
+import shlex
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 import fewvit
 from fewvit.cli import flags
-from fewvit.cli.output import report, say, say_json, table
+from fewvit.cli.app import main
+from fewvit.cli.flags import option
+from fewvit.cli.output import lines_of, say, say_json, table, wants_json
 from fewvit.errors import FewvitError, listing, plural
-from fewvit.recipes import read_recipe, recipe_files
+from fewvit.settings import read_recipe, recipe_files
 
-
-@click.command(cls=flags.Command)
-@click.option("--out", default="demo", metavar="DIR", show_default=True, help="Where to write.")
-@flags.force
-@flags.device
-@flags.as_json
-def demo(out: str, force: bool, device: str, as_json: bool) -> None:
-    """Train, index and predict on handwritten digits. It needs no download."""
-    from fewvit.demo import run_demo
-
-    result = run_demo(out, force, device)
-    if as_json:
-        return say_json(result)
-    say(result["verdict"])
-    say(f"{result['example']['path']}: {result['example']['label']}")
-    say(
-        f"Accuracy on {result['images']} images of digits that it never trained on: "
-        f"{result['accuracy']:.1%}"
-    )
-    say(f"Next: fewvit predict {result['index']} {result['example']['path']}")
-
-
-@click.command("episode-train", cls=flags.Command)
-@flags.data
-@flags.out("MODEL")
-@flags.head
-@flags.backbone
-@click.option("--model", metavar="MODEL", help="Start from this trained model.")
-@flags.recipe
-@click.option(
-    "--val", metavar="DATA", help="Validate on these photos, instead of holding out part of DATA."
-)
-@flags.ways
-@flags.shots
-@flags.queries
-@click.option("--episodes", type=int, metavar="N", help="How many episodes to train for.")
-@click.option(
-    "--minutes", type=float, metavar="M", help="How long to train instead, including preparation."
-)
-@flags.seed
-@click.option("--resume", is_flag=True, help="Continue the interrupted run in --out.")
-@flags.options
-@flags.force
-@flags.strict
-@flags.device
-@flags.as_json
-def episode_train(data: str, as_json: bool, **chosen: Any) -> None:
-    """Train a model on many classes, so that it tells new ones apart better.
-
-    It trains a head (protonet by default) and the last blocks of the backbone.
-    """
-    from fewvit.training.budget import counting_from_launch
-
-    with counting_from_launch():
-        summary = flags.call(fewvit.train, data, **chosen).summary
-    saved = f"Saved {chosen['out']} after {plural(summary['episodes'], 'episode')}."
-    report(as_json, {"model": chosen["out"], **summary}, f"{saved} {summary['verdict']}")
-
-
-@click.command(cls=flags.Command)
-@flags.as_json
-def recipes(as_json: bool) -> None:
-    """List the built-in recipes."""
-    found = {name: read_recipe(name) for name in recipe_files()}
-    if not as_json:
-        return table(
-            (name, recipe.get("head", ""), recipe["description"]) for name, recipe in found.items()
-        )
-    for name, recipe in found.items():
-        say_json({"name": name, "head": None, **recipe})
-
-
-FINDINGS = {
+FORM = click.Choice(["md", "csv", "tex"])
+COUNTED = "{0[0]}: {0[1]}".format
+FINDINGS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "unreadable": ("Unreadable files", "{path}: {error}".format_map),
     "empty_classes": ("Empty classes", str),
     "small_classes": (
         "Small classes, which can be enrolled but are too small to train on",
-        "{0[0]}: {0[1]}".format,
+        COUNTED,
     ),
-    "imbalance": ("Imbalance", "{0[0]}: {0[1]}".format),
+    "imbalance": ("Imbalance", COUNTED),
     "duplicates_within": ("Exact duplicates within a class", listing),
     "duplicates_across": ("Exact duplicates across classes", listing),
     "similar_names": ("Class names that differ only by case or spacing", listing),
@@ -101,28 +35,145 @@ FINDINGS = {
 }
 
 
-@click.command(cls=flags.Command)
+@main.command()
+@option("--out DIR", "Where to write.", default="demo")
+@flags.force
+@flags.device
+def demo(out: str, force: bool, device: str) -> None:
+    """Train, index and predict on handwritten digits. It needs no download."""
+    from fewvit.demo import run_demo
+
+    say_json(result := run_demo(out, force, device))
+    example, images = result["example"], result["images"]
+    say(result["verdict"])
+    say(f"{example['path']}: {example['label']}")
+    say(f"Accuracy on {images} images of digits that it never trained on: {result['accuracy']:.1%}")
+    say(f"Next: fewvit predict {result['index']} {example['path']}")
+
+
+@main.command()
 @flags.data
-@click.option("--embed", is_flag=True, help="Also find near-duplicates and likely wrong labels.")
+@flags.out("MODEL")
+@flags.head
+@flags.backbone
+@option("--model MODEL", "Start from this trained model.")
+@flags.recipe
+@option("--val DATA", "Validate on these photos, instead of holding out part of DATA.")
+@flags.ways
+@flags.shots
+@flags.queries
+@option("--episodes N", "How many episodes to train for.", type=int)
+@option("--minutes M", "How long to train instead, including preparation.", type=float)
+@flags.seed
+@option("--resume", "Continue the interrupted run in --out.")
+@flags.options
+@flags.force
+@flags.strict
+@flags.device
+def episode_train(data: str, out: str, **chosen: Any) -> None:
+    """Train a model on many classes, so that it tells new ones apart better.
+
+    It trains a head (protonet by default) and the last blocks of the backbone.
+    """
+    from fewvit.training.budget import counting_from_launch
+
+    with counting_from_launch():
+        summary = flags.call(fewvit.train, data, out, **chosen).summary
+    say_json({"model": out, **summary})
+    say(f"Saved {out} after {plural(summary['episodes'], 'episode')}. {summary['verdict']}")
+
+
+class ComparingCommand(flags.Command):
+    """Here a repeat would be taken for something to compare."""
+
+    def repeated(self, flag: str) -> None:
+        raise FewvitError(
+            f"{flag} is given more than once. Only --model, --backbone and --head repeat. To "
+            "compare an option's values, write --head NAME,KEY=VALUE for each."
+        )
+
+
+@main.command(cls=ComparingCommand)
+@flags.data
+@option("--model MODEL", "A trained model to compare. May be repeated.", multiple=True)
+@option("--backbone B", "A pretrained backbone to compare. May be repeated.", multiple=True)
+@option(
+    "--head H[,KEY=VALUE...]",
+    "A head and its options, to try on each model and backbone. May be repeated.",
+    multiple=True,
+)
+@option("--base DATA", "Photos of other classes, for heads that use their statistics.")
+@flags.ways
+@flags.shots
+@flags.queries
+@option(
+    "--imbalance A",
+    "Give classes uneven numbers of queries. Lower is more uneven, and 2 is usual.",
+    type=float,
+)
+@option("--episodes N", "How many episodes.  [default: 600]", type=int)
+@flags.seed
+@flags.options
+@option("--table", "Print Markdown, CSV or LaTeX, with the command that makes it again.", type=FORM)
+@flags.strict
+@flags.device
+def episode_eval(data: str, **chosen: Any) -> None:
+    """Compare heads, models and backbones on the same episodes.
+
+    An episode is a small task: name some photos, given a few labelled ones. By default it has 5
+    classes, with 1 labelled photo each.
+    """
+    from fewvit.evaluation import tables
+
+    if (form := chosen.pop("table")) and wants_json():
+        raise FewvitError("Give --table or --json, not both.")
+    given = {name: value for name, value in chosen.items() if value != ()}
+    say_json(*(rows := flags.call(fewvit.episode_eval, data, heads=given.pop("head", ()), **given)))
+    if form:
+        click.echo(lines_of(tables.WRITERS[form](rows, _command(data, form, chosen, rows[0]))))
+    else:
+        say(tables.protocol_of(rows[0]))
+        table(tables.cells_of(rows))
+        say(tables.CAVEAT)
+
+
+def _command(data: str, form: str, chosen: dict[str, Any], row: dict[str, Any]) -> str:
+    """Spell out the defaults too, since some follow from the data."""
+    repeated = ("--model", "--backbone", "--head", "-o")
+    given = [(flag, value) for flag in repeated for value in chosen[flag.lstrip("-")]]
+    given += [("--label-column", chosen["label_column"])]
+    given += [("--base", chosen["base"]), ("--imbalance", row["imbalance"])]
+    given += [(f"--{name}", row[name]) for name in ("ways", "shots", "queries", "episodes", "seed")]
+    words = [word for flag, value in given if value is not None for word in (flag, str(value))]
+    return shlex.join(["fewvit", "episode-eval", data, *words, "--table", form])
+
+
+@main.command()
+def recipes() -> None:
+    """List the built-in recipes."""
+    found = [{"name": name, "head": None, **read_recipe(name)} for name in recipe_files()]
+    say_json(*found)
+    table((recipe["name"], recipe["head"] or "", recipe["description"]) for recipe in found)
+
+
+@main.command()
+@flags.data
+@option("--embed", "Also find near-duplicates and likely wrong labels.")
 @flags.model
 @flags.backbone
 @flags.head
 @flags.options
-@click.option("--strict", is_flag=True, help="Exit with an error if anything is found.")
+@option("--strict", "Exit with an error if anything is found.")
 @flags.device
-@flags.as_json
-def check(data: str, strict: bool, as_json: bool, **chosen: Any) -> None:
+def check(data: str, strict: bool, **chosen: Any) -> None:
     """Show how DATA is read, and list its problems. It changes nothing."""
-    result = flags.call(fewvit.check, data, **chosen)
+    say_json(result := flags.call(fewvit.check, data, **chosen))
     count = f"{plural(result['images'], 'readable image')} in {plural(result['classes'], 'class')}."
-    report(as_json, result, f"{count} No problems found." if result["ok"] else count)
+    say(f"{count} No problems found." if result["ok"] else count)
     for key, (title, describe) in FINDINGS.items():
-        if not as_json and (found := result.get(key)):
+        if found := result.get(key):
             say(f"{title}:")
             for item in found.items() if isinstance(found, dict) else found:
-                say(f"  {describe(item)}")  # type: ignore[operator]
+                say(f"  {describe(item)}")
     if strict and not result["ok"]:
         raise FewvitError(f"{data} has problems (fatal under --strict).")
-
-
-COMMANDS = (demo, episode_train, recipes, check)

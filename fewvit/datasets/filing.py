@@ -18,7 +18,7 @@ UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|^[. ]|[. ]\Z|%(?=[0
 DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|\Z)", re.IGNORECASE)
 
 
-class Cabinet:
+class ClassFolders:
     """It writes only new files, and only inside its root. No label's folder is `reserved`."""
 
     def __init__(self, root: Path, reserved: Iterable[str] = ()) -> None:

@@ -8,8 +8,7 @@ from fewvit.datasets.examples import Dataset, Example, clean_label, merged_spell
 from fewvit.datasets.formats.columns import is_image_name, key_of
 from fewvit.datasets.formats.finder import absolute
 from fewvit.datasets.formats.reading import Labels
-from fewvit.datasets.splits import SPLITS, is_container, split_of
-from fewvit.datasets.tree import Tree
+from fewvit.datasets.tree import SPLITS, Tree, is_container, split_of
 from fewvit.errors import listing, plural
 from fewvit.images.sources import box_of, path_of
 

@@ -13,7 +13,7 @@ from fewvit.datasets.formats.reading import read_labels
 from fewvit.datasets.formats.source import SUFFIXES, Source
 from fewvit.datasets.inputs import gather
 from fewvit.datasets.objects import read_object
-from fewvit.datasets.splits import is_container
+from fewvit.datasets.tree import is_container
 from fewvit.errors import FewvitError, complain, listing, log, plural
 from fewvit.images.sources import path_of
 

@@ -1,4 +1,4 @@
-"""Listing what a folder holds, once, whatever its links, depth and permissions."""
+"""Listing what a folder holds, and which of its names only say how data is stored or split."""
 
 import heapq
 import os
@@ -23,6 +23,12 @@ UNREAD_IMAGES = {".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2",
 UNREAD_IMAGES |= {".psd", ".svg", ".tga", ".exr"}
 MODEL_FILES = re.compile(r".*\.(safetensors|onnx)|metrics\.jsonl")
 MODEL_PICTURE = "curves.png"
+SPLITS = {"train": "train", "training": "train", "trainval": "train"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
+SPLITS |= dict.fromkeys(("test", "testing"), "test")
+CONTAINERS = {"images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "pics", "jpg"}
+CONTAINERS |= {"png", "data", "dataset", "set", "files", "media", "upload", "export"}
+LABEL_FOLDERS = {"annotations", "labels", "meta", "metadata"}
 
 
 class Omission(NamedTuple):
@@ -147,3 +153,18 @@ def _misnamed(folder: Folder) -> list[Path]:
         and (suffix := file.suffix.lower()) not in TEXT_SUFFIXES
         and (suffix in UNREAD_IMAGES or is_image(file))
     ]
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_of(name: str) -> str | None:
+    """Return "train" for train.csv, train_images or instances_train2017.json."""
+    return next((SPLITS[word] for word in words_of(name) if word in SPLITS), None)
+
+
+def is_container(name: str) -> bool:
+    """Whether a folder is named like images, train2017 or test_data."""
+    words = words_of(name)
+    return bool(words) and all(word in CONTAINERS or word in SPLITS for word in words)

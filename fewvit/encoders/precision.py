@@ -87,12 +87,8 @@ class Compiler:
         if len(sample) < 2:
             sample = [drawing(number, self.preprocess.size) for number in range(SAMPLE)]
             schemes, where = schemes[-1:], " on drawings"
-        trial = (
-            hashlib.sha256(np.stack(sample).data).hexdigest(),
-            platform.node(),
-            platform.machine(),
-        )
-        verdict = self._cached(trial, lambda: json.dumps(self._try(schemes, sample)).encode())
+        key = hashlib.sha256(np.stack(sample).data).hexdigest(), platform.node(), platform.machine()
+        verdict = self._cached(key, lambda: json.dumps(self._try(schemes, sample)).encode())
         scheme, noise, speed_up = json.loads(verdict)
         reason = f"int8 ran {speed_up:.1f} times as fast, with {noise:.1%} noise{where}"
         passed = noise <= MOST_NOISE and (speed_up >= LEAST_SPEED_UP or not timed)

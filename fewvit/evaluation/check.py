@@ -1,10 +1,8 @@
 """`fewvit.check`: what is wrong with a data set, before a long job finds out."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +12,10 @@ from fewvit.datasets.examples import similar_names
 from fewvit.datasets.reading import Data, read
 from fewvit.encoders.ensemble import Embedded, hashed, vectors_of
 from fewvit.errors import FewvitError
-from fewvit.files import PathLike
 from fewvit.heads.fitter import Fitter
-from fewvit.heads.registry import HeadLike
+from fewvit.heads.registry import HeadLike, ModelLike
 from fewvit.heads.support import Support
 from fewvit_episodes.sampler import positions
-
-if TYPE_CHECKING:
-    from fewvit.networks.model import Model
 
 SMALL_CLASS = 3  # A default episode takes three images of a class.
 IMBALANCE = 5
@@ -33,7 +27,7 @@ def check(
     *,
     label_column: str | None = None,
     embed: bool = False,
-    model: Model | PathLike | None = None,
+    model: ModelLike = None,
     head: HeadLike = None,
     device: str = "auto",
     **options: Any,
@@ -56,26 +50,22 @@ def check(
     good = [result for result in results if not result.error]
     sizes = Counter(result.label for result in good)
     labels = sorted({example.label for example in examples})
-    copies = [
-        [good[i] for i in rows]
-        for rows in positions(r.hash for r in good).values()
-        if len(rows) > 1
-    ]
+    within: list[list[str | None]] = []
+    across: list[list[str | None]] = []
+    for rows in positions(result.hash for result in good).values():
+        if len(rows) > 1:
+            is_across = len({good[row].label for row in rows}) > 1
+            (across if is_across else within).append([good[row].path for row in rows])
     ranked = sizes.most_common()
+    is_lopsided = good and ranked[0][1] >= IMBALANCE * ranked[-1][1]
     problems = {
         "warnings": found.remarks,
         "unreadable": [{"path": r.path, "error": r.error} for r in results if r.error],
         "empty_classes": found.empty + [label for label in labels if not sizes[label]],
         "small_classes": {label: n for label, n in sorted(sizes.items()) if n < SMALL_CLASS},
-        "imbalance": dict([ranked[0], ranked[-1]])
-        if good and ranked[0][1] >= IMBALANCE * ranked[-1][1]
-        else {},
-        "duplicates_within": [
-            [r.path for r in same] for same in copies if len({r.label for r in same}) == 1
-        ],
-        "duplicates_across": [
-            [r.path for r in same] for same in copies if len({r.label for r in same}) > 1
-        ],
+        "imbalance": dict([ranked[0], ranked[-1]]) if is_lopsided else {},
+        "duplicates_within": within,
+        "duplicates_across": across,
         "similar_names": similar_names(labels),
     }
     if embed and good:

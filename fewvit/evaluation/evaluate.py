@@ -1,34 +1,27 @@
 """`fewvit.evaluate`: how far to trust an index or a model."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fewvit.calibration import metrics
 from fewvit.datasets.examples import leaf, shared_labels
 from fewvit.datasets.reading import Data
 from fewvit.errors import listing, log, plural
 from fewvit.evaluation import report as html
-from fewvit.evaluation.subject import IndexSubject, open_either
-from fewvit.evaluation.trial import Trial, run_trial
+from fewvit.evaluation.subject import IndexSubject, Source, Test, open_either, run_test
 from fewvit.files import PathLike, write_whole
 from fewvit.heads.registry import HeadLike
 from fewvit.images.decoding import short
 from fewvit.outputs import claim_file
-
-if TYPE_CHECKING:
-    from fewvit.index import Index
-    from fewvit.networks.model import Model
 
 RELIABLE_AUROC = 0.9
 CONFUSED_PAIRS = 10
 
 
 def evaluate(
-    source: Index | Model | PathLike,
+    source: Source,
     data: Data,
     *,
     unknown: Data | None = None,
@@ -41,34 +34,34 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score labelled images, and optionally `unknown` strangers. `report` names an HTML page."""
     with nullcontext() if report is None else claim_file(report, force, html.is_report) as page:
-        trial = run_trial(open_either(source, head, device), data, unknown, strict, label_column)
-        figures = _figures(trial)
+        test = run_test(open_either(source, head, device), data, unknown, strict, label_column)
+        figures = _figures(test)
         if page:
-            text = html.render(trial, figures)
+            text = html.render(test, figures)
             page.require_free()
             write_whole(page.path, text.encode(errors="backslashreplace"))
     return figures
 
 
-def _figures(trial: Trial) -> dict[str, Any]:
-    subject = trial.subject
-    predicted = [case.prediction.label for case in trial.cases]
-    extra = subject.metrics(predicted, [case.image.label for case in trial.cases])
-    figures = _accuracy(trial) | (_trust(trial) if isinstance(subject, IndexSubject) else {})
+def _figures(test: Test) -> dict[str, Any]:
+    subject = test.subject
+    predicted = [case.prediction.label for case in test.cases]
+    extra = subject.metrics(predicted, [case.image.label for case in test.cases])
+    figures = _accuracy(test) | (_trust(test) if isinstance(subject, IndexSubject) else {})
     figures |= {key: value for key, value in extra.items() if key not in figures}
-    figures["warnings"] = list(_warnings(trial, figures))
+    figures["warnings"] = list(_warnings(test, figures))
     for warning in figures["warnings"]:
         log.warning(warning)
     return figures
 
 
-def _rate(outcomes: Iterable[bool | None]) -> float | None:
+def _mean(outcomes: Iterable[int | None]) -> float | None:
     values = [outcome for outcome in outcomes if outcome is not None]
     return sum(values) / len(values) if values else None
 
 
-def _accuracy(trial: Trial) -> dict[str, Any]:
-    cases = trial.cases
+def _accuracy(test: Test) -> dict[str, Any]:
+    cases = test.cases
     sizes = Counter(case.image.label for case in cases)
     hits = Counter(case.image.label for case in cases if case.right)
     recall = {label: hits[label] / sizes[label] for label in sorted(sizes)}
@@ -78,7 +71,7 @@ def _accuracy(trial: Trial) -> dict[str, Any]:
         "accuracy": hits.total() / len(cases),
         "interval": metrics.wilson_interval(hits.total(), len(cases)),
         "balanced_accuracy": sum(recall.values()) / len(recall),
-        "top5_accuracy": _rate(c.image.label in dict(c.prediction.top) for c in cases),
+        "top5_accuracy": _mean(c.image.label in dict(c.prediction.top) for c in cases),
         "calibration_error": metrics.calibration_error(
             [case.prediction.confidence for case in cases], [case.right for case in cases]
         ),
@@ -87,34 +80,32 @@ def _accuracy(trial: Trial) -> dict[str, Any]:
             {"actual": actual, "predicted": predicted, "images": count}
             for (actual, predicted), count in confused.most_common(CONFUSED_PAIRS)
         ],
-        "missing_labels": {label: sizes[label] for label in trial.missing},
-        "unreadable": trial.unreadable,
+        "missing_labels": {label: sizes[label] for label in test.missing},
+        "unreadable": test.unreadable,
     }
 
 
-def _trust(trial: Trial) -> dict[str, Any]:
-    known = trial.known
+def _trust(test: Test) -> dict[str, Any]:
+    known = test.known
     judged = [case for case in known if case.prediction.unknown is not None]
     lists = [(c.image.label, c.prediction.shortlist) for c in known if c.prediction.shortlist]
     figures: dict[str, Any] = {
-        "known_kept": _rate(not case.prediction.unknown for case in judged),
-        "coverage": _rate(label in shortlist for label, shortlist in lists),
-        "shortlist_size": sum(len(shortlist) for _, shortlist in lists) / len(lists)
-        if lists
-        else None,
+        "known_kept": _mean(not case.prediction.unknown for case in judged),
+        "coverage": _mean(label in shortlist for label, shortlist in lists),
+        "shortlist_size": _mean(len(shortlist) for _, shortlist in lists),
     }
-    if trial.strangers:
-        scores = [[case.familiarity for case in side] for side in (known, trial.strangers)]
+    if test.strangers:
+        scores = [[case.familiarity for case in side] for side in (known, test.strangers)]
         figures |= {
-            "unknown_images": len(trial.strangers),
-            "unknown_rejected": _rate(case.prediction.unknown for case in trial.strangers),
+            "unknown_images": len(test.strangers),
+            "unknown_rejected": _mean(case.prediction.unknown for case in test.strangers),
             "auroc": metrics.auroc(*scores) if known else None,
         }
     return figures
 
 
-def _warnings(trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
-    subject = trial.subject
+def _warnings(test: Test, figures: dict[str, Any]) -> Iterator[str]:
+    subject = test.subject
     is_index = isinstance(subject, IndexSubject)
     if missing := figures["missing_labels"]:
         yield (
@@ -122,32 +113,27 @@ def _warnings(trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
             f"are not in the {'index' if is_index else 'model'}: {listing(list(missing), 50)}."
         )
     trained_labels, trained_hashes = map(set, subject.training())
-    if repeats := [c.image.path for c in trial.cases if short(c.image.hash) in trained_hashes]:
+    if repeats := [c.image.path for c in test.cases if short(c.image.hash) in trained_hashes]:
         yield _repeat_warning(repeats, "training")
     if not isinstance(subject, IndexSubject):
         return
-    hashes = subject.repeats({case.image.hash for case in trial.cases})
+    hashes = subject.repeats({case.image.hash for case in test.cases})
     for kind in ("enrolled", "calibration"):
-        if repeats := [c.image.path for c in trial.cases if c.image.hash in hashes[kind]]:
+        if repeats := [c.image.path for c in test.cases if c.image.hash in hashes[kind]]:
             yield _repeat_warning(repeats, kind)
-    if seen := shared_labels((case.image.label for case in trial.known), trained_labels):
+    if seen := shared_labels((case.image.label for case in test.known), trained_labels):
         yield (
             f"The model was trained on {plural(len(seen), 'class')} of these, so they are not "
             f"new: {listing(seen, 5)}."
         )
     enrolled = subject.labels()
-    leaves = {leaf(label) for label in enrolled}
-    if both := sorted(
-        {c.image.label for c in trial.strangers if c.image.label in leaves | enrolled}
-    ):
+    if both := sorted({c.image.label for c in test.strangers} & {*enrolled, *map(leaf, enrolled)}):
         yield f"These --unknown classes are enrolled, so they are not unknown: {listing(both, 5)}."
     calibration = subject.calibration
     if calibration.threshold is None:
         yield 'The index is uncalibrated: it never says "unknown", and its confidence is a guess.'
         return
-    auroc, rejected, kept = (
-        figures.get(key) for key in ("auroc", "unknown_rejected", "known_kept")
-    )
+    auroc, rejected, kept = map(figures.get, ("auroc", "unknown_rejected", "known_kept"))
     if auroc is not None and rejected is not None and (auroc < RELIABLE_AUROC or rejected < 0.5):
         yield (
             f'"Unknown" is unreliable on this data: {1 - rejected:.0%} of strangers pass as known '
@@ -155,7 +141,7 @@ def _warnings(trial: Trial, figures: dict[str, Any]) -> Iterator[str]:
             "`fewvit index calibrate` a lower --keep."
         )
     if kept is not None:
-        high = metrics.wilson_interval(round(kept * len(trial.known)), len(trial.known))[1]
+        high = metrics.wilson_interval(round(kept * len(test.known)), len(test.known))[1]
         if high < calibration.keep:
             yield (
                 f'"Unknown" is unreliable on this data: it keeps {kept:.0%} of known images, not '

@@ -1,28 +1,22 @@
 """`fewvit.explain`: a picture of where the model looked, and why it answered so."""
 
-from __future__ import annotations
-
 import io
 import textwrap
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from fewvit.datasets.inputs import only_image
 from fewvit.errors import FewvitError, printable
-from fewvit.evaluation.subject import IndexSubject, Subject, open_either, subject_of
+from fewvit.evaluation.subject import IndexSubject, Source, Subject, open_either, subject_of
 from fewvit.files import PathLike, write_whole
 from fewvit.heads.registry import HeadLike
 from fewvit.images.sources import ImageLike, path_of
 from fewvit.outputs import claim_file
 from fewvit.results import Prediction
-
-if TYPE_CHECKING:
-    from fewvit.index import Index
-    from fewvit.networks.model import Model
 
 MARK = "fewvit explain"
 NEIGHBOURS = 4
@@ -36,7 +30,7 @@ class Panel(NamedTuple):
 
 
 def explain(
-    source: Index | Model | PathLike,
+    source: Source,
     image: ImageLike,
     out: PathLike,
     *,

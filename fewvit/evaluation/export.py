@@ -19,7 +19,7 @@ from fewvit.encoders.ensemble import Ensemble, vectors_of
 from fewvit.encoders.graphs import chained, side_by_side
 from fewvit.encoders.precision import MOST_BYTES
 from fewvit.errors import FewvitError
-from fewvit.evaluation.subject import open_either
+from fewvit.evaluation.subject import Source, open_either
 from fewvit.files import PathLike, write_together
 from fewvit.heads.memory import arrays_of
 from fewvit.heads.registry import HeadLike
@@ -49,7 +49,7 @@ class Export:
 
 
 def export(
-    source: Index | Model | PathLike, out: PathLike, *, head: HeadLike = None, force: bool = False
+    source: Source, out: PathLike, *, head: HeadLike = None, force: bool = False
 ) -> dict[str, Any]:
     """Write model.onnx and config.json, and an index's memory.npz. Return the configuration."""
     with claim_folder(out, force, _is_export) as output:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from fewvit.datasets.filing import Cabinet
+from fewvit.datasets.filing import ClassFolders
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike, write_whole
 from fewvit.images.decoding import SUFFIXES, suffix_of
@@ -72,7 +72,7 @@ class Sorter:
     """It copies each photo into its label's folder, and the unknown ones into one of their own."""
 
     def __init__(self, out: PathLike) -> None:
-        self._cabinet = Cabinet(Path(out), reserved=[UNKNOWN_FOLDER])
+        self._folders = ClassFolders(Path(out), reserved=[UNKNOWN_FOLDER])
 
     def put(self, answer: Prediction, image: bytes | None = None) -> None:
         """`image` stands in for a file, if the photo came from none."""
@@ -83,6 +83,6 @@ class Sorter:
         if Path(name).suffix.lower() not in SUFFIXES:  # Or the folder would be read without it.
             name = ("photo" if name == "-" else name) + suffix_of(image)
         if answer.unknown:
-            self._cabinet.put_apart(UNKNOWN_FOLDER, name, image)
+            self._folders.put_apart(UNKNOWN_FOLDER, name, image)
         else:
-            self._cabinet.put(answer.label, name, image)
+            self._folders.put(answer.label, name, image)

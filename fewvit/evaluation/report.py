@@ -1,16 +1,20 @@
-"""What `evaluate` found, in words and as one HTML page. Many classes make neither longer."""
+"""What `evaluate` found, in words and as one HTML page. Many classes make neither longer.
+
+The charts hold no labels: those stay text, in the page.
+"""
 
 import base64
+import io
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fewvit.evaluation import charts
-from fewvit.evaluation.subject import IndexSubject
-from fewvit.evaluation.trial import Case, Trial
+from fewvit.calibration import metrics
+from fewvit.evaluation.subject import Case, IndexSubject, Test
 from fewvit.outputs import begins_with
 
 OPENING = """\
@@ -26,60 +30,51 @@ RECALL_CLASSES = 20
 MAP_CLASSES = 40
 MAP_POINTS = 800
 MISTAKES = 16
-RATES = {
-    "balanced_accuracy": "Balanced accuracy",
-    "top5_accuracy": "Top-5 accuracy",
-    "known_kept": "Known images kept",
-    "unknown_rejected": "Strangers rejected",
-    "coverage": "Shortlist coverage",
-}
-NUMBERS = {
-    "shortlist_size": "Shortlist size",
-    "calibration_error": "Calibration error",
-    "auroc": "AUROC",
+HEADLINE = {
+    "balanced_accuracy": ("Balanced accuracy", ".1%"),
+    "top5_accuracy": ("Top-5 accuracy", ".1%"),
+    "known_kept": ("Known images kept", ".1%"),
+    "unknown_rejected": ("Strangers rejected", ".1%"),
+    "coverage": ("Shortlist coverage", ".1%"),
+    "shortlist_size": ("Shortlist size", ".3f"),
+    "calibration_error": ("Calibration error", ".3f"),
+    "auroc": ("AUROC", ".3f"),
 }
 SHOWN_ELSEWHERE = {"images", "accuracy", "interval", "recall", "confused", "warnings"}
+SHOWN_ELSEWHERE |= {"missing_labels", "unreadable", "unknown_images"}
+MOST_CELLS = 200
 
 
 def is_report(path: Path) -> bool:
     return begins_with(path, OPENING.encode())
 
 
-def render(trial: Trial, figures: dict[str, Any]) -> str:
+def render(test: Test, figures: dict[str, Any]) -> str:
     import jinja2
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fewvit.evaluation", "."), autoescape=True, trim_blocks=True
     )
     environment.filters["uri"] = _data_uri
-    cases, subject = trial.cases, trial.subject
+    cases, subject = test.cases, test.subject
     pairs = Counter((case.image.label, case.prediction.label) for case in cases)
     names = {name: i for i, name in enumerate(sorted({name for pair in pairs for name in pair}))}
     wrong = sorted((c for c in cases if not c.right), key=lambda c: -c.prediction.confidence)
     trade_off = None
-    if isinstance(subject, IndexSubject) and trial.strangers and trial.known:
-        known, strangers = (
-            [c.familiarity for c in side] for side in (trial.known, trial.strangers)
-        )
-        trade_off = charts.trade_off(known, strangers, subject.calibration.threshold)
+    if isinstance(subject, IndexSubject) and test.strangers and test.known:
+        trade_off = _trade_off_chart(test, subject.calibration.threshold)
     return OPENING + environment.get_template("report.html.j2").render(
         figures=figures,
         headline=headline(figures),
-        overview=charts.confusion(
-            [names[c.image.label] for c in cases],
-            [names[c.prediction.label] for c in cases],
-            len(names),
-        ),
-        reliability=charts.reliability(
-            [c.prediction.confidence for c in cases], [c.right for c in cases]
-        ),
+        overview=_confusion_chart(cases, names),
+        reliability=_reliability_chart(cases),
         trade_off=trade_off,
         classes=len(names),
         matrix=_most_confused(pairs),
         pairs=pairs,
         sizes=Counter(case.image.label for case in cases),
         recall=sorted(figures["recall"].items(), key=lambda item: item[1])[:RECALL_CLASSES],
-        points=_map(trial, subject.project),
+        points=_map(test, subject.project),
         mistakes=[(c, subject.neighbours(c.image, 3)) for c in wrong[:MISTAKES]],
     )
 
@@ -91,24 +86,20 @@ def _data_uri(image: bytes) -> str:
 
 def _most_confused(pairs: Counter[tuple[str, str]]) -> list[str]:
     worst_first = sorted(pairs, key=lambda pair: (pair[0] == pair[1], -pairs[pair]))
-    return sorted(
-        list(dict.fromkeys(name for pair in worst_first for name in pair))[:MATRIX_CLASSES]
-    )
+    return sorted(list(dict.fromkeys(chain(*worst_first)))[:MATRIX_CLASSES])
 
 
-def _map(trial: Trial, project: Callable[[np.ndarray], np.ndarray]) -> list[dict[str, Any]]:
+def _map(test: Test, project: Callable[[np.ndarray], np.ndarray]) -> list[dict[str, Any]]:
     rng = np.random.default_rng(0)
 
     def sample(items: list[Any], most: int) -> list[Any]:
         return [items[i] for i in np.sort(rng.permutation(len(items))[:most])]
 
-    labels = sample(sorted({case.image.label for case in trial.cases}), MAP_CLASSES)
+    labels = sample(sorted({case.image.label for case in test.cases}), MAP_CLASSES)
     hues = {label: round(137.5 * i) % 360 for i, label in enumerate(labels)}
-    shown: list[Case] = sample([c for c in trial.cases if c.image.label in hues], MAP_POINTS)
-    strangers = sample(trial.strangers, len(shown) // 4 + 1)
-    places = charts.flatten(
-        project(np.stack([case.image.vectors[0] for case in shown + strangers]))
-    )
+    shown: list[Case] = sample([c for c in test.cases if c.image.label in hues], MAP_POINTS)
+    strangers = sample(test.strangers, len(shown) // 4 + 1)
+    places = _flatten(project(np.stack([case.image.vectors[0] for case in shown + strangers])))
     return [
         {
             "x": 20 + 860 * x,
@@ -120,24 +111,15 @@ def _map(trial: Trial, project: Callable[[np.ndarray], np.ndarray]) -> list[dict
     ]
 
 
-SHOWN_ELSEWHERE |= {"missing_labels", "unreadable", "unknown_images"}
-
-
 def headline(figures: dict[str, Any]) -> list[tuple[str, str]]:
     low, high = figures["interval"]
     rows = [
         ("Images", f"{figures['images']:,}"),
         ("Accuracy", f"{figures['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"),
     ]
-    for names, style in ((RATES, ".1%"), (NUMBERS, ".3f")):
-        rows += [
-            (name, format(figures[k], style))
-            for k, name in names.items()
-            if figures.get(k) is not None
-        ]
-    from_head = [
-        key for key in figures if key not in SHOWN_ELSEWHERE | RATES.keys() | NUMBERS.keys()
-    ]
+    for key, (name, style) in HEADLINE.items():
+        rows += [] if figures.get(key) is None else [(name, format(figures[key], style))]
+    from_head = [key for key in figures if key not in SHOWN_ELSEWHERE | HEADLINE.keys()]
     return rows + [(key.replace("_", " ").capitalize(), _words(figures[key])) for key in from_head]
 
 
@@ -147,3 +129,68 @@ def _words(value: Any) -> str:
     if isinstance(value, list):
         return ("\n" if any(isinstance(v, dict) for v in value) else "  ").join(map(_words, value))
     return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def _chart(x: str, y: str) -> Any:
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(4.2, 3.9), layout="constrained").subplots()
+    axes.set(xlabel=x, ylabel=y)
+    return axes
+
+
+def _png(axes: Any) -> bytes:
+    stream = io.BytesIO()
+    axes.figure.savefig(stream, format="png", dpi=110)
+    return stream.getvalue()
+
+
+def _confusion_chart(cases: list[Case], names: dict[str, int]) -> bytes:
+    """Draw the whole matrix. With many classes, neighbours share a cell."""
+    axes = _chart("Predicted class, in name order", "Actual class")
+    actual, classes = [names[case.image.label] for case in cases], len(names)
+    predicted = [names[case.prediction.label] for case in cases]
+    counts = np.histogram2d(actual, predicted, min(classes, MOST_CELLS), [(0, classes)] * 2)[0]
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    axes.imshow(shares**0.5, cmap="Blues", vmin=0, vmax=1, extent=(0, classes, classes, 0))
+    axes.locator_params(integer=True)
+    return _png(axes)
+
+
+def _reliability_chart(cases: list[Case]) -> bytes:
+    axes = _chart("Confidence", "Accuracy")
+    bins = metrics.reliability([c.prediction.confidence for c in cases], [c.right for c in cases])
+    claimed, accuracy, counts = np.transpose(bins)
+    axes.plot([0, 1], [0, 1], ":", color="grey", label="perfect")
+    axes.plot(claimed, accuracy)
+    axes.scatter(claimed, accuracy, s=10 + 200 * counts / counts.max(), label="area shows images")
+    axes.legend(loc="lower right", markerscale=0.6)
+    return _png(axes)
+
+
+def _trade_off_chart(test: Test, threshold: float | None) -> bytes:
+    known, strangers = ([c.familiarity for c in side] for side in (test.known, test.strangers))
+
+    def rates(cuts: Any) -> tuple[np.ndarray, np.ndarray]:
+        kept = 1 - np.searchsorted(np.sort(known), cuts) / len(known)
+        return kept, np.searchsorted(np.sort(strangers), cuts) / len(strangers)
+
+    axes = _chart("Known images kept", "Strangers rejected")
+    axes.plot(*rates(np.sort([*known, *strangers, np.inf])))
+    if threshold is not None:
+        axes.plot(*rates([threshold]), "o", color="tab:orange", label="threshold in force")
+        axes.legend(loc="lower left")
+    axes.grid(alpha=0.3)
+    return _png(axes)
+
+
+def _flatten(vectors: np.ndarray) -> np.ndarray:
+    """Place embeddings in the unit square, with t-SNE."""
+    if len(vectors) < 4 or vectors.shape[1] < 2 or not np.ptp(vectors, axis=0).any():
+        return np.linspace(0, 1, len(vectors))[:, None].repeat(2, 1)
+    from sklearn.manifold import TSNE
+
+    perplexity = min(30, (len(vectors) - 1) / 3)
+    tsne = TSNE(perplexity=perplexity, metric="cosine", max_iter=500, random_state=0)
+    points = tsne.fit_transform(vectors)
+    return (points - points.min(0)) / np.ptp(points, axis=0).clip(min=1e-9)

@@ -1,34 +1,39 @@
-"""An index or a model, behind the one face that evaluation needs."""
-
-from __future__ import annotations
+"""An index or a model under test, and its answers to labelled images."""
 
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 
+import fewvit
 from fewvit.answering.live import Job
+from fewvit.arrays import in_blocks
 from fewvit.calibration.calibration import Calibration
+from fewvit.datasets.examples import Example
+from fewvit.datasets.reading import Data, load_examples, load_strangers
 from fewvit.encoders.encoder import MAIN
-from fewvit.encoders.ensemble import Embedded
+from fewvit.encoders.ensemble import Embedded, labelled
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
 from fewvit.heads import registry
 from fewvit.heads.memory import project
 from fewvit.heads.registry import HeadLike
 from fewvit.index import Index
-from fewvit.results import Answer
-from fewvit.store.exposure import read_exposure
+from fewvit.results import Answer, Prediction
+from fewvit.store.memories import read_exposure
 from fewvit.store.reader import Reader
 
-if TYPE_CHECKING:
-    from fewvit.networks.model import Model
+BATCH = 64
+
+Opened = Union[Index, "fewvit.Model"]
+Source = Union[Opened, PathLike]  # noqa: UP007
 
 
-def open_either(source: Index | Model | PathLike, head: HeadLike, device: str) -> Index | Model:
+def open_either(source: Source, head: HeadLike, device: str) -> Opened:
     """Open a path: a file is an index, and a folder is a model."""
     if not isinstance(source, str | os.PathLike):
         if head is not None:
@@ -38,11 +43,7 @@ def open_either(source: Index | Model | PathLike, head: HeadLike, device: str) -
         raise FewvitError(
             f"There is no index or model {source}. Make one with `fewvit index build`."
         )
-    if not Path(source).is_dir():
-        return Index(source, head=head, device=device)
-    from fewvit.networks.model import Model
-
-    return Model.load(source, head=head, device=device)
+    return (fewvit.Model.load if Path(source).is_dir() else Index)(source, head=head, device=device)
 
 
 class Shown(NamedTuple):
@@ -56,7 +57,7 @@ class Shown(NamedTuple):
 class ModelSubject:
     """A model has no enrolled images, and no notion of unknown."""
 
-    def __init__(self, model: Model, images: int) -> None:
+    def __init__(self, model: "fewvit.Model", images: int) -> None:
         self.model = model
         self.ensemble = model.ensemble(cached=images > 1)  # One is not worth hashing the weights.
 
@@ -66,7 +67,6 @@ class ModelSubject:
 
     def cannot_answer(self, labels: set[str]) -> list[str]:
         """Return the labels that no answer could ever be."""
-
         reading = self.model.require_reader()
         positions, symbols = reading.logits.shape[1], set(reading.symbols)
         if positions == 1:
@@ -96,7 +96,7 @@ class IndexSubject:
         self.ensemble = self._job.ensemble
 
     @property
-    def model(self) -> Model:
+    def model(self) -> "fewvit.Model":
         """The main encoder, in torch."""
         from fewvit.networks.model import unpack
 
@@ -149,7 +149,59 @@ class IndexSubject:
 Subject = ModelSubject | IndexSubject
 
 
-def subject_of(source: Index | Model, images: int) -> Subject:
-    return (
-        IndexSubject(source, images) if isinstance(source, Index) else ModelSubject(source, images)
-    )
+def subject_of(source: Opened, images: int) -> Subject:
+    if isinstance(source, Index):
+        return IndexSubject(source, images)
+    return ModelSubject(source, images)
+
+
+@dataclass(frozen=True)
+class Case:
+    image: Embedded
+    prediction: Prediction
+    familiarity: float
+
+    @property
+    def right(self) -> bool:
+        return self.prediction.label == self.image.label
+
+
+@dataclass(frozen=True)
+class Test:
+    subject: Subject
+    cases: list[Case]
+    strangers: list[Case]
+    missing: list[str]  # Test labels that the subject cannot answer with.
+    unreadable: int
+
+    @property
+    def known(self) -> list[Case]:
+        missing = set(self.missing)
+        return [case for case in self.cases if case.image.label not in missing]
+
+
+def run_test(
+    source: Opened, data: Data, unknown: Data | None, strict: bool, label_column: str | None
+) -> Test:
+    if not isinstance(source, Index):
+        if unknown is not None:
+            raise FewvitError(
+                "--unknown needs an index. Make one with `fewvit index build --model`."
+            )
+        source.require_reader()
+    examples = load_examples(data, strict, label_column)
+    others = load_strangers(unknown, strict, label_column)
+    total = len(examples) + len(others)
+    subject = subject_of(source, total)
+    cases, strangers = (_cases(subject, part, strict) for part in (examples, others))
+    missing = subject.cannot_answer({case.image.label for case in cases})
+    return Test(subject, cases, strangers, missing, total - len(cases) - len(strangers))
+
+
+def _cases(subject: Subject, examples: list[Example], strict: bool) -> list[Case]:
+    results = subject.ensemble.embed([example.image for example in examples])
+    images, cases = list(labelled(examples, results, strict)), []
+    for batch in in_blocks(images, BATCH):
+        answers = subject.answers(batch, top=5)
+        cases += [Case(image, *answer) for image, answer in zip(batch, answers, strict=True)]
+    return cases

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fewvit.errors import printable
@@ -83,11 +83,7 @@ def latex(rows: Sequence[Row], command: str) -> str:
     )
 
 
-WRITERS: dict[str, Callable[[Sequence[Row], str], str]] = {
-    "md": markdown,
-    "csv": spreadsheet,
-    "tex": latex,
-}
+WRITERS = {"md": markdown, "csv": spreadsheet, "tex": latex}
 
 
 def _source(row: Row) -> str:

@@ -7,12 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fewvit.errors import MissingError, plural
-from fewvit.gallery.advice import (
-    describe_estimate,
-    describe_tuning,
-    why_no_estimate,
-    why_uncalibrated,
-)
+from fewvit.gallery import health
 from fewvit.gallery.inbox import INBOX_LIMIT
 from fewvit.images.decoding import THUMBNAIL, open_image, thumbnail
 from fewvit.images.sources import Box
@@ -42,12 +37,12 @@ def facts(reader: Reader) -> dict[str, Any]:
         "approximate": manifest.rule is not None,
         "edits_since_refit": manifest.fit.edits if manifest.fit else 0,
         "calibration": asdict(manifest.calibration),
-        "estimate": describe_estimate(reader),
-        "why_no_estimate": why_no_estimate(reader),
+        "estimate": health.describe_estimate(reader),
+        "why_no_estimate": health.why_no_estimate(reader),
         "extra_views": manifest.build.extra_views,
         "names_weight": manifest.names_weight,
-        "tuning": describe_tuning(reader),
-        "why_uncalibrated": why_uncalibrated(reader),
+        "tuning": health.describe_tuning(reader),
+        "why_uncalibrated": health.why_uncalibrated(reader),
         "format": reader.saved_format,
         "keep_photos": manifest.build.keep_photos,
         "data": {row.label: row.mapping for row in classes if row.mapping},

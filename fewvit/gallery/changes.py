@@ -3,6 +3,7 @@
 If another writer came first, the work is done again on what that one left.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,19 +15,19 @@ from typing import NamedTuple
 import numpy as np
 
 from fewvit.answering.snapshot import Snapshot
+from fewvit.arrays import in_blocks
 from fewvit.calibration.calibration import DEFAULT_KEEP, Calibration, usual_score
 from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import log
 from fewvit.gallery import fitting
-from fewvit.gallery.photos import store_image
+from fewvit.gallery.photos import photo_of, store_image
 from fewvit.heads.fitter import Fitter
 from fewvit.store import history
 from fewvit.store.connection import MovedError, WriteLock, reading, write_lock
-from fewvit.store.exposure import read_exposure
 from fewvit.store.history import Rows
-from fewvit.store.memories import read_template
+from fewvit.store.memories import read_exposure, read_template
 from fewvit.store.reader import Numbered, Reader
-from fewvit.store.schema import Edit, to_blob
+from fewvit.store.schema import ClassRow, Edit, Origin, Photo, to_blob
 from fewvit.store.writer import Writer
 from fewvit_episodes.sampler import positions
 
@@ -165,10 +166,8 @@ def _clear(writer: Writer) -> None:
     writer.replace_references(None, [])
     for name in ("codes", "names", "memory", "score"):
         writer.put_blob(name, b"")
-    rates = writer.manifest.rates
-    writer.update(
-        calibration=Calibration(keep=rates.keep if rates else DEFAULT_KEEP), estimate=None
-    )
+    keep = rates.keep if (rates := writer.manifest.rates) else DEFAULT_KEEP
+    writer.update(calibration=Calibration(keep=keep), estimate=None)
 
 
 def _refit(path: Path, revision: str, change: Change) -> Write:
@@ -181,9 +180,8 @@ def _refit(path: Path, revision: str, change: Change) -> Write:
         support, ids = fitting.support_of(photos, with_views, classes)
         stored = _after(reader.photos("calibration"), old.photos, new.of("calibration"))
         usable = fitting.usable_probes(stored, classes)
-        probes = dict(
-            zip(usable, change.vectors(reader, [p.id for p in usable])[:, 0], strict=True)
-        )
+        vectors = change.vectors(reader, [probe.id for probe in usable])[:, 0]
+    probes = dict(zip(usable, vectors, strict=True))
     rates = new.rates if new.rates != old.rates else manifest.rates
     return fitting.fit(Fitter.load(head), support, ids, exposure, probes, rates).write
 
@@ -220,9 +218,59 @@ def _recalibrate(path: Path, revision: str, change: Change) -> Write:
         snapshot, classes = Snapshot.load(path, reader), reader.count("classes")
         vectors = change.vectors(reader, [probe.id for probe in probes])[:, 0]
     judged = []
-    for start in range(0, len(probes), PROBES_AT_ONCE):
-        some = slice(start, start + PROBES_AT_ONCE)
-        judged += snapshot.outcomes(vectors[some], [probe.class_id for probe in probes[some]])
+    for rows in in_blocks(range(len(probes)), PROBES_AT_ONCE):
+        judged += snapshot.outcomes(vectors[rows], [probes[row].class_id for row in rows])
     score = usual_score(classes, own_logits=snapshot.manifest.scoring in ("graph", "torch"))
     calibration, estimate = fitting.calibrate_on_probes(probes, judged, classes, score, rates)
     return lambda writer: writer.update(calibration=calibration, estimate=estimate, estimated=True)
+
+
+class Draft:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._classes: dict[int, ClassRow] = {}  # New or altered.
+        self.heirs: dict[int, int] = {}  # Which class takes over another's calibration photos.
+        self._old: list[Photo] = []
+        self._new: list[Photo] = []
+        self._images: dict[int, Embedded] = {}
+        self._next_class = reader.next_id("classes")
+
+    def new_class(self, label: str, name_vector: bytes) -> ClassRow:
+        self.put_class(row := ClassRow(self._next_class, label, name_vector=name_vector))
+        self._next_class += 1
+        return row
+
+    def put_class(self, row: ClassRow) -> None:
+        self._classes[row.id] = row
+
+    def add(self, image: Embedded, class_id: int, origin: Origin) -> None:
+        number = self._reader.next_id("photos") + len(self._images)
+        self._new.append(photo_of(image, number, class_id, origin))
+        self._images[number] = image
+
+    def drop(self, photos: Iterable[Photo]) -> None:
+        self._old += photos
+
+    def alter(self, photo: Photo, altered: Photo) -> None:
+        if altered != photo:
+            self._old.append(photo)
+            self._new.append(altered)
+
+    def change(self, summary: str) -> Change:
+        """A class that is left with no photo goes, and its calibration photos with it."""
+        growth = Counter(photo.class_id or 0 for photo in self._new)
+        growth.subtract(photo.class_id for photo in self._old if photo.class_id)
+        existing = self._reader.next_id("classes")
+        touched = [number for number in growth.keys() | self._classes.keys() if number < existing]
+        before = self._reader.classes_numbered(touched)
+        rows = {row.id: row for row in before} | self._classes
+        counted = [row._replace(photos=row.photos + growth[row.id]) for row in rows.values()]
+        after = [row for row in counted if row.photos]
+        if set(before) == set(after) and not self._old:
+            return Change()
+        gone = rows.keys() - {row.id for row in after}
+        probes = self._reader.photos("calibration") if gone else ()
+        orphans, heirs = [probe for probe in probes if probe.class_id in gone], self.heirs
+        adopted = [p._replace(class_id=heirs[p.class_id]) for p in orphans if p.class_id in heirs]
+        old, new = Rows(before, self._old + orphans), Rows(after, self._new + adopted)
+        return Change(summary, old, new, self._images)

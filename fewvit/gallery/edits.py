@@ -7,14 +7,13 @@ from pathlib import Path
 from fewvit.answering.snapshot import require_build
 from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, StateError, complain, listing, log, plural
-from fewvit.gallery.changes import Change, Ready, commit, make
-from fewvit.gallery.draft import Draft
+from fewvit.gallery.changes import Change, Draft, Ready, commit, make
 from fewvit.gallery.lookup import Wanted, find_photos
 from fewvit.gallery.naming import Namer, name_of
 from fewvit.images.decoding import short
 from fewvit.store import history
 from fewvit.store.connection import compact, reading
-from fewvit.store.exposure import read_exposure, write_trials
+from fewvit.store.memories import read_exposure, write_trials
 from fewvit.store.reader import Reader
 from fewvit.store.schema import ClassRow, Photo
 from fewvit.store.writer import Writer
@@ -98,13 +97,9 @@ def merge(path: Path, source: str, target: str) -> None:
             raise FewvitError(f"{source!r} cannot be merged with itself. Name two classes.")
         merged = taker.with_mapping(giver.mapping | taker.mapping)
         lost = dict(giver.mapping.items() - merged.mapping.items())
-        draft = Draft(reader)
-        draft.put_class(
-            merged
-            if name_of(merged) == name_of(taker)
-            else merged._replace(name_vector=giver.name_vector)
-        )
-        draft.bequeath(giver.id, taker.id)
+        draft, named_by = Draft(reader), taker if name_of(merged) == name_of(taker) else giver
+        draft.put_class(merged._replace(name_vector=named_by.name_vector))
+        draft.heirs[giver.id] = taker.id
         _move(reader, draft, reader.photos_of(giver), taker)
         return draft.change(f"merge {source!r} into {target!r}")
 

@@ -18,14 +18,15 @@ from fewvit.calibration.calibration import (
     DEFAULT_KEEP,
     FEWEST_IMAGES,
     Calibration,
+    Outcome,
     Rates,
     calibrate,
+    outcomes,
     usual_score,
 )
 from fewvit.calibration.estimate import Estimate, Guess, from_separate
 from fewvit.calibration.folds import Exposure
 from fewvit.calibration.holdout import calibrate_on_enrolled, estimate_on_enrolled, hold_out
-from fewvit.calibration.outcomes import Outcome, outcomes
 from fewvit.errors import log
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.memory import Memory, project

@@ -10,9 +10,8 @@ from fewvit.answering.live import Job, LiveIndex
 from fewvit.encoders.ensemble import Embedded, all_readable
 from fewvit.errors import FewvitError, MissingError, listing, log, plural
 from fewvit.gallery import edits
-from fewvit.gallery.changes import Change, make
+from fewvit.gallery.changes import Change, Draft, make
 from fewvit.gallery.copies import copy_of, kept_copies
-from fewvit.gallery.draft import Draft
 from fewvit.gallery.photos import photo_of, store_image
 from fewvit.images.decoding import THUMBNAIL, open_image, thumbnail
 from fewvit.images.sources import ImageLike
@@ -74,10 +73,7 @@ def groups(index: LiveIndex) -> list[dict[str, Any]]:
     from fewvit.gallery.review import Group, groups_of
 
     with reading(index.path) as reader:
-        photos, manifest = (
-            sorted(reader.photos("inbox"), key=lambda photo: photo.hash),
-            reader.manifest,
-        )
+        photos, manifest = sorted(reader.photos("inbox"), key=lambda p: p.hash), reader.manifest
         stored = [photo for photo in photos if reader.has_vectors(photo)]
         vectors = dict(zip(stored, reader.vectors([photo.id for photo in stored]), strict=True))
     found = [Group([row], None, None) for row in range(len(photos))]
@@ -101,9 +97,8 @@ def groups(index: LiveIndex) -> list[dict[str, Any]]:
 def accept(index: LiveIndex, label: str, ids: Sequence[int]) -> int:
     with reading(index.path) as reader:
         photos, build = _find(reader, ids), reader.manifest.build
-    return edits.add(
-        index.path, label, list(_embed_copies(index, build, photos, build.extra_views))
-    )
+    images = list(_embed_copies(index, build, photos, build.extra_views))
+    return edits.add(index.path, label, images)
 
 
 def discard(path: Path, ids: Sequence[int]) -> int:

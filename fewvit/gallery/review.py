@@ -13,7 +13,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from fewvit.answering.live import Job, LiveIndex
 from fewvit.answering.snapshot import Snapshot, rebuilt
-from fewvit.arrays import squared_lengths
+from fewvit.arrays import in_blocks, squared_lengths
 from fewvit.datasets.examples import Example, report_unreadable
 from fewvit.encoders.ensemble import Embedded, vectors_of
 from fewvit.errors import log
@@ -73,7 +73,7 @@ def groups_of(snapshot: Snapshot, pile: Sequence[Embedded]) -> list[Group]:
 
 
 def _ranked(snapshot: Snapshot, pile: Sequence[Embedded]) -> list[Group]:
-    blocks = [pile[start : start + AT_ONCE] for start in range(0, len(pile), AT_ONCE)]
+    blocks = in_blocks(pile, AT_ONCE)
     answers = [answer for block in blocks for answer in snapshot.answers(block, top=5)]
     gaps = np.concatenate([snapshot.gaps(vectors_of(block)) for block in blocks])
     points = locate(snapshot.search.memory, vectors_of(pile))

@@ -1,23 +1,21 @@
 """Making an index follow a folder or a label file."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from fewvit.answering.live import LiveIndex
 from fewvit.answering.snapshot import require_build
 from fewvit.datasets.examples import Example, report_conflicts, report_unreadable
 from fewvit.encoders.ensemble import Embedded, hashed
 from fewvit.errors import listing, log, plural
-from fewvit.gallery.changes import Change, make
+from fewvit.gallery.changes import Change, Draft, make
 from fewvit.gallery.copies import intake
-from fewvit.gallery.differences import Differences, File, compare
-from fewvit.gallery.draft import Draft
 from fewvit.gallery.edits import warn_of_emptied
 from fewvit.gallery.naming import Namer
-from fewvit.gallery.photos import file_at
+from fewvit.gallery.photos import file_at, location_of, storable
 from fewvit.images.decoding import CHANGED
 from fewvit.images.sources import path_of
 from fewvit.store.connection import MovedError, reading
@@ -33,13 +31,109 @@ def sync(
     new = foreseen.found.new
     if dry_run:
         survey.note(new, hashed([file.example.image for file in new], decode=True), strict)
-        agenda = _planned(index, survey, prune)
+        planned = _planned(index, survey, prune)
     else:
         with intake(index, enrolling=True) as take_in:
             survey.note(new, take_in([file.example for file in new]), strict)
-            agenda = _carried_out(index, survey, prune, foreseen)
-    agenda.warn()
-    return agenda.to_json()
+            planned = _carried_out(index, survey, prune, foreseen)
+    planned.warn()
+    return planned.to_json()
+
+
+class File(NamedTuple):
+    """An image of the data that an index follows."""
+
+    example: Example
+    hash: str
+    location: str | None
+
+    @classmethod
+    def of(cls, example: Example, content: str) -> "File":
+        path = path_of(example.image)
+        return cls(example, content, location_of(path) if path else None)
+
+    @property
+    def label(self) -> str:
+        return self.example.label
+
+    def describing(self, photo: Photo) -> Photo:
+        """Return the photo with this file's place, and its group if it has one."""
+        path, group = path_of(self.example.image), self.example.group
+        if path and self.location != photo.location:
+            photo = photo._replace(path=storable(path), location=self.location)
+        return photo._replace(
+            group=storable(group) if group else photo.group, origin=photo.origin or "sync"
+        )
+
+
+class Match(NamedTuple):
+    photo: Photo
+    file: File
+
+
+@dataclass
+class Differences:
+    new: list[File] = field(default_factory=list)
+    staying: list[Match] = field(default_factory=list)  # In their class.
+    moving: list[Match] = field(default_factory=list)
+    absent: list[Photo] = field(default_factory=list)
+
+    @property
+    def arriving(self) -> list[File]:
+        return [*self.new, *(match.file for match in self.moving)]
+
+    def successors(self, classes: Mapping[int, ClassRow]) -> dict[int, str]:
+        """Find the classes that the data has under one other label, with most of their photos."""
+        destinations: dict[int, list[str]] = defaultdict(list)
+        for photo, file in (*self.staying, *self.moving):
+            destinations[photo.class_id or 0].append(file.label)
+        return {
+            class_id: labels[0]
+            for class_id, labels in sorted(destinations.items())
+            if len(set(labels)) == 1
+            and labels[0] != classes[class_id].label
+            and 2 * len(labels) > classes[class_id].photos
+        }
+
+
+def compare(
+    photos: Iterable[Photo],
+    labels: Mapping[int, str],
+    files: list[File],
+    aliases: Mapping[str, str],
+) -> Differences:
+    """`labels` names the photos' classes. A hash among the `aliases` counts as another."""
+    enrolled: dict[str, list[Photo]] = defaultdict(list)
+    for photo in photos:
+        enrolled[aliases.get(photo.hash, photo.hash)].append(photo)
+    found = Differences()
+    for content, by_label in _distinct(files, enrolled, aliases).items():
+        spare = []
+        for photo in enrolled.pop(content, []):
+            if file := by_label.pop(labels[photo.class_id or 0], None):
+                found.staying.append(Match(photo, file))
+            else:
+                spare.append(photo)
+        spare.sort(key=lambda photo: photo.origin == "hand")  # Those are the last to move.
+        unmatched = list(by_label.values())
+        found.moving += map(Match, spare, unmatched)
+        found.new += unmatched[len(spare) :]
+        found.absent += spare[len(unmatched) :]
+    found.absent += [photo for photos in enrolled.values() for photo in photos]
+    return found
+
+
+def _distinct(
+    files: list[File], enrolled: Mapping[str, list[Photo]], aliases: Mapping[str, str]
+) -> dict[str, dict[str, File]]:
+    """Of a class's identical files, take the one that was enrolled, or else the first."""
+    distinct: dict[str, dict[str, File]] = defaultdict(dict)
+    for file in files:
+        content = aliases.get(file.hash, file.hash)
+        places = [photo.location for photo in enrolled.get(content, [])]
+        if file.label not in distinct[content] or (file.location and file.location in places):
+            distinct[content][file.label] = file
+    return distinct
 
 
 class Survey:
@@ -69,7 +163,7 @@ class Survey:
         return [file for n, file in enumerate(self._files) if (n not in self._errors) == readable]
 
 
-class Agenda:
+class SyncPlan:
     """What a sync does to one revision."""
 
     def __init__(self, reader: Reader, survey: Survey, prune: bool) -> None:
@@ -163,25 +257,25 @@ class Agenda:
             yield {"path": photo.path, "from": self.labels[photo.class_id or 0], "to": None}
 
 
-def _planned(index: LiveIndex, survey: Survey, prune: bool) -> Agenda:
+def _planned(index: LiveIndex, survey: Survey, prune: bool) -> SyncPlan:
     with reading(index.path) as reader:
-        return Agenda(reader, survey, prune)
+        return SyncPlan(reader, survey, prune)
 
 
-def _carried_out(index: LiveIndex, survey: Survey, prune: bool, agenda: Agenda) -> Agenda:
-    """The `agenda` so far says which names to embed. Return the one that was followed."""
-    namer = Namer(index.path, agenda.new_labels())
+def _carried_out(index: LiveIndex, survey: Survey, prune: bool, planned: SyncPlan) -> SyncPlan:
+    """The `planned` so far says which names to embed. Return the one that was followed."""
+    namer = Namer(index.path, planned.new_labels())
 
     def plan(reader: Reader) -> Change:
-        nonlocal agenda
+        nonlocal planned
         require_build(index.path, reader.manifest.build, list(survey.embedded.values()))
-        agenda = Agenda(reader, survey, prune)
-        if any(file.hash not in survey.embedded for file in agenda.found.new):
+        planned = SyncPlan(reader, survey, prune)
+        if any(file.hash not in survey.embedded for file in planned.found.new):
             raise MovedError(f"Photos were dropped from {index.path} meanwhile. Sync again.")
-        return agenda.change(reader, survey.embedded, namer)
+        return planned.change(reader, survey.embedded, namer)
 
     make(index.path, plan)
-    return agenda
+    return planned
 
 
 def _renamed(classes: Mapping[int, ClassRow], found: Differences) -> dict[int, str]:

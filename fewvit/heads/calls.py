@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from fewvit.errors import FewvitError
 from fewvit.heads.memory import InvalidMemoryError, Memory, class_count, require_sound
-from fewvit.heads.records import Episode, Reading
+from fewvit.heads.records import Episode, Reading, Tokens
+from fewvit.heads.registry import HeadSpec
 
 if TYPE_CHECKING:
     from fewvit.heads.contract import Head
-    from fewvit.heads.records import Tokens
-    from fewvit.heads.registry import HeadSpec
 
 
 class WrongReturnError(FewvitError):

@@ -1,19 +1,14 @@
 """The head contract: what a method may override."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from fewvit.errors import FewvitError
 from fewvit.heads import calls
 from fewvit.heads.memory import Memory, class_count, class_means
-from fewvit.heads.records import Episode, Reading, Shape
-
-if TYPE_CHECKING:
-    from fewvit.heads.records import Tokens
+from fewvit.heads.records import Episode, Reading, Shape, Tokens
 
 
 class Head(nn.Module):

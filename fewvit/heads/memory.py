@@ -59,9 +59,8 @@ class Memory:
         if not isinstance(self.extra, Mapping):
             raise InvalidMemoryError("A memory's extra must map names to tensors.")
         for name, values in self.extra.items():
-            if not (
-                isinstance(name, str) and (hasattr(values, "shape") or isinstance(values, Real))
-            ):
+            is_array = hasattr(values, "shape") or isinstance(values, Real)
+            if not (isinstance(name, str) and is_array):
                 raise InvalidMemoryError(
                     f"A memory's extra must map names to tensors, not {name!r} to a "
                     f"{type(values).__name__}."

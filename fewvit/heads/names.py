@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fewvit.arrays import Array, squared_lengths, unit
+from fewvit.arrays import Array, in_blocks, squared_lengths, unit
 from fewvit.heads.support import Support
 
 GAIN = 30.0  # The weight of names that agree perfectly, at one photo per class.
@@ -65,13 +65,10 @@ def _mended(looks: np.ndarray, words: np.ndarray) -> np.ndarray:
     It borrows the name that suits its photos best, and then the head decides between the two.
     Every class is then moved towards its photos, until no other name scores them higher.
     """
-    suited = words[np.concatenate([(part @ words.T).argmax(1) for part in _parts(looks)])]
+    blocks = in_blocks(looks, CLASSES_AT_ONCE)
+    suited = words[np.concatenate([(block @ words.T).argmax(1) for block in blocks])]
     best = (looks * suited).sum(1)
     is_poor = (looks * words).sum(1) < POOR_FIT * best
     words = np.where(is_poor[:, None], suited, words)
     shortfall = best - (looks * words).sum(1)
     return words + (shortfall / squared_lengths(looks).clip(min=1e-12))[:, None] * looks
-
-
-def _parts(rows: np.ndarray) -> list[np.ndarray]:
-    return [rows[start : start + CLASSES_AT_ONCE] for start in range(0, len(rows), CLASSES_AT_ONCE)]

@@ -50,10 +50,8 @@ class Gallery:
         if memory.metric == "cosine":
             scale = memory.scale / np.sqrt(squares.clip(min=1e-24))
         elif memory.metric == "euclidean":
-            scale, bias = (
-                np.full_like(squares, 2 * memory.scale),
-                (0 if bias is None else bias) - memory.scale * squares,
-            )
+            scale = np.full_like(squares, 2 * memory.scale)
+            bias = (0 if bias is None else bias) - memory.scale * squares
         self._dot = Memory(references, memory.classes, "dot", scale, bias)
 
     @property
@@ -86,11 +84,10 @@ class Gallery:
 
     def _by_rule(self, vectors: np.ndarray, in_bulk: bool) -> np.ndarray:
         if in_bulk:
-            logits = self._dot.logits(
-                queries := searchable(self.memory, project(self.memory, vectors))
-            )
+            queries = searchable(self.memory, project(self.memory, vectors))
         else:
-            logits = self._dot.logits((queries := locate(self.memory, vectors))[:, None])[:, 0]
+            queries = locate(self.memory, vectors)
+        logits = self._dot.logits(queries) if in_bulk else self._dot.logits(queries[:, None])[:, 0]
         if self.memory.metric == "euclidean":
             logits -= self.memory.scale * np.square(queries).sum(1, keepdims=True)
         return logits

@@ -18,8 +18,7 @@ import fewvit
 from fewvit.errors import FewvitError, first_line, require_torch, suggest
 from fewvit.files import PathLike
 from fewvit.options import Option, coerce, declared
-from fewvit.recipes import INDEX_KEYS, read_recipe
-from fewvit.settings import SETTING_NAMES
+from fewvit.settings import INDEX_KEYS, SETTING_NAMES, read_recipe
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -28,7 +27,8 @@ if TYPE_CHECKING:
     from fewvit.heads.memory import Memory
     from fewvit.heads.records import Shape
 
-HeadLike = Union[str, "type[Head]", None]  # As a user names one.
+HeadLike = Union[str, "type[fewvit.Head]", None]  # As a user names one.
+ModelLike = Union["fewvit.Model", PathLike, None]
 HeadClass = TypeVar("HeadClass", bound="type[Head]")
 UNPACKAGED = "unpackaged:"
 
@@ -137,6 +137,7 @@ _registered: dict[str, Plugin] = {}
 
 
 def plugins() -> list[Plugin]:
+    require_torch("Choosing a head")
     installed = [
         Plugin(entry.name, entry.dist.name if entry.dist else entry.module, entry.load)
         for entry in _installed()

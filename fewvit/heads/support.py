@@ -1,12 +1,10 @@
 """The enrolled photos' embeddings, as a head is fitted on them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,9 +19,7 @@ class Support:
     groups: list[str | None] | None = None  # Each photo's, if any has one.
 
     @classmethod
-    def of(
-        cls, vectors: np.ndarray, classes: np.ndarray, hashes: list[str], **rest: Any
-    ) -> Support:
+    def of(cls, vectors: np.ndarray, classes: np.ndarray, hashes: list[str], **rest: Any) -> Self:
         """Take each photo's vector and then its views': (photos, 1 + views, width)."""
         views = vectors[:, 1:] if vectors.shape[1] > 1 else None
         return cls(vectors[:, 0], classes, hashes, views, **rest)
@@ -40,7 +36,7 @@ class Support:
     def vectors_of(self, number: int) -> np.ndarray:
         return self.vectors[self.rows_of(number)]
 
-    def flattened(self) -> Support:
+    def flattened(self) -> "Support":
         """Return what a head sees, in which every view is a photo of its own."""
         if self.views is None:
             return self
@@ -49,7 +45,7 @@ class Support:
         return Support(vectors, np.append(self.classes, self.classes.repeat(count)), [])
 
     @contextmanager
-    def without(self, hidden: list[int]) -> Iterator[Support]:
+    def without(self, hidden: list[int]) -> Iterator["Support"]:
         """Yield the other photos. They are swapped to the front meanwhile, to spare a copy."""
         count = len(self.classes) - len(hidden)
         holes = sorted(row for row in hidden if row < count)

@@ -17,15 +17,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from fewvit.arrays import unit
 from fewvit.datasets.inputs import gather, stream
 from fewvit.encoders.cache import digest
 from fewvit.encoders.encoder import MAIN, Encoder
-from fewvit.encoders.ensemble import (
-    Embedded,
-    Ensemble,
-    all_readable,
-    vectors_of,
-)
+from fewvit.encoders.ensemble import Embedded, Ensemble, all_readable, vectors_of
 from fewvit.errors import MALFORMED, FewvitError, first_line, require_format
 from fewvit.files import PathLike, open_ordinary, read_up_to, write_whole
 from fewvit.heads import calls, registry
@@ -169,9 +165,7 @@ class Model(nn.Module):
         """Whether the head's embedding starts with the backbone's own, at any length."""
         pooled = self.backbone(self.blank_pixels()).cls[0]
         start = self.blank_vector()[: len(pooled)]
-        return (
-            len(start) == len(pooled) and float(torch.cosine_similarity(start, pooled, 0)) > 0.9999
-        )
+        return len(start) == len(pooled) and bool(unit(start) @ unit(pooled) > 0.9999)
 
     def fingerprint(self) -> str:
         """Hash all that decides an embedding. Heads that embed as the class token share one."""

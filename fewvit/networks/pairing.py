@@ -1,31 +1,35 @@
-"""`--model M --head H`: M embeds, and H fits the memory."""
+"""`--model M --head H`: M embeds, and H fits the memory.
 
-from __future__ import annotations
+Nothing trains here, so a head's option must change the answers, or stop the command. Heads do not
+declare what their options are for, so each is tried: the head is made with it and without it.
+"""
 
+import inspect
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
 from fewvit.heads import registry
-from fewvit.heads.calls import is_layer, load_weights, overrides
+from fewvit.heads.calls import embed, is_layer, load_weights, overrides, seeded
 from fewvit.heads.contract import Head
+from fewvit.heads.declarations import mistakes_in, names_in
 from fewvit.heads.records import Shape
 from fewvit.heads.registry import HeadLike, HeadSpec
 from fewvit.heads.scoring import TorchFitter
-from fewvit.heads.slips import slips_of
 from fewvit.networks.devices import choose_device
-from fewvit.networks.effects import require_effects
-from fewvit.networks.model import (
-    Model,
-    untrained,
-)
+from fewvit.networks.model import Model, untrained
 from fewvit.settings import TRAINING_SETTINGS, Settings, resolve
 from fewvit.tensors import pack_tensors
 
 DEFAULT_HEAD = "whitened"
+NOT_FITTING = {"__init__", "setup", "embed", "loss", "decode", "metrics", "regions"}
+CLASSES, SHOTS = 4, 5
 
 
 def pair(
@@ -95,17 +99,14 @@ def _needs_its_embedding(head: type[Head]) -> bool:
 def doubts_about(model: Model, fitter: TorchFitter, seed: int = 0) -> Iterator[str]:
     """Yield what a user should know before trusting a pair that was made with this `seed`."""
     head, name = fitter.head, fitter.spec.name
-    yield from (f"In the head {name}, {slip}" for slip in slips_of(head))
+    yield from (f"In the head {name}, {mistake}" for mistake in mistakes_in(head))
     if any(_has_untrained_layers(fitter, start) for start in {model.settings.seed, seed}):
         yield (
             f"The head {name} has layers that were never trained. Train it with `fewvit "
             "episode-train`, and give that --model."
         )
-    if (
-        name != model.spec.name
-        and overrides(head, "embed")
-        and _embeds_otherwise(model, fitter.spec)
-    ):
+    has_other_embed = name != model.spec.name and overrides(head, "embed")
+    if has_other_embed and _embeds_otherwise(model, fitter.spec):
         yield f"The model embeds, so the head {name} only fits, and its own `embed` is not used."
 
 
@@ -121,3 +122,91 @@ def _embeds_otherwise(model: Model, spec: HeadSpec) -> bool:
         return not model.embeds_class_token(spec.create([], model.shape).to(model.device))
     except FewvitError:  # It cannot even read this backbone.
         return True
+
+
+@torch.no_grad()
+def require_effects(
+    model: Model, usual: HeadSpec, asked: HeadSpec, trained: bool, head_embeds: bool
+) -> None:
+    """Check each option in which `asked` differs from `usual`.
+
+    A `trained` head takes the model's weights. Unless `head_embeds`, it only fits.
+    """
+
+    def make(spec: HeadSpec, option: str) -> Head:
+        head = spec.create(model.labels if trained else [], model.shape)
+        if trained:
+            try:
+                load_weights(head, model.head.state_dict(), spec)
+            except FewvitError:
+                raise _idle(option, "changes the layers that the model trained") from None
+        return head.to(model.device)
+
+    for option, value in usual.options.items():
+        if asked.options[option] == value:
+            continue
+        given = make(asked, option)
+        without = make(replace(asked, options=asked.options | {option: value}), option)
+        embedding = _embedding(model, given)
+        if not torch.equal(embedding, _embedding(model, without)):
+            if head_embeds:
+                continue
+            raise _idle(option, "changes how the head embeds, and here it only fits")
+        # On the CPU, where an index fits. A GPU's sums differ from one run to the next.
+        if not _fits_otherwise(given.cpu(), without.cpu(), embedding.shape[1]):
+            raise _idle(option, "applies only to training")
+
+
+def _idle(option: str, why: str) -> FewvitError:
+    return FewvitError(
+        f"Option {option} {why}. Drop it or the recipe that sets it, or give it to episode-train."
+    )
+
+
+def _embedding(model: Model, head: Head) -> Tensor:
+    blank = model.blank_pixels()
+    pixels = torch.randint(256, blank.shape, generator=torch.Generator().manual_seed(0))
+    with seeded(0):
+        return embed(head, model.backbone(pixels.to(blank)), len(blank))
+
+
+def _fits_otherwise(given: Head, without: Head, width: int) -> bool:
+    """A made-up support may not show the difference, so it also counts if `fit` could read it."""
+    generator = torch.Generator().manual_seed(0)
+    support = torch.randn(CLASSES * SHOTS, width, generator=generator)
+    try:
+        if not torch.equal(_logits(given, support), _logits(without, support)):
+            return True
+    except Exception:  # The head may need more images. The real fit will tell.
+        return True
+    with suppress(Exception):  # A head need not be differentiable.
+        if not torch.equal(_gradient(given, support), _gradient(without, support)):
+            return False  # It changes only what training would learn.
+    return any(
+        _shown(given, name) != _shown(without, name) for name in _names_read_in_fitting(given)
+    )
+
+
+def _logits(head: Head, support: Tensor) -> Tensor:
+    labels = torch.arange(CLASSES).repeat(SHOTS)
+    with seeded(0):
+        return head.score(head.fit(support.clone(), labels), support.clone())
+
+
+@torch.enable_grad()
+def _gradient(head: Head, support: Tensor) -> Tensor:
+    support = support.clone().requires_grad_()
+    return torch.autograd.grad(_logits(head, support).square().sum(), support)[0].nan_to_num()
+
+
+def _shown(head: Head, name: str) -> str:
+    value: Any = getattr(head, name, None)
+    return "" if inspect.ismethod(value) else repr(value)
+
+
+def _names_read_in_fitting(head: Head) -> Iterator[str]:
+    """Yield the names in `fit` and `score`, and in every method that could be their helper."""
+    for kind in type(head).__mro__:
+        for name, member in vars(kind).items() if issubclass(kind, Head) else ():
+            if name not in NOT_FITTING:
+                yield from names_in(member)

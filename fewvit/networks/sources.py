@@ -3,8 +3,6 @@
 An *architecture* is a JSON value from which `assemble` makes the same empty network again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial

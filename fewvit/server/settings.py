@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 MEGABYTE = 2**20
+PAGE = Path(__file__).with_name("page")
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
-"""A memory, to and from its rows and blobs."""
+"""A memory and a tuning's trials, to and from their rows and blobs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import safetensors.numpy
 
+from fewvit.calibration.folds import Exposure, Trial
+from fewvit.encoders.encoder import TUNED
 from fewvit.heads.memory import Memory, arrays_of, with_arrays
 from fewvit.heads.names import Names
 from fewvit.heads.ranking import Gallery
@@ -13,6 +16,8 @@ from fewvit.store.manifest import Fit
 from fewvit.store.reader import Reader
 from fewvit.store.schema import ClassRow, DamageError, Reference, from_blobs, to_blob
 from fewvit.store.writer import Writer
+
+HASH_BYTES = 8
 
 
 def write_memory(writer: Writer, fit: Fit, gallery: Gallery) -> None:
@@ -60,10 +65,7 @@ def _references(gallery: Gallery) -> Iterator[Reference]:
     biases = [None] * len(owners)
     if memory.bias is not None:  # Adding to zeros also turns -0.0, which SQLite loses, into 0.0.
         biases = (np.zeros(len(owners)) + memory.bias).ravel().tolist()
-    for number, (owner, vector, bias) in enumerate(
-        zip(owners, memory.references, biases, strict=True)
-    ):
-        yield Reference(number, owner, to_blob(vector), bias)
+    return map(Reference, count(), owners, map(to_blob, memory.references), biases)
 
 
 def read_template(reader: Reader) -> Memory:
@@ -113,3 +115,27 @@ def gallery_of(template: Memory, references: Iterable[Reference]) -> Gallery:
         bias=np.array(biases, np.float32) if biases else None,
     )
     return Gallery(memory, np.array(ids))
+
+
+def write_trials(writer: Writer, trials: Sequence[Trial]) -> None:
+    """The trials must be of the same photos."""
+    if not trials or not trials[0].photos:
+        return writer.put_blob("trials", b"")
+    hashes = np.frombuffer(bytes.fromhex("".join(trials[0].photos)), np.uint8)
+    arrays = {
+        "photos": hashes.reshape(-1, HASH_BYTES),
+        "held_out": np.stack([trial.held_out for trial in trials]),
+        "tuned": np.stack([trial.tuned for trial in trials]),
+    }
+    writer.put_blob("trials", safetensors.numpy.save(arrays))
+
+
+def read_exposure(reader: Reader) -> Exposure:
+    trials, columns = [], reader.manifest.build.columns
+    if stored := reader.blob("trials"):
+        arrays = safetensors.numpy.load(stored)
+        photos = [row.tobytes().hex() for row in arrays["photos"]]
+        for held_out, tuned in zip(arrays["held_out"], arrays["tuned"], strict=True):
+            trials.append(Trial(photos, held_out, tuned, columns[TUNED]))
+    seen = (reader.description(encoder)["trained_on"] for encoder in columns)
+    return Exposure(frozenset().union(*seen), trials)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from fewvit.calibration.outcomes import SCORES
+from fewvit.calibration.calibration import SCORES
 from fewvit.encoders.encoder import MAIN, TUNED, Encoder
 from fewvit.encoders.engine import open_session
 from fewvit.errors import MALFORMED

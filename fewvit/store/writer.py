@@ -14,15 +14,7 @@ import numpy as np
 from fewvit.heads.fitter import Saved
 from fewvit.store.manifest import Build, Fit, Manifest
 from fewvit.store.reader import IN_LIST, Reader
-from fewvit.store.schema import (
-    ClassRow,
-    Edit,
-    Photo,
-    Picture,
-    Reference,
-    checksum,
-    to_blob,
-)
+from fewvit.store.schema import ClassRow, Edit, Photo, Picture, Reference, checksum, to_blob
 
 BLOB_PART = 2**24
 

@@ -1,7 +1,9 @@
 """`fewvit.episode_eval`: heads, models and backbones on the same episodes."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,22 +18,101 @@ from fewvit.encoders.cache import digest
 from fewvit.encoders.encoder import MAIN
 from fewvit.encoders.ensemble import hashed, labelled, vectors_of
 from fewvit.errors import FewvitError, complain, listing, log, plural
+from fewvit.files import PathLike
+from fewvit.heads import registry
 from fewvit.heads.calls import overrides, scores_each_photo, seeded
+from fewvit.heads.contract import Head
 from fewvit.heads.scoring import TorchFitter
 from fewvit.images.decoding import short
 from fewvit.images.sources import caption_of
 from fewvit.networks.model import Model
-from fewvit.networks.pairing import doubts_about, pair
-from fewvit.options import Span, coerce, whole_number
+from fewvit.networks.pairing import DEFAULT_HEAD, doubts_about, pair
+from fewvit.options import Span, coerce, parse_pairs, whole_number
 from fewvit.settings import BACKBONE_SETTINGS
 from fewvit.tensors import hash_tensors
-from fewvit.training.entries import Entry, HeadChoice, ModelChoice, list_entries
 from fewvit.training.episodes import draw_episodes, right_answers, sees_other_queries
 from fewvit_episodes import Draw, EpisodeSampler, SamplingError
 from fewvit_episodes.sampler import too_small
 
+HeadChoice = str | type[Head] | tuple[str | type[Head], Mapping[str, Any]]
+ModelChoice = Model | PathLike
 USUAL_WAYS = USUAL_QUERIES = 5
 HASH_DIGITS = 12
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One row of a comparison. Nothing in it depends on the other rows."""
+
+    plugin: registry.Plugin
+    options: dict[str, Any]  # The head's own, and backbone settings.
+    model: Model | None
+    model_name: str | None
+
+    @property
+    def title(self) -> str:
+        """The head and its options, as `--head` takes them."""
+        shown = {k: str(v).lower() if isinstance(v, bool) else v for k, v in self.options.items()}
+        shown.pop("backbone", None)
+        return ",".join([self.plugin.name, *(f"{key}={value}" for key, value in shown.items())])
+
+
+def list_entries(
+    heads: Sequence[HeadChoice],
+    models: ModelChoice | Sequence[ModelChoice] | None,
+    options: Mapping[str, Any],
+    device: str,
+) -> list[Entry]:
+    """A shared option goes to each head that takes it, unless the head has its own value."""
+    named = [_parse(head) for head in _listed(heads)]  # First, since a model may need their code.
+    shared = {name: value for name, value in options.items() if name != "backbone"}
+    entries = []
+    for number, choice in enumerate(_listed(models), 1):
+        model = choice if isinstance(choice, Model) else Model.load(choice, device=device)
+        name = f"model {number}" if isinstance(choice, Model) else os.fspath(choice)
+        for plugin, own in named or [(model.spec.plugin(), {})]:
+            entries.append(Entry(plugin, own, model, name))
+    backbones = [{"backbone": os.fspath(name)} for name in _listed(options.get("backbone"))]
+    for backbone in backbones if backbones or entries else [{}]:
+        for plugin, own in named or [(registry.find(DEFAULT_HEAD), {})]:
+            entries.append(Entry(plugin, backbone | own, None, None))
+    return _with_shared(entries, shared)
+
+
+def _with_shared(entries: list[Entry], shared: Mapping[str, Any]) -> list[Entry]:
+    of_heads = {name for entry in entries for name in entry.plugin.options()}
+    completed = []
+    for entry in entries:
+        others = of_heads - entry.plugin.options().keys()
+        options = {k: v for k, v in shared.items() if k not in others} | entry.options
+        entry.plugin.separate(options)  # So that a mistake stops it before any work.
+        completed.append(Entry(entry.plugin, options, entry.model, entry.model_name))
+    return completed
+
+
+def _listed(choices: Any) -> list[Any]:
+    if isinstance(choices, str) or not isinstance(choices, Iterable):
+        return [] if choices is None else [choices]
+    return list(choices)
+
+
+def _parse(choice: HeadChoice) -> tuple[registry.Plugin, dict[str, Any]]:
+    if isinstance(choice, tuple):
+        return registry.find(choice[0]), dict(choice[1])
+    if not isinstance(choice, str):
+        return registry.find(choice), {}
+    head, *pairs = re.split(r",(?=\s*[\w-]+\s*=)", choice)  # A path or a value may hold commas.
+    if "," in head.rpartition(":")[2]:
+        raise FewvitError(
+            f"Cannot read --head {choice}. Write options as --head NAME,KEY=VALUE, and repeat "
+            "--head for another head."
+        )
+    options = parse_pairs(pairs)
+    if len(options) < len(pairs):
+        raise FewvitError(f"--head {choice} gives an option twice. Repeat --head to compare both.")
+    if "seed" in options:
+        raise FewvitError(f"Every head gets the same seed. Give --seed, and not --head {choice}.")
+    return registry.find(head), options
 
 
 @dataclass(frozen=True)

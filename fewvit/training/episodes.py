@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewvit.arrays import in_blocks
 from fewvit.heads import calls
 from fewvit.heads.contract import Head
 from fewvit_episodes import Draw, EpisodeSampler
@@ -65,9 +66,7 @@ def _of_one_shape(draws: Sequence[Draw], width: int) -> Iterator[list[int]]:
     """Yield the numbers of some episodes whose supports have the same labels."""
     shapes = positions((len(d.classes), len(d.support), len(d.query)) for d in draws)
     for (_, support, queries), numbers in shapes.items():
-        step = max(1, VALUES_AT_ONCE // (width * (support + queries)))
-        for start in range(0, len(numbers), step):
-            yield numbers[start : start + step]
+        yield from in_blocks(numbers, max(1, VALUES_AT_ONCE // (width * (support + queries))))
 
 
 def _copy_of(head: Head) -> Head | None:

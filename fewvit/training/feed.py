@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewvit.arrays import in_blocks
 from fewvit.heads.records import Tokens
 from fewvit.networks.devices import autocast
 from fewvit.networks.model import Model
@@ -64,17 +65,16 @@ class CachedFeed(LiveFeed):
         epochs = episode * len(numbers) // len(self._pixels.filled)
         views = min(settings.views, 1 + epochs // 2)
         rng = np.random.default_rng([settings.seed, 2, episode])
-        return self.plain(
-            numbers + rng.integers(views, size=len(numbers)) * len(self._pixels.filled)
-        )
+        chosen = rng.integers(views, size=len(numbers))
+        return self.plain(numbers + chosen * len(self._pixels.filled))
 
     def plain(self, numbers: np.ndarray) -> Tensor:
         """Number `i + k * images` is view k of image i, and view 0 is the image as it is."""
         missing = np.unique(numbers[~self._states.filled[numbers]])
         # One at a time on a CPU: rounding would otherwise depend on where a run resumed.
         step = 1 if self._model.device.type == "cpu" else self._model.batch_size
-        for start in range(0, len(missing), step):
-            self._compute(missing[start : start + step].tolist())
+        for rows in in_blocks(missing.tolist(), step):
+            self._compute(rows)
         return self._to_device(self._states.get(numbers))
 
     def tokens(self, inputs: Tensor) -> Tokens:
@@ -86,9 +86,8 @@ class CachedFeed(LiveFeed):
         for row in rows:
             view, image = divmod(row, len(self._pixels.filled))
             pixels = self._to_device(self._pixels.get(np.array([image]))).float()
-            views.append(
-                augment(pixels, settings, seed_from(settings.seed, 3, row)) if view else pixels
-            )
+            seed = seed_from(settings.seed, 3, row)
+            views.append(augment(pixels, settings, seed) if view else pixels)
         with autocast(self._model.device, settings.amp):
             states = self._model.backbone.trunk(torch.cat(views))
         for row, state in zip(rows, states.half().cpu().numpy(), strict=True):

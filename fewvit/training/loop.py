@@ -81,6 +81,7 @@ class Loop:
         style = {"bar_format": "{l_bar}{bar}| {elapsed}, ETA {remaining}{postfix}"}
         progress = self._agree()
         with (
+            torch.random.fork_rng(devices=[]),
             self._deferring_signals(),
             progress_bar(title, 1, initial=progress, **style) as bar,
         ):
@@ -93,9 +94,8 @@ class Loop:
                 progress = self._agree()
                 if self.losses and int(progress * LOG_LINES) > int(before * LOG_LINES):
                     self._log_loss()
-                    bar.set_postfix_str(
-                        f"episode {run.episode}, loss {run.log[-1]['loss']:.3f}", False
-                    )
+                    latest = f"episode {run.episode}, loss {run.log[-1]['loss']:.3f}"
+                    bar.set_postfix_str(latest, refresh=False)
                 bar.update(progress - bar.n)
                 if run.episode and int(progress * settings.validations) > run.validated:
                     run.validated = int(progress * settings.validations)
@@ -180,10 +180,8 @@ class Loop:
         """Read the losses. This waits for the device, so it happens only now and then."""
         mine = [{name: term.item() for name, term in terms.items()} for terms in self.losses]
         self.losses.clear()
-        episodes, means = (
-            list(chain.from_iterable(self.ranks.gather(mine))),
-            defaultdict[str, float](float),
-        )
+        episodes = list(chain.from_iterable(self.ranks.gather(mine)))
+        means = defaultdict[str, float](float)
         for terms in episodes:
             for name, value in terms.items():
                 means[name] += value / len(episodes)
@@ -199,9 +197,8 @@ class Loop:
             )
 
     def _log(self, **figures: Any) -> None:
-        self.run.log.append(
-            {"episode": self.run.episode, "seconds": round(self._seconds(), 1), **figures}
-        )
+        when = {"episode": self.run.episode, "seconds": round(self._seconds(), 1)}
+        self.run.log.append(when | figures)
         if self.on_log:
             self.on_log()
 
@@ -272,15 +269,10 @@ def make_optimizer(model: Model) -> torch.optim.Optimizer:
                 decay = settings.weight_decay * decays
                 groups.append({"params": chosen, "lr": peak, "peak": peak, "weight_decay": decay})
     fused = model.device.type != "mps"
-    if settings.optimizer == "sgd":
-        return _with_momentum_at_zero(
-            torch.optim.SGD(groups, momentum=settings.momentum, fused=fused)
-        )
-    return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), fused=fused)
-
-
-def _with_momentum_at_zero(optimizer: torch.optim.SGD) -> torch.optim.SGD:
-    """Fused SGD leaves its first step to fill the buffers, and a gradient scaler may skip that."""
+    if settings.optimizer == "adamw":
+        return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), fused=fused)
+    optimizer = torch.optim.SGD(groups, momentum=settings.momentum, fused=fused)
+    # Fused SGD leaves its first step to fill the buffers, and a gradient scaler may skip that.
     for group in optimizer.param_groups:
         for weight in group["params"] if group["momentum"] else []:
             optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)

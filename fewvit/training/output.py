@@ -35,7 +35,8 @@ def claim_run(
             raise FewvitError(
                 f"{out} holds an unfinished run. Add --resume, or --force to start again."
             )
-        if not unfinished and (folder / checkpoint.NAME).exists() and _was_a_run(folder):
+        was_a_run = is_model(folder) or _holds_a_log(folder)
+        if not unfinished and was_a_run and (folder / checkpoint.NAME).exists():
             raise FewvitError(f"{folder / checkpoint.NAME} is damaged. Delete it to start again.")
         output = Output(folder, force or (resume and folder.exists()), _is_run)
         output.require_free()
@@ -94,10 +95,6 @@ def _is_run(folder: Path) -> bool:
     )
 
 
-def _was_a_run(folder: Path) -> bool:
-    return is_model(folder) or _holds_a_log(folder)
-
-
 def _holds_a_log(folder: Path) -> bool:
     if not (folder / LOG).is_file():
         return False
@@ -113,15 +110,12 @@ def draw_curves(log: list[dict[str, Any]], best_episode: int, validation: str | 
     from matplotlib.ticker import PercentFormatter
 
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    panels = {"loss": "Training loss"} | (
-        {"accuracy": f"Accuracy on {validation}"} if validation else {}
-    )
-    for axes, (key, title) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    titles = {"loss": "Training loss", "accuracy": f"Accuracy on {validation}"}
+    (panels,) = figure.subplots(1, 2 if validation else 1, squeeze=False)
+    for axes, key in zip(panels, titles, strict=False):
         points = {line["episode"]: line[key] for line in log if key in line}
         axes.plot(list(points), list(points.values()), marker=".")
-        axes.set_title(title, fontsize=10)
+        axes.set_title(titles[key], fontsize=10)
         axes.set_xlabel("Episode")
         axes.grid(alpha=0.3)
         if key == "loss":

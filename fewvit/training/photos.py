@@ -34,9 +34,7 @@ class Rows:
             self._table: np.ndarray = np.empty((count, *shape), dtype)
         else:
             # The output's own disk: the system's temporary folder is often in memory.
-            near = (
-                next((p for p in [folder, *folder.parents] if p.is_dir()), None) if folder else None
-            )
+            near = next(filter(Path.is_dir, [folder, *folder.parents] if folder else []), None)
             self._file = tempfile.TemporaryFile(dir=near)  # noqa: SIM115
 
     def put(self, row: int, value: np.ndarray) -> None:

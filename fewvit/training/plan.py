@@ -72,14 +72,8 @@ def make_plan(
                 settings = replace(settings, ways=Span(*(min(n, most) for n in settings.ways)))
             if settings.ways.high < 2:
                 raise FewvitError("A 1-way episode would teach nothing. Raise --ways to 2 or more.")
-            sampler = EpisodeSampler(
-                labels,
-                settings.ways,
-                settings.shots,
-                settings.queries,
-                groups=groups,
-                seed=settings.seed,
-            )
+            shape = settings.ways, settings.shots, settings.queries
+            sampler = EpisodeSampler(labels, *shape, groups=groups, seed=settings.seed)
         else:
             kind = PairSampler if settings.sampling == "pairs" else BatchSampler
             sampler = kind(labels, settings.batch, seed=settings.seed)

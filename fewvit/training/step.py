@@ -1,10 +1,13 @@
 """One episode's loss, within a bound on memory."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fewvit.arrays import in_blocks
 from fewvit.heads import calls
 from fewvit.heads.records import Episode
 from fewvit.networks.devices import autocast, half_precision
@@ -39,18 +42,13 @@ class Step(nn.Module):
     @torch.no_grad()
     def embed_plain(self, numbers: np.ndarray) -> Tensor:
         """Embed examples as they are."""
-        size = self.model.eval().batch_size
-        pieces = (numbers[start : start + size] for start in range(0, len(numbers), size))
+        pieces = in_blocks(numbers, self.model.eval().batch_size)
         return torch.cat([self.embed(self._feed.plain(piece)) for piece in pieces])
 
     def forward(self, inputs: Tensor, draw: Draw, progress: float = 0.0) -> dict[str, Tensor]:
-        if len(inputs) > self.chunk:
-            parts = [
-                checkpoint(self._in_pieces, part, use_reentrant=False)
-                for part in inputs.split(self.chunk)
-            ]
-        else:
-            parts = [self._in_pieces(inputs)]
+        replayed = partial(checkpoint, self._in_pieces, use_reentrant=False)
+        embed = replayed if len(inputs) > self.chunk else self._in_pieces
+        parts = [embed(part) for part in inputs.split(self.chunk)]
         support, query = torch.cat(parts).split([len(draw.support), len(draw.query)])
         support_labels, query_labels = (
             torch.from_numpy(labels).to(inputs.device, non_blocking=True)
@@ -80,10 +78,7 @@ class Step(nn.Module):
                 self.embed(torch.cat([sample[:1]] * count))
             return sum(storage.nbytes() for storage in storages.values())
 
-        device = self.model.device
-        budget = (
-            torch.cuda.mem_get_info(device)[0] / 2
-            if device.type == "cuda"
-            else CPU_ACTIVATION_BYTES
-        )
+        budget = CPU_ACTIVATION_BYTES
+        if self.model.device.type == "cuda":
+            budget = torch.cuda.mem_get_info(self.model.device)[0] / 2
         return max(1, int(budget / max(1, kept_bytes(2) - kept_bytes(1))))

@@ -1,8 +1,11 @@
 """Tuning: runs of the training loop over one pool of photos, each from the untuned weights."""
 
 import copy
+import hashlib
+import os
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +17,22 @@ from torch.nn.functional import cross_entropy, normalize
 from fewvit.arrays import unit
 from fewvit.datasets.examples import Example
 from fewvit.errors import FewvitError, log, plural
+from fewvit.files import PARTIAL
 from fewvit.heads.contract import Head
 from fewvit.heads.records import Episode
 from fewvit.heads.registry import PLAIN
 from fewvit.networks.model import Model
 from fewvit.networks.sources import create_backbone
 from fewvit.ranks import Ranks
-from fewvit.settings import (
-    SCRATCH_BACKBONES,
-    TRAINING_SETTINGS,
-    Settings,
-    resolve,
-)
+from fewvit.settings import SCRATCH_BACKBONES, TRAINING_SETTINGS, Settings, resolve
 from fewvit.training import checkpoint
+from fewvit.training.augment import without_harm
 from fewvit.training.budget import Budget
 from fewvit.training.feed import SparseFeed, make_feed
-from fewvit.training.harm import without_harm
 from fewvit.training.loop import Loop, learns_nothing
 from fewvit.training.photos import decode
 from fewvit.training.plan import Plan
 from fewvit.training.step import Step
-from fewvit.training.workspace import Workspace
 from fewvit_episodes import BatchSampler
 
 FROM_SCRATCH = {"train_blocks": "all", "lr": 1e-3}
@@ -49,6 +47,7 @@ SMOOTHING = 0.1
 TRAINING_SHARE = 0.85  # Of a run's time. The rest embeds the photos, and saves.
 FINAL = "Final run"
 SUM = "sum of "  # Before a weight's name.
+FINISHED = "finished.safetensors"
 
 
 def tuning_settings(base: Model, backbone: str | None, chosen: Mapping[str, Any]) -> Settings:
@@ -99,10 +98,7 @@ class Tuner:
         plan = Plan(settings, rows, rows[:0], sampler, rows)
         steps = max(FEWEST_STEPS, EPOCHS * len(rows) // settings.batch)
         budget = Budget(time.monotonic(), steps, seconds)
-        with torch.random.fork_rng(devices=[]):
-            Loop(run, plan, self._feed, self._step, None, self._folder, Ranks(), budget).train(
-                title
-            )
+        Loop(run, plan, self._feed, self._step, None, self._folder, Ranks(), budget).train(title)
 
     def embed(self) -> Tensor:
         return self._step.embed_plain(self._numbers).cpu()
@@ -149,6 +145,70 @@ class Classifier(Head):
     def _targets(self, labels: Sequence[str]) -> Tensor:
         numbers = torch.tensor([self._numbers[label] for label in labels])
         return numbers.to(self.weight.device, non_blocking=True)
+
+
+def folder_beside(out: Path) -> Path:
+    return out.with_name(f".{hashlib.sha256(os.fsencode(out.name)).hexdigest()[:16]}.fewvit-tuning")
+
+
+@contextmanager
+def resumable(out: Path) -> Iterator[None]:
+    """Keep any tuning's work until the block has ended well."""
+    folder = folder_beside(out)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if (folder / FINISHED).exists():
+            log.warning("Stopped. Run the same command again to resume the tuning.")
+        raise
+    with suppress(OSError):
+        for path in folder.iterdir():
+            if path.name in (FINISHED, checkpoint.NAME) or path.suffix == PARTIAL:
+                path.unlink()
+        folder.rmdir()
+
+
+class Workspace:
+    """What finished runs gave, and the seconds they took. Only the same `job` finds them again."""
+
+    def __init__(self, folder: Path, job: str, seconds: float) -> None:
+        self.folder, self._job, self.seconds = folder, job, seconds
+        self.results: dict[str, Tensor] = {}
+        if (folder / FINISHED).exists():
+            self._resume()
+        self._save()
+
+    def record(self, results: dict[str, Tensor], seconds: float) -> None:
+        self.results |= results
+        self.seconds += seconds
+        self._save()
+
+    def run_for(self, stage: str) -> checkpoint.Run:
+        """Return the stage's unfinished run, or a new one."""
+        asked = checkpoint.Asked({}, {}, [], f"{self._job} {stage}")
+        if (self.folder / checkpoint.NAME).exists():
+            try:
+                if (run := checkpoint.read_run(self.folder)).asked == asked:
+                    return run
+            except checkpoint.BrokenSealError as error:
+                log.warning(f"Starting this run again, since its checkpoint is unusable: {error}.")
+        return checkpoint.Run(asked)
+
+    def _resume(self) -> None:
+        try:
+            record, results = checkpoint.read(self.folder / FINISHED)
+        except checkpoint.BrokenSealError as error:
+            log.warning(f"Tuning starts again, since its saved work is unusable: {error}.")
+            return
+        if record["job"] == self._job:
+            log.info("Resuming an interrupted tuning.")
+            self.results, self.seconds = results, record["seconds"]
+        else:
+            log.info("An interrupted tuning had other photos or options, so this starts afresh.")
+
+    def _save(self) -> None:
+        record = {"job": self._job, "seconds": self.seconds}
+        checkpoint.write(self.folder / FINISHED, record, self.results)
 
 
 class Runs:

@@ -58,11 +58,8 @@ class Validator:
     def _sample_episodes(self, groups: list[str | None], plan: Plan) -> None:
         shots = plan.settings.shots.low
         small = too_small(self._labels, shots, 1, groups)
-        queries = max(
-            q
-            for q in range(1, MOST_QUERIES + 1)
-            if too_small(self._labels, shots, q, groups) == small
-        )
+        counts = range(1, MOST_QUERIES + 1)
+        queries = max(n for n in counts if too_small(self._labels, shots, n, groups) == small)
         ways = max(2, min(MOST_WAYS, len(set(self._labels)) - len(small)))
         try:
             sampler = EpisodeSampler(self._labels, ways, shots, queries, groups=groups)
@@ -131,9 +128,8 @@ def gain_interval(before: list[float], after: list[float]) -> list[float]:
     gains = np.subtract(after, before)
     count, mean = len(gains), gains.mean()
     freedom = max(count - 1, 1)
-    margin = stdtrit(freedom, 0.975) * np.sqrt(
-        (np.square(gains - mean).sum() + 1) / freedom / count
-    )
+    variance = (np.square(gains - mean).sum() + 1) / freedom
+    margin = stdtrit(freedom, 0.975) * np.sqrt(variance / count)
     return np.clip([mean - margin, mean + margin], -1, 1).tolist()
 
 

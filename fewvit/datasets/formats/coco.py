@@ -33,9 +33,8 @@ def read(source: Source, label_column: str | None) -> Listing | None:
     remarks = left_out(bare, "image", "with no annotation")
     remarks += left_out(crowds, "annotation", "marked as a crowd")
     cut = ", cut to its boxes" if any(row.region for row in rows) else ""
-    return Listing(
-        f"COCO, labelled by category {column!r}{cut}", rows, label_column, remarks=remarks
-    )
+    layout = f"COCO, labelled by category {column!r}{cut}"
+    return Listing(layout, rows, label_column, remarks=remarks)
 
 
 def _by_id(document: dict[str, Any], part: str) -> dict[str, dict[str, Any]]:

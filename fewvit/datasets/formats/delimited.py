@@ -10,9 +10,8 @@ from typing import NamedTuple
 from fewvit.datasets.formats import columns as names
 from fewvit.datasets.formats.columns import is_image_name
 from fewvit.datasets.formats.finder import Finder
-from fewvit.datasets.formats.roles import interpret
 from fewvit.datasets.formats.source import Listing, NoLabelsError, Source, require_few_values
-from fewvit.datasets.formats.table import Table
+from fewvit.datasets.formats.table import Table, interpret
 
 HEADER_WITHIN = 50  # Lines. Spreadsheets put titles above the header.
 SPACES = " "

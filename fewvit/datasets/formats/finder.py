@@ -13,8 +13,7 @@ from itertools import chain, dropwhile, groupby
 from pathlib import Path
 from urllib.parse import unquote
 
-from fewvit.datasets.splits import LABEL_FOLDERS, is_container, split_of
-from fewvit.datasets.tree import walk
+from fewvit.datasets.tree import LABEL_FOLDERS, is_container, split_of, walk
 from fewvit.errors import FewvitError
 
 SEARCH_DEPTH = 5

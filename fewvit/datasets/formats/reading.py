@@ -15,14 +15,7 @@ from fewvit.images.decoding import UnreadableError, upright_size
 from fewvit.images.sources import Crop, box_of
 
 # A reader returns None for another layout, and raises ValueError for a fault in its own.
-Reader = Callable[[Source, str | None], Listing | None]
-READERS: tuple[Reader, ...] = (
-    delimited.read,
-    coco.read,
-    fiftyone.read,
-    label_studio.read,
-    records.read,
-)
+READERS = (delimited.read, coco.read, fiftyone.read, label_studio.read, records.read)
 MOST_PROBLEMS = 1000
 PACKED = re.compile(r'\[?\{"|(\d+,){4}\d+( |$)')  # Label Studio's CSV, and Keras's lists of boxes.
 PLACEHOLDER = re.compile(r"(?i)#N/A|#[A-Z/0]+[!?]|nan|null|unlabell?ed")

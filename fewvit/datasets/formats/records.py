@@ -5,7 +5,6 @@ from typing import Any
 
 from fewvit.datasets.formats.columns import image_columns, is_image_name
 from fewvit.datasets.formats.finder import Finder
-from fewvit.datasets.formats.roles import interpret
 from fewvit.datasets.formats.source import (
     Listing,
     NoLabelsError,
@@ -14,7 +13,7 @@ from fewvit.datasets.formats.source import (
     left_out,
     require_few_values,
 )
-from fewvit.datasets.formats.table import Table
+from fewvit.datasets.formats.table import Table, interpret
 
 EXAMPLE = '{"filename": "a.jpg", "label": "cat"}'
 

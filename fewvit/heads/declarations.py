@@ -15,7 +15,7 @@ CONTRACT = [name for name in vars(Head) if not name.startswith("_")]
 ALIKE = 0.7  # By difflib's ratio.
 
 
-def slips_of(head: Head) -> Iterator[str]:
+def mistakes_in(head: Head) -> Iterator[str]:
     kinds = type(head).__mro__[: type(head).__mro__.index(Head)]
     own = {name: member for kind in kinds for name, member in vars(kind).items()}
     used = {name for member in own.values() for name in names_in(member)}

@@ -1,19 +1,25 @@
-"""An index's estimate as a user reads it, with the next step that is most likely to help."""
+"""An index's health: its estimate, the step most likely to help, and likely wrong labels."""
 
 from dataclasses import asdict
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from fewvit.calibration.calibration import MOST_IMAGES
 from fewvit.calibration.estimate import Estimate
-from fewvit.errors import plural
+from fewvit.calibration.suspects import find_suspects
+from fewvit.errors import StateError, plural
+from fewvit.gallery.fitting import read_support
+from fewvit.heads.fitter import Fitter
 from fewvit.settings import DEFAULT_BACKBONE, SCRATCH_BACKBONES
-from fewvit.store.exposure import read_exposure
+from fewvit.store.connection import reading
+from fewvit.store.memories import read_exposure
 from fewvit.store.reader import Reader
 
 ENOUGH_PHOTOS = 5  # Per class. Up to here, each one adds several points.
 NEARLY_PERFECT = 0.95
 TRAINED_ON = "The model was trained on these photos. Run `fewvit index calibrate` on others."
+MOST_PHOTOS = 50_000  # The search takes five fits, and scores every photo against every class.
 
 
 def describe_estimate(reader: Reader) -> dict[str, Any] | None:
@@ -103,3 +109,33 @@ def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]
     if reader.manifest.calibration.kind != "separate":
         return "Take photos on another day, and run `fewvit index calibrate` on them."
     return "Test it on photos of other classes, with `fewvit evaluate --unknown`."
+
+
+def suspects(path: Path) -> list[dict[str, Any]]:
+    with reading(path) as reader:
+        if reader.count("classes") < 2:
+            return []
+        if reader.count("enrolled") > MOST_PHOTOS:
+            raise StateError(
+                f"The search for mislabelled photos takes up to {MOST_PHOTOS:,} photos, and {path} "
+                "has more. Run `fewvit check --embed` on parts of its data."
+            )
+        classes, photos = {row.id: row for row in reader.classes()}, list(reader.photos())
+        head, trials = reader.saved("head"), read_exposure(reader).trials
+        support, ids = read_support(reader)
+
+    by_content = {(photo.hash, photo.class_id): photo for photo in photos}
+    records = []
+    for row, likely, probability, _ in find_suspects(Fitter.load(head), support, trials):
+        owner = classes[ids[support.classes[row]]]
+        photo = by_content[support.hashes[row], owner.id]
+        records.append(
+            {
+                "id": photo.id,
+                "label": owner.label,
+                "path": photo.path,
+                "likely": classes[ids[likely]].label,
+                "probability": probability,
+            }
+        )
+    return records

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 import click
 
-from fewvit.cli.app import main
+from fewvit.cli import main
 from fewvit.options import describe
 from fewvit.settings import Settings
 
@@ -30,7 +30,9 @@ def commands(
 def lines() -> Iterator[str]:
     yield INTRODUCTION
     for path, command in commands():
-        context = click.Context(command, info_name=path, terminal_width=100, help_option_names=[])
+        context = click.Context(
+            command, info_name=path, terminal_width=100, help_option_names=[], show_default=True
+        )
         yield f"## {path}\n\n```text\n{command.get_help(context)}\n```\n"
     yield "## Settings\n\nGive these as `-o KEY=VALUE`, in a recipe, or as keyword arguments.\n"
     yield "| Setting | Takes | Default | Meaning |\n|---|---|---|---|"

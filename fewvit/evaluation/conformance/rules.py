@@ -2,19 +2,14 @@
 
 import copy
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fewvit.heads import calls
-from fewvit.heads.memory import arrays_of
-from fewvit.heads.slips import slips_of
-from fewvit.index import Index
-from fewvit.networks.model import Model
-from fewvit.results import read_out
-from fewvit.training.conformance.bench import (
+from fewvit.evaluation.conformance.bench import (
     CLASSES,
     NAMES,
     NO_GRADIENT,
@@ -25,6 +20,12 @@ from fewvit.training.conformance.bench import (
     require,
     require_close,
 )
+from fewvit.heads import calls
+from fewvit.heads.declarations import mistakes_in
+from fewvit.heads.memory import arrays_of
+from fewvit.index import Index
+from fewvit.networks.model import Model
+from fewvit.results import read_out
 
 STEPS = 25
 MOST_STEPS = 200  # A comparator that starts at random needs many.
@@ -138,8 +139,8 @@ def _why_misread(bench: Bench) -> str | None:
 
 
 def declarations(bench: Bench) -> None:
-    slips = list(slips_of(bench.head))
-    require(not slips, "; ".join(slips))
+    mistakes = list(mistakes_in(bench.head))
+    require(not mistakes, "; ".join(mistakes))
 
 
 @torch.no_grad()
@@ -289,3 +290,26 @@ def save_and_load(bench: Bench) -> None:
         loaded.model = Model.load(folder, device="cpu")
     problem = "a loaded model scores differently; keep state in parameters or buffers"
     require_close(bench.logits(), loaded.logits(), problem)
+
+
+RULES: dict[str, Callable[[Bench], None]] = {
+    "declarations": declarations,
+    "return types": return_types,
+    "right before training": right_before_training,
+    "finite loss": finite_loss,
+    "gradients reach the backbone": gradients_reach_backbone,
+    "loss falls": loss_falls,
+    "right after training": right_after_training,
+    "independent of batch neighbours": batch_neighbours,
+    "independent of support order": support_order,
+    "independent of query order": query_order,
+    "no state between fits": no_state,
+    "inputs unchanged": inputs_unchanged,
+    "uneven shots": uneven_shots,
+    "one shot": one_shot,
+    "one class": one_class,
+    "many classes": many_classes,
+    "cached = live": cached_equals_live,
+    "index = evaluator": index_equals_evaluator,
+    "save and load": save_and_load,
+}

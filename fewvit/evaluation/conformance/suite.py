@@ -3,38 +3,17 @@
 import copy
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from fewvit.errors import FewvitError, first_line, log
+from fewvit.evaluation.conformance.bench import Bench, BrokenRuleError
+from fewvit.evaluation.conformance.rules import RULES
 from fewvit.heads.calls import WrongReturnError, seeded
 from fewvit.heads.contract import Head
 from fewvit.heads.registry import fault_in_head
-from fewvit.training.conformance import rules
-from fewvit.training.conformance.bench import Bench, BrokenRuleError
 
-RULES: dict[str, Callable[[Bench], None]] = {
-    "declarations": rules.declarations,
-    "return types": rules.return_types,
-    "right before training": rules.right_before_training,
-    "finite loss": rules.finite_loss,
-    "gradients reach the backbone": rules.gradients_reach_backbone,
-    "loss falls": rules.loss_falls,
-    "right after training": rules.right_after_training,
-    "independent of batch neighbours": rules.batch_neighbours,
-    "independent of support order": rules.support_order,
-    "independent of query order": rules.query_order,
-    "no state between fits": rules.no_state,
-    "inputs unchanged": rules.inputs_unchanged,
-    "uneven shots": rules.uneven_shots,
-    "one shot": rules.one_shot,
-    "one class": rules.one_class,
-    "many classes": rules.many_classes,
-    "cached = live": rules.cached_equals_live,
-    "index = evaluator": rules.index_equals_evaluator,
-    "save and load": rules.save_and_load,
-}
 REPEATED = "stopped by the same fault as"
 
 
@@ -71,12 +50,8 @@ def check_head(head: str | type[Head], **options: Any) -> None:
 def _describe(error: Exception) -> str:
     if isinstance(error, WrongReturnError):  # The fault is in the method that it names.
         return str(error)
-    plain = (
-        str(error)
-        if isinstance(error, FewvitError)
-        else f"{type(error).__name__}: {first_line(error)}"
-    )
-    return fault_in_head(error) or plain
+    foreign = f"{type(error).__name__}: {first_line(error)}"
+    return fault_in_head(error) or (str(error) if isinstance(error, FewvitError) else foreign)
 
 
 def _without_details(fault: str) -> str:

@@ -1,0 +1,98 @@
+"""What `index info` knows, in words."""
+
+from typing import Any
+
+import fewvit
+from fewvit.cli.output import pairs, say, say_json, table, wants_json
+from fewvit.errors import plural
+
+SCORING = {
+    "memory": "",
+    "graph": ", with its own score as a graph",
+    "torch": ", whose score needs torch and the head to predict",
+    "together": ", which is transductive under `predict --together`",
+}
+LISTED = 200
+CONFUSED_SHOWN = 3
+
+
+def give(index: "fewvit.Index") -> None:
+    if wants_json():  # Only then, since there may be a million labels to read.
+        say_json(index.info())
+
+
+def size_of(index: "fewvit.Index") -> str:
+    manifest = index._live.manifest()
+    note = " Its answers are approximate at this size." if manifest.rule else ""
+    images, classes = (manifest.ledger.rows.get(each, 0) for each in ("enrolled", "classes"))
+    return f"{index.path} holds {_holds(images, classes)}.{note}"
+
+
+def show(facts: dict[str, Any]) -> None:
+    missing, labels = facts["why_uncalibrated"], list(facts["classes"])
+    stale = f"approximate, with {plural(facts['edits_since_refit'], 'edit')} since `index refit`"
+    rows = [
+        ("Holds", _holds(facts["images"], len(labels))),
+        ("Head", facts["head"] + SCORING[facts["scoring"]]),
+        *map(_encoder, facts["encoders"]),
+        ("Search", stale if facts["approximate"] else "exact"),
+        ("Calibration", f"none. {missing}" if missing else calibration(facts["calibration"])),
+        ("Photos", "kept in the index" if facts["keep_photos"] else "not kept"),
+        ("Format", facts["format"]),
+    ]
+    table([*rows, *outlook(facts)])
+    say()
+    table((facts["classes"][k], k, pairs(facts["data"].get(k, {}))) for k in labels[:LISTED])
+    if len(labels) > LISTED:
+        say("--json lists the rest.")
+
+
+def outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    rows, estimate, names_weight = [], facts["estimate"], facts["names_weight"]
+    if facts["tuning"]:
+        rows.append(("Tuning", _tuning(facts["tuning"])))
+    if names_weight is not None and len(facts["classes"]) > 1:
+        unused = "left out, since they do not describe the photos"
+        rows.append(("Class names", f"weight {names_weight:.2g}" if names_weight else unused))
+    if estimate is None:
+        return [*rows, ("No estimate", facts["why_no_estimate"])]
+    low, high = estimate["interval"]
+    expected = f"about {estimate['accuracy']:.0%} right on later photos ({low:.0%} to {high:.0%})"
+    rows.append(("Expect", expected))
+    for number, pair in enumerate(estimate["confused"][:CONFUSED_SHOWN]):
+        text = f"{' and '.join(pair['labels'])} ({plural(pair['images'], 'photo')})"
+        rows.append(("" if number else "Most confused", text))
+    return [*rows, ("Next step", estimate["next_step"])]
+
+
+def _tuning(found: dict[str, Any]) -> str:
+    if found["before"] is None:
+        return "left out, since too few photos can be held out to show that it helps"
+    if not found["photos"]:
+        return f"left out, since it did not help on {plural(found['held_out'], 'held-out photo')}"
+    return (
+        f"{found['before']:.0%} expected before and {found['after']:.0%} after, from "
+        f"{plural(found['photos'], 'photo')}; {found['added_since']:,} added since"
+    )
+
+
+def _encoder(encoder: dict[str, Any]) -> tuple[str, str]:
+    title = f"{encoder['name'].capitalize()} encoder"
+    return title, "{backbone} in {precision} ({reason})".format_map(encoder)
+
+
+def _holds(images: int, classes: int) -> str:
+    return f"{plural(images, 'image')} in {plural(classes, 'class')}"
+
+
+def calibration(state: dict[str, Any]) -> str:
+    text = (
+        f"on {plural(state['images'], state['kind'] + ' image')}, to keep {state['keep']:.0%} "
+        "of known images"
+    )
+    if state["kind"] == "enrolled":
+        return f"{text} (`index calibrate` on other photos is more exact)"
+    text += f" and cover {state['coverage']:.0%}"
+    if state["unknown_rejected"] is not None:
+        text += f"; that rejects {state['unknown_rejected']:.0%} of the strangers"
+    return text

@@ -1,0 +1,233 @@
+"""The routes. A label holds slashes, so it travels in a query or a body, never in a path."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Path, Query, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+import fewvit
+from fewvit.server import schemas
+from fewvit.server.schemas import LARGEST_ID, Error
+from fewvit.server.service import Served
+from fewvit.server.settings import PAGE
+from fewvit.server.uploads import IMAGES_IN_OPENAPI, Uploads
+from fewvit.server.worker import Outcome
+
+Json = dict[str, Any]
+Limit = Annotated[int, Query(ge=0, le=10_000)]
+Offset = Annotated[int, Query(ge=0, le=LARGEST_ID)]
+PhotoId = Annotated[int, Path(ge=-LARGEST_ID, le=LARGEST_ID)]
+_REFUSAL = {"application/json": {"schema": Error.model_json_schema()}}
+
+router = APIRouter(responses={"4XX": {"description": "A refusal.", "content": _REFUSAL}})
+
+
+def giving(model: type) -> Json:
+    """A route's options. A key that was not set stays out, as it does on the command line."""
+    return {"response_model": model, "response_model_exclude_unset": True}
+
+
+def reported(outcome: Outcome, key: str | None = None) -> Json:
+    warnings = {"warnings": outcome.warnings} if outcome.warnings else {}
+    return ({key: outcome.value} if key else {}) | warnings
+
+
+@router.post("/v1/predict", openapi_extra=IMAGES_IN_OPENAPI, **giving(schemas.Answers))
+async def predict(
+    service: Served,
+    uploads: Uploads,
+    top: Annotated[int, Query(ge=1, le=1000)] = 5,
+    neighbours: Annotated[int, Query(ge=0, le=100)] = 0,
+    together: bool = False,
+) -> Json:
+    """Name each image. An unreadable one gets an `error`, and if all are, so does the request."""
+    answers = await service.predict(uploads, top, neighbours, together)
+    return {"results": [answer.to_json() for answer in answers]}
+
+
+@router.get("/v1/inbox", **giving(schemas.Inbox))
+async def inbox(service: Served) -> Json:
+    """List the collected photos in groups of look-alikes, the most useful to label first."""
+    return {"groups": (await service.call("inbox")).value}
+
+
+@router.post("/v1/inbox/accept", **giving(schemas.Added))
+async def accept(service: Served, chosen: schemas.LabelledSelection) -> Json:
+    """Enrol photos of the inbox in a new or an existing class."""
+    return reported(await service.call("accept", chosen.label, chosen.ids), "added")
+
+
+@router.post("/v1/inbox/discard", **giving(schemas.Dropped))
+async def discard(service: Served, chosen: schemas.Selection) -> Json:
+    """Take photos out of the inbox."""
+    return reported(await service.call("discard", chosen.ids), "dropped")
+
+
+@router.get("/v1/classes", **giving(schemas.Classes))
+def list_classes(
+    service: Served,
+    search: str = "",
+    label: str | None = None,
+    fewer_than: Annotated[int | None, Query(ge=0, le=LARGEST_ID)] = None,
+    samples: Annotated[int, Query(ge=0, le=10)] = 0,
+    limit: Limit = 100,
+    offset: Offset = 0,
+) -> Json:
+    """List classes by label. `search` looks in labels and data, and `fewer_than` counts photos."""
+    page: Json = {"search": search, "limit": limit, "offset": offset}
+    return service.index.classes(label=label, fewer_than=fewer_than, samples=samples, **page)
+
+
+@router.patch("/v1/classes", **giving(schemas.Done))
+async def change_class(service: Served, label: str, change: schemas.ClassChange) -> Json:
+    """Rename a class, or set some of its data."""
+    if (change.label is None) == (change.data is None):
+        raise HTTPException(400, "Give either a new `label` or some `data`.")
+    if change.label is not None:
+        return reported(await service.call("rename", label, change.label))
+    return reported(await service.call("set", label, change.data))
+
+
+@router.delete("/v1/classes", **giving(schemas.Done))
+async def remove_class(service: Served, label: str) -> Json:
+    """Remove a class with its photos."""
+    return reported(await service.call("remove", label))
+
+
+@router.post("/v1/classes/merge", **giving(schemas.Done))
+async def merge_classes(service: Served, merger: schemas.Merger) -> Json:
+    """Move all of the class `source` into the class `target`."""
+    return reported(await service.call("merge", merger.source, merger.target))
+
+
+@router.get("/v1/photos", **giving(schemas.Photos))
+def list_photos(
+    service: Served,
+    label: str | None = None,
+    search: str = "",
+    limit: Limit = 100,
+    offset: Offset = 0,
+) -> Json:
+    """List the photos, or one class's, by id. `search` looks in their paths."""
+    return service.index.photos(label=label, search=search, limit=limit, offset=offset)
+
+
+@router.post("/v1/photos", openapi_extra=IMAGES_IN_OPENAPI, **giving(schemas.Added))
+async def add_photos(service: Served, label: str, uploads: Uploads) -> Json:
+    """Enrol images in a new or an existing class. `warnings` names any that cannot be read."""
+    return reported(await service.add(label, uploads), "added")
+
+
+@router.post("/v1/photos/move", **giving(schemas.Moved))
+async def move_photos(service: Served, chosen: schemas.LabelledSelection) -> Json:
+    """Move photos to a new or an existing class, as one edit."""
+    return reported(await service.call("move", chosen.label, chosen.ids), "moved")
+
+
+@router.post("/v1/photos/drop", **giving(schemas.Dropped))
+async def drop_photos(service: Served, chosen: schemas.Selection) -> Json:
+    """Take photos out, as one edit."""
+    return reported(await service.call("drop", chosen.ids), "dropped")
+
+
+@router.patch("/v1/photos/{id}", **giving(schemas.Moved))
+async def move_photo(service: Served, id: PhotoId, to: schemas.Label) -> Json:
+    """Move one photo to a new or an existing class."""
+    return reported(await service.call("move", to.label, id), "moved")
+
+
+@router.delete("/v1/photos/{id}", **giving(schemas.Dropped))
+async def drop_photo(service: Served, id: PhotoId) -> Json:
+    """Take one photo out."""
+    return reported(await service.call("drop", id), "dropped")
+
+
+@router.get(
+    "/v1/photos/{id}/thumbnail",
+    response_class=Response,
+    responses={200: {"content": {"image/jpeg": {}}}},
+)
+def thumbnail(
+    service: Served, id: PhotoId, size: Annotated[int, Query(ge=1, le=1024)] = 96
+) -> Response:
+    """Show an enrolled or a collected photo, with sides of up to `size` pixels."""
+    return Response(service.index.thumbnail(id, size=size), media_type="image/jpeg")
+
+
+@router.get("/v1/status", **giving(schemas.Status))
+def status(service: Served) -> Json:
+    """Give the counts, the last edit, and what this server allows."""
+    settings = service.settings
+    return service.index.status() | {
+        "name": settings.index.name,
+        "read_only": settings.read_only,
+        "collect": settings.collect,
+        "limits": asdict(settings.limits),
+    }
+
+
+@router.post("/v1/undo", **giving(schemas.Undone))
+async def undo(service: Served, asked: schemas.Undoing | None = None) -> Json:
+    """Take back the last edit."""
+    return reported(await service.call("undo", edit=asked and asked.edit), "undone")
+
+
+@router.get("/v1/health", **giving(schemas.Health))
+async def health(service: Served) -> Json:
+    """Give the accuracy to expect, with the most confused pairs."""
+    return (await service.in_worker(_health_of)).value
+
+
+@router.get("/v1/suspects", **giving(schemas.Suspects))
+async def suspects(service: Served) -> Json:
+    """List the photos that are likely to be in the wrong class."""
+    return {"suspects": (await service.call("suspects")).value}
+
+
+@router.get("/v1/tuning")
+async def tuning(service: Served) -> schemas.TuningState:
+    """Say how this server's last tuning is going, or how it ended."""
+    return service.tuner.state
+
+
+@router.post("/v1/tuning", status_code=202)
+def start_tuning(
+    service: Served, asked: schemas.TuningRequest | None = None
+) -> schemas.TuningState:
+    """Start `fewvit index rebuild --tune` in the background. It cannot be undone."""
+    service.tuner.start(asked or schemas.TuningRequest())
+    return service.tuner.state
+
+
+@router.delete("/v1/tuning")
+def stop_tuning(service: Served) -> schemas.TuningState:
+    """Stop the tuning. The next one goes on from there if the photos are the same."""
+    service.tuner.stop()
+    return service.tuner.state
+
+
+def _health_of(index: fewvit.Index) -> Json:
+    facts = index.info()
+    return {key: facts[key] for key in schemas.Health.model_fields}
+
+
+@router.head("/", include_in_schema=False)
+@router.get("/", response_class=HTMLResponse, openapi_extra={"security": []})
+def page() -> Response:
+    """The page. Its files are under /static."""
+    return HTMLResponse((PAGE / "index.html").read_bytes())
+
+
+@router.head("/healthz", include_in_schema=False)
+@router.get("/healthz", openapi_extra={"security": []})
+async def healthz() -> dict[str, str]:
+    """Show that the server is alive."""
+    return {"status": "ok"}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(service: Served) -> Response:
+    """Give the metrics as Prometheus text."""
+    return Response(service.metrics.text(service.index.status()), media_type=CONTENT_TYPE_LATEST)

@@ -1,1 +1,0 @@
-"""The suite that tests a head against the contract."""
