@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 import synthetic
-from common import FEWVIT, GROCERY, WORK, fewvit, indexed, main, run, show
+from common import FAST, FEWVIT, GROCERY, WORK, fewvit, indexed, main, run, show
 
 PHOTOS, A_CLASS = 20_000, 20
 LABELLED = 100
@@ -33,7 +33,8 @@ def sync() -> None:
         with Image.open(source) as picture:
             for each in range(A_CLASS):
                 crop_of(picture, rng).save(folder / f"{number}/{each}.jpg", quality=90)
-    built = run(*FEWVIT, "index", "build", folder, "--out", index, "--force", FEWVIT_CACHE=cache)
+    build = ["index", "build", folder, "--out", index, "--force", *FAST]
+    built = run(*FEWVIT, *build, FEWVIT_CACHE=cache)
     for number in range(4):
         shutil.copy(sources[-1 - number], folder / f"{number}/new.jpg")
     for number in range(4, 7):
@@ -79,7 +80,7 @@ def class_of(path: str | Path) -> str:
 def discovery() -> None:
     """A group counts for the class that most of its photos have."""
     novel = {folder.name for folder in (GROCERY / "test/novel").iterdir()}
-    for recipe in ([], ["--recipe", "accurate"]):
+    for recipe in ((), FAST):
         groups = fewvit("review", indexed(GROCERY / "train/base", *recipe), GROCERY / "test")
         usual = [Counter(map(class_of, group["paths"])).most_common(1)[0] for group in groups]
         show(
@@ -107,11 +108,11 @@ def labelling() -> None:
         rng = random.Random(seed)
         first = [rng.choice(photos) for photos in classes]
         pile = [photo for photos in classes for photo in photos if photo not in first]
-        groups = fewvit("review", indexed(label_file("enrolled.json", first)), *pile)
+        groups = fewvit("review", indexed(label_file("enrolled.json", first), *FAST), *pile)
         chosen = [group["paths"][0] for group in groups[:LABELLED]]
         assert len(chosen) == LABELLED
         for name, more in zip(accuracies, ([], rng.sample(pile, LABELLED), chosen), strict=True):
-            index = indexed(label_file("enrolled.json", first + more))
+            index = indexed(label_file("enrolled.json", first + more), *FAST)
             accuracies[name].append(fewvit("evaluate", index, test)["accuracy"])
     for name, values in accuracies.items():
         show(f"labelling: {name}", accuracy=mean(values), seeds=values)

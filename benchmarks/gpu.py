@@ -74,7 +74,7 @@ def embedding(name: str, backbone: str, photos: Path) -> None:
 def building(backbone: str, photos: Path) -> None:
     began = time.perf_counter()
     fewvit.Index.build(photos, photos.with_name("i.fv"), recipe="accurate", backbone=backbone)
-    show("a first build with --recipe accurate", seconds=time.perf_counter() - began)
+    show("a first build with SigLIP and extra views", seconds=time.perf_counter() - began)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,12 +15,13 @@ from statistics import median
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from PIL import Image
 
 import baseline
 import fewvit as api
-from common import FEWVIT, GROCERY, WORK, Finished, fewvit, indexed, main, run, show
+from common import DATA, FAST, FEWVIT, GROCERY, WORK, Finished, fewvit, indexed, main, run, show
 from fewvit.networks.sources import create_backbone
 from fewvit.settings import Settings
 from fewvit.tensors import pack_tensors
@@ -56,7 +58,7 @@ def time_builds(work: str, folder: Path) -> None:
 
     def ours(data: Path) -> float:
         shutil.rmtree(CACHE / "embeddings", ignore_errors=True)
-        out = ["--out", WORK / "speed.fv", "--force"]
+        out = ["--out", WORK / "speed.fv", "--force", *FAST]
         return run(*FEWVIT, "index", "build", data, *out, FEWVIT_CACHE=CACHE).seconds
 
     def theirs(data: Path) -> float:
@@ -80,7 +82,8 @@ def build() -> None:
     )
     named = torch.cdist(features[test], api.class_means(features[~test], labels[~test])).argmin(1)
     os.environ["FEWVIT_CACHE"] = str(CACHE)
-    ours = fewvit("evaluate", indexed(GROCERY / "train", "--head", "protonet"), GROCERY / "test")
+    index = indexed(GROCERY / "train", "--head", "protonet", *FAST)
+    ours = fewvit("evaluate", index, GROCERY / "test")
     show(
         "ProtoNet accuracy",
         baseline=(named == labels[test]).float().mean().item(),
@@ -115,23 +118,49 @@ def predict() -> None:
 def costs() -> None:
     """What each recipe costs on 81 classes of 5 photos, from an empty cache, once downloaded."""
     index, photos = WORK / "costs.fv", sorted((GROCERY / "test/novel/Lemon").iterdir())
-    recipes = [(), ("--recipe", "accurate"), ("--recipe", "accurate", "--names")]
-    for flags in recipes:
+    for flags in ((), FAST):
         shutil.rmtree(CACHE, ignore_errors=True)
         command = ["index", "build", GROCERY / "train", "--shots", 5, "--out", index, "--force"]
         built = run(*FEWVIT, *command, *flags, FEWVIT_CACHE=CACHE)
-        added = run(*FEWVIT, "index", "add", index, "new", *photos[:5], FEWVIT_CACHE=CACHE)
         answered = [run(*FEWVIT, "predict", index, photo) for photo in photos[5:]]
         show(
             " ".join(["costs", *flags]),
             build_seconds=built.seconds,
             build_mebibytes=built.megabytes,
-            add_seconds=added.seconds,
             predict_seconds=median(one.seconds for one in answered),
             predict_mebibytes=max(one.megabytes for one in answered),
             index_megabytes=index.stat().st_size / 1e6,
-            cache_megabytes=sum(path.stat().st_size for path in CACHE.rglob("*")) / 1e6,
+            cache_megabytes=megabytes_in(CACHE),
         )
+
+
+def adding() -> None:
+    """Whole processes that predict a photo and then add it, with no cached embedding."""
+    for domain, folder in (("clothing", "hat"), ("grocery", "novel/Lemon")):
+        index, pairs = indexed(DATA / domain / "train", "--shots", 5), []
+        for photo in sorted((DATA / domain / "test" / folder).iterdir())[: 2 * ROUNDS + 1]:
+            shutil.rmtree(CACHE, ignore_errors=True)
+            answered = run(*FEWVIT, "predict", index, photo)
+            added = run(*FEWVIT, "index", "add", index, folder, photo, FEWVIT_CACHE=CACHE)
+            pairs.append([added[1:], answered[1:]])
+        add, predict = np.median(pairs, 0).tolist()
+        ratios = np.median(np.divide(*np.swapaxes(pairs, 0, 1)), 0).tolist()
+        show(f"adding to {domain}: seconds and MiB", add=add, predict=predict, ratios=ratios)
+
+
+def sizes() -> None:
+    """The first download, and the lite install."""
+    with tempfile.TemporaryDirectory() as scratch:
+        hub, lite = Path(scratch, "hub"), Path(scratch, "lite")
+        build = ["index", "build", DATA / "coffee/train", "--shots", 1, "--out", f"{scratch}/i.fv"]
+        run(*FEWVIT, *build, HF_HOME=hub)
+        run(sys.executable, "-m", "venv", lite)
+        run(lite / "bin/pip", "install", "--quiet", Path(__file__).parent.parent / "lite")
+        show("megabytes", download=megabytes_in(hub), lite=megabytes_in(lite))
+
+
+def megabytes_in(folder: Path) -> float:
+    return sum(path.lstat().st_size for path in folder.rglob("*")) / 1e6
 
 
 def training() -> None:
@@ -211,4 +240,4 @@ def memory() -> None:
 
 if __name__ == "__main__":
     WEIGHTS.write_bytes(pack_tensors(create_backbone(Settings()).network.state_dict()))
-    main(build, predict, large_photos, costs, training, evaluation, memory)
+    main(build, predict, large_photos, costs, adding, sizes, training, evaluation, memory)

@@ -1,13 +1,18 @@
-"""Unknowns, calibration and shortlists: python benchmarks/trust.py [PART...]"""
+"""Unknowns, calibration, shortlists and engines: python benchmarks/trust.py [PART...]"""
 
 import csv
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 import fewvit as api
-from common import FAST, GROCERY, WORK, fewvit, indexed, main, show
+from common import DATA, FAST, GROCERY, WORK, fewvit, indexed, main, show
 from fewvit.answering.live import Job
 from fewvit.calibration.metrics import auroc
 from fewvit.encoders.ensemble import vectors_of
+from fewvit.results import Answer
 
 
 def photos(folder: Path, numbers: range) -> Path:
@@ -60,5 +65,42 @@ def calibration() -> None:
     show("calibrated on test photos 01-05, for 0.95 and 0.9", **{key: figures[key] for key in keys})
 
 
+def engines() -> None:
+    """Enrol in one precision and ask in either. fp32 stands for a GPU, whose 16 bits are near it."""
+    for domain in ("coffee", "hands", "clothing"):
+        photos = sorted((DATA / domain / "test").glob("*/*"))
+        jobs, asked = {}, {}
+        for precision in ("auto", "fp32"):
+            how: dict[str, Any] = {"shots": 5, "precision": precision, "force": True}
+            index = api.Index.build(DATA / domain / "train", WORK / f"{precision}.fv", **how)
+            jobs[precision] = job = Job(index._live, len(photos))
+            asked[precision] = list(job.ensemble.embed(photos))
+        for enrolled, job in jobs.items():
+            own, other = (
+                job.answers([replace(each, build=job.ensemble.build) for each in asked[name]], 1)
+                for name in sorted(asked, key=lambda name: name != enrolled)
+            )
+            show(f"{domain}, enrolled in {enrolled}", **differences(photos, own, other))
+
+
+def differences(photos: list[Path], own: list[Answer], other: list[Answer]) -> dict[str, Any]:
+    def column(key: str) -> np.ndarray:
+        return np.array([[getattr(a.prediction, key) for a in side] for side in (own, other)])
+
+    labels, confidences, unknown = map(column, ("label", "confidence", "unknown"))
+    familiarity = np.array([[answer.familiarity for answer in side] for side in (own, other)])
+    changed, shift = labels[0] != labels[1], familiarity[1] - familiarity[0]
+    return {
+        "accuracy": (labels == [photo.parent.name for photo in photos]).mean(1).tolist(),
+        "labels_changed": changed.mean(),
+        "surest_changed": confidences[:, changed].max(initial=0),
+        "confidence_change": np.abs(confidences[0] - confidences[1]).mean(),
+        "known_kept": (1 - unknown.mean(1)).tolist(),
+        "unknown_changed": (unknown[0] != unknown[1]).mean(),
+        "familiarity_shift": shift.mean() / familiarity[0].std(),
+        "familiarity_noise": shift.std() / familiarity[0].std(),
+    }
+
+
 if __name__ == "__main__":
-    main(scores, strangers, calibration)
+    main(scores, strangers, calibration, engines)

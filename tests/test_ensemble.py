@@ -54,7 +54,7 @@ def test_its_vector_is_its_encoders_vectors_at_their_weights(pair, siglip, photo
         vectors(recipe="accurate", **siglip),
         vectors(backbone=pair["second_backbone"], size=32),
     )
-    second *= 0.35 * np.linalg.norm(main[0]) / np.linalg.norm(second, axis=1, keepdims=True)
+    second *= 0.25 * np.linalg.norm(main[0]) / np.linalg.norm(second, axis=1, keepdims=True)
     np.testing.assert_allclose(vectors(**pair), np.hstack([main, second]), atol=1e-3)
 
 

@@ -22,7 +22,7 @@ from fewvit.training.tuner import TUNING_SETTINGS
 
 DEFAULT_RECIPE = "accurate"
 PRECISIONS = ("auto", "fp32", "int8")
-SECOND_WEIGHT = 0.35
+SECOND_WEIGHT = 0.25
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ function Options({ chosen, offerAccurate }) {
       html`<label class="option">
         <input type="checkbox" onChange=${({ target }) => (chosen.accurate = target.checked)} />
         <span
-          >Change to the more accurate model too. It downloads 1.6 GB once, and answers more
+          >Change to the more accurate model too. It downloads 0.8 GB once, and answers more
           slowly.</span
         >
       </label>`
