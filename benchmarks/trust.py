@@ -66,7 +66,7 @@ def calibration() -> None:
 
 
 def engines() -> None:
-    """Enrol in one precision and ask in either. fp32 stands for a GPU, whose 16 bits are near it."""
+    """Enrol in one precision, and ask in either. fp32 stands for a GPU's 16 bits."""
     for domain in ("coffee", "hands", "clothing"):
         photos = sorted((DATA / domain / "test").glob("*/*"))
         jobs, asked = {}, {}

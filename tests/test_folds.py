@@ -65,8 +65,8 @@ def test_a_burst_is_worth_no_more_than_one_photo(tmp_path):
 def test_copies_of_a_few_photos_leave_the_threshold_where_it_was(photos):
     scores = np.random.default_rng(photos).uniform(size=photos)
     known = [Outcome(np.zeros(2), 0, 0, {"image": score}) for score in scores]
-    alone = threshold_for(known, "image", 0.95, photos)
-    assert threshold_for(known * 5, "image", 0.95, photos) == pytest.approx(alone)
+    alone = threshold_for(known, "image", 0.95, photos, slack=0)
+    assert threshold_for(known * 5, "image", 0.95, photos, slack=0) == pytest.approx(alone)
 
 
 def test_one_burst_for_each_class_cannot_calibrate(tmp_path, caplog):

@@ -118,15 +118,16 @@ def test_idle_threads_are_told_to_sleep_before_numpy_starts_them(given, expected
     assert timeout == expected and "numpy" not in modules
 
 
-def test_real_photos_with_the_default_backbone(real_data, tmp_path):
+def test_real_photos_with_the_fast_recipe(real_data, tmp_path):
     novel = real_data / "grocery/train/novel"
     names = ["Banana", "Cabbage", "Oatly-Oat-Milk"]
-    index = fewvit.Index.build({name: novel / name for name in names}, tmp_path / "i.fv", shots=3)
+    data = {name: novel / name for name in names}
+    index = fewvit.Index.build(data, tmp_path / "i.fv", shots=3, recipe="fast")
     assert [index.predict(novel / name / "10.jpg").label for name in names] == names
     with reading(index.path) as reader:
-        revision, model = reader.revision, reader.description("model")
+        revision, model = reader.revision, reader.description("main")
     with write_lock(index.path) as lock, lock.writing(revision) as writer:
-        writer.put_description("model", model | {"pinned": "other"})
+        writer.put_description("main", model | {"pinned": "other"})
     with pytest.raises(fewvit.FewvitError, match=r"pretrained weights .* have changed"):
         fewvit.explain(index.path, novel / "Banana/10.jpg", tmp_path / "x.png")
     assert fewvit.Index(index.path).predict(novel / "Banana/10.jpg").label == "Banana"

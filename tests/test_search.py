@@ -57,8 +57,7 @@ def test_the_best_classes_are_those_of_a_full_sort():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_nearest_photo_is_that_of_a_full_search(seed, monkeypatch):
-    monkeypatch.setattr("fewvit.answering.nearest.MANY_POINTS", 10)
+def test_the_nearest_photo_is_that_of_a_full_search(seed):
     rng = np.random.default_rng(seed)
     far, spread = rng.choice([0, 100]), rng.choice([0.01, 0.4, 5])  # Far out, products round badly.
 

@@ -74,8 +74,8 @@ def write_index(
         recogniser.store(writer)
         writer.update(last_built=writer.next_id("photos") - 1)
         if ids:
-            support, numbered = fitting.read_support(writer)
-            fitting.fit(recogniser.fitter, support, numbered, recogniser.exposure).write(writer)
+            (support, order), slack = fitting.read_support(writer), writer.manifest.build.slack
+            fitting.fit(recogniser.fitter, support, order, recogniser.exposure, slack).write(writer)
 
 
 def _embed_shared(

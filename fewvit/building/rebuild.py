@@ -59,12 +59,13 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
             )
             usable = fitting.usable_probes(new.of("calibration"), classes)
             probes = {probe: images[probe.id].vectors[0] for probe in usable}
-            exposure, rates = recogniser.exposure, manifest.rates
-            fitted = fitting.fit(recogniser.fitter, support, ids, exposure, probes, rates)
+            fitter, exposure, rates = recogniser.fitter, recogniser.exposure, manifest.rates
+            build = recogniser.describe(manifest.build.thumbnails, keep_photos)
+            fitted = fitting.fit(fitter, support, ids, exposure, build.slack, probes, rates)
 
             def write(writer: Writer) -> None:
                 history.forget_all(writer)
-                writer.replace_build(recogniser.describe(manifest.build.thumbnails, keep_photos))
+                writer.replace_build(build)
                 history.exchange(writer, old, new)
                 for photo in new.photos:
                     store_image(writer, photo, images[photo.id])

@@ -20,6 +20,9 @@ DEFAULT_KEEP = 0.95
 DEFAULT_COVERAGE = 0.9
 FEWEST_IMAGES = 3
 MOST_IMAGES = 2000
+# How far familiarity may fall, in standard deviations, if an int8 graph enrolled the photos and
+# another engine answers, or the reverse. `benchmarks/trust.py engines` measures it.
+ENGINE_SLACK = 0.05
 
 
 class Outcome(NamedTuple):
@@ -115,6 +118,7 @@ def calibrate(
     keep: float = DEFAULT_KEEP,
     coverage: float | None = None,
     independent: int | None = None,
+    slack: float = 0.0,
 ) -> Calibration:
     """A `coverage` says that the images are separate from the enrolled ones.
 
@@ -131,7 +135,7 @@ def calibrate(
         }
         areas[score] += 0.25 / min(len(known), len(strangers)) ** 0.5  # A rival must win clearly.
         score = max(areas, key=areas.__getitem__)
-    threshold = threshold_for(known, score, keep, independent or len(known))
+    threshold = threshold_for(known, score, keep, independent or len(known), slack)
     cutoff = None
     if coverage is not None:
         truths = [np.append(np.exp(log_softmax(o.logits / temperature)), 0)[o.rank] for o in known]
@@ -178,9 +182,12 @@ def _conformal(values: np.ndarray, share: float) -> float | None:
     return float(np.sort(values)[min(rank, len(values)) - 1]) if rank else None
 
 
-def threshold_for(known: Sequence[Outcome], score: str, keep: float, independent: int) -> float:
+def threshold_for(
+    known: Sequence[Outcome], score: str, keep: float, independent: int, slack: float
+) -> float:
     """Return the bound that a new image's `score` reaches with probability `keep`."""
     scores = _scores(known, score)
+    scores -= slack * scores.std()
     if (1 - keep) * (independent + 1) + 1e-9 >= 1:
         return float(np.quantile(scores, 1 - keep, method="weibull"))
     from scipy.special import stdtrit

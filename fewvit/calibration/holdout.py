@@ -100,7 +100,12 @@ def on_trial(fitter: Fitter, support: Support, trial: Trial, wanted: np.ndarray)
 
 
 def calibrate_on_enrolled(
-    held_out: HeldOut, sizes: np.ndarray, lead: float, score: str, keep: float = DEFAULT_KEEP
+    held_out: HeldOut,
+    sizes: np.ndarray,
+    lead: float,
+    score: str,
+    keep: float = DEFAULT_KEEP,
+    slack: float = 0.0,
 ) -> Calibration:
     """The temperature lies midway, and is lowered since the final memory has more photos.
 
@@ -122,16 +127,16 @@ def calibrate_on_enrolled(
     ]
     is_mixed = any(_is_unlike(held, lead) for run in runs for held in run.values())
     score = "image" if is_mixed else score
-    result = calibrate(harder, score, keep=keep, independent=held_out.independent)
+    result = calibrate(harder, score, keep=keep, independent=held_out.independent, slack=slack)
     if result.threshold is None:
         return result
-    threshold = (result.threshold + threshold_for(easier, score, keep, held_out.independent)) / 2
+    higher = threshold_for(easier, score, keep, held_out.independent, slack)
     temperatures = [fit_temperature([_rescaled(h, lead) for h in run.values()]) for run in runs]
     # Where a class has near-copies, its count overstates what a fold lacked.
     shown = [1 if g.actual in with_copies else g.classmates / sizes[g.actual] for g in guesses]
     sharpening = geometric_mean(shown) ** SHARPENING
     temperature = geometric_mean(temperatures) * sharpening
-    return replace(result, temperature=temperature, threshold=threshold)
+    return replace(result, temperature=temperature, threshold=(result.threshold + higher) / 2)
 
 
 def _is_unlike(held: Held, lead: float) -> bool:

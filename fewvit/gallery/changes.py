@@ -183,7 +183,8 @@ def _refit(path: Path, revision: str, change: Change) -> Write:
         vectors = change.vectors(reader, [probe.id for probe in usable])[:, 0]
     probes = dict(zip(usable, vectors, strict=True))
     rates = new.rates if new.rates != old.rates else manifest.rates
-    return fitting.fit(Fitter.load(head), support, ids, exposure, probes, rates).write
+    slack = manifest.build.slack
+    return fitting.fit(Fitter.load(head), support, ids, exposure, slack, probes, rates).write
 
 
 def _redo_classes(path: Path, revision: str, change: Change) -> Write:
@@ -221,7 +222,8 @@ def _recalibrate(path: Path, revision: str, change: Change) -> Write:
     for rows in in_blocks(range(len(probes)), PROBES_AT_ONCE):
         judged += snapshot.outcomes(vectors[rows], [probes[row].class_id for row in rows])
     score = usual_score(classes, own_logits=snapshot.manifest.scoring in ("graph", "torch"))
-    calibration, estimate = fitting.calibrate_on_probes(probes, judged, classes, score, rates)
+    slack = snapshot.manifest.build.slack
+    calibration, estimate = fitting.on_probes(probes, judged, classes, score, rates, slack)
     return lambda writer: writer.update(calibration=calibration, estimate=estimate, estimated=True)
 
 

@@ -95,6 +95,7 @@ def fit(
     support: Support,
     ids: np.ndarray,
     exposure: Exposure,
+    slack: float,
     probes: Mapping[Photo, np.ndarray] | None = None,
     rates: Rates | None = None,
 ) -> Fitted:
@@ -112,8 +113,8 @@ def fit(
     score = usual_score(len(ids), own_logits=gallery.score is not None)
     _warn_if_blind(gallery, support)
     if held_out is not None:
-        sizes = np.bincount(support.classes)
-        calibration = calibrate_on_enrolled(held_out, sizes, lead_of(gallery, support), score, keep)
+        sizes, lead = np.bincount(support.classes), lead_of(gallery, support)
+        calibration = calibrate_on_enrolled(held_out, sizes, lead, score, keep, slack)
         estimate = estimate_on_enrolled(held_out, sizes)
         estimate = estimate and estimate.with_ids(ids)
     else:
@@ -126,7 +127,7 @@ def fit(
             vectors,
             lambda class_id: support.vectors_of(numbers[class_id]),
         )
-        calibration, estimate = calibrate_on_probes(usable, judged, len(ids), score, rates)
+        calibration, estimate = on_probes(usable, judged, len(ids), score, rates, slack)
     fitted = Fit(
         id=uuid.uuid4().hex,
         metric=memory.metric,
@@ -147,12 +148,13 @@ def usable_probes(probes: Iterable[Photo], classes: Iterable[ClassRow]) -> list[
     return [probe for probe in probes if probe.label not in enrolled]
 
 
-def calibrate_on_probes(
+def on_probes(
     probes: Sequence[Photo],
     judged: Iterable[Outcome],
     classes: int,
     score: str,
     rates: Rates,
+    slack: float,
 ) -> tuple[Calibration, Estimate | None]:
     known: list[Outcome] = []
     strangers: list[Outcome] = []
@@ -161,7 +163,7 @@ def calibrate_on_probes(
         (strangers if probe.class_id is None else known).append(outcome)
         if probe.class_id is not None:
             guesses.append(Guess(probe.class_id, outcome.best))
-    calibration = calibrate(known, score, strangers, rates.keep, rates.coverage)
+    calibration = calibrate(known, score, strangers, rates.keep, rates.coverage, slack=slack)
     return calibration, from_separate(guesses, classes)
 
 

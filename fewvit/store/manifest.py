@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal
 
-from fewvit.calibration.calibration import Calibration, Rates
+from fewvit.calibration.calibration import ENGINE_SLACK, Calibration, Rates
 from fewvit.calibration.estimate import Estimate
 from fewvit.encoders.encoder import Encoder
 from fewvit.heads.memory import Scoring
@@ -42,6 +42,11 @@ class Build:
     @property
     def dimensions(self) -> int:
         return sum(encoder.width for encoder in self.encoders)
+
+    @property
+    def slack(self) -> float:
+        """What "unknown" allows for. Beside an fp32 graph, engines differ only by rounding."""
+        return ENGINE_SLACK * any(encoder.precision == "int8" for encoder in self.encoders)
 
     @cached_property
     def columns(self) -> dict[str, slice]:

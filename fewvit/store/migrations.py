@@ -97,7 +97,8 @@ def _from_format_1(connection: sqlite3.Connection) -> None:
     blobs: dict[str, list[str]] = {}
     for name, sha256 in run("SELECT name, sha256 FROM blobs NOT INDEXED ORDER BY name, part"):
         blobs.setdefault(name, []).append(sha256)
-    if "map" not in blobs or ("graph" in blobs) == (embedder["key"] == _sha256(b"")):
+    has_graph = embedder["key"] != _sha256(b"")
+    if not blobs.keys() >= {"map", "head", "weights"} or ("graph" in blobs) != has_graph:
         raise DamageError("some of its blobs are missing")
     height, width = embedder.pop("size")
     build = {"id": meta["built"], "head": meta["head"]["spec"]["name"], "graph": embedder["key"]}
