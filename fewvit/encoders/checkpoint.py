@@ -80,7 +80,7 @@ class Checkpoint:
             except errors.LocalEntryNotFoundError:
                 log.warning(
                     f"The hub is out of reach, and {file} of {self.name} is not in the cache. "
-                    f"Taking the usual values. Run `hf download {self.name}` to be sure."
+                    f"Taking the usual values. Run `{self._command}` to be sure."
                 )
             except errors.EntryNotFoundError:
                 pass
@@ -113,6 +113,10 @@ class Checkpoint:
                 f"Cannot load the {part} {self.name}, which needs {needs}: "
                 f"{' '.join(str(error).split())[:300]}"
             ) from error
+
+    @property
+    def _command(self) -> str:
+        return f"hf download {self.name} --revision {self.revision}"
 
     def _cached(self, file: str) -> Path | None:
         found = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
@@ -164,7 +168,7 @@ class Checkpoint:
             raise FewvitError(
                 f"Cannot download the backbone {self.name!r}: its {file} ({first_line(error)}). "
                 "Check the name and the network, and run this again to go on. To work offline, "
-                f"run `hf download {self.name}` where there is a network, and copy that machine's "
+                f"run `{self._command}` where there is a network, and copy that machine's "
                 "Hugging Face cache ($HF_HOME) here. A new build also takes a downloaded folder as "
                 "--backbone."
             ) from error
