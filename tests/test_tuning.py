@@ -105,6 +105,12 @@ def test_a_mix_must_be_as_accurate_as_no_tuning():
     assert choosing.best_of(mixes) is mixes[2] and choosing.best_of(mixes[:2]) is mixes[0]
 
 
+@pytest.mark.parametrize(("error", "is_kept"), [(0.294, True), (0.299, False)])
+def test_a_small_gain_is_kept_and_a_tiny_one_is_not(error, is_kept):
+    mixes = [choosing.Mix(0, 0, 0.8, 0.3, 9), choosing.Mix(1, 1, 0.8, error, 9)]
+    assert choosing.best_of(mixes) is mixes[is_kept]
+
+
 def test_the_final_weights_take_a_larger_share_but_never_over_one():
     assert choosing.raised(choosing.Mix(0.25, 3, 0.8, 0.3, 9)) == choosing.Mix(0.5, 6, 0.8, 0.3, 9)
     assert max(choosing.SHARES) + choosing.RAISE == 1

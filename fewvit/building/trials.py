@@ -25,7 +25,8 @@ ENOUGH_HELD_OUT = 100
 SHARES = (0.15, 0.25, 0.5, 0.75)
 # The final weights learn from more photos than a trial's, and do best with so much more.
 RAISE = 0.25
-LEAST_GAIN = 0.05  # Of the error. One of several mixes often gains less by chance.
+# Of the error. Shuffled labels gain less. It is low because trials understate the final weights.
+LEAST_GAIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def try_mixes(fitter: Fitter, support: Support, exposure: Exposure) -> list[Mix]
 
 
 def best_of(mixes: Sequence[Mix]) -> Mix:
-    """The first is untuned, and wins unless another is as accurate and clearly has less error."""
+    """The first is untuned, and wins unless another is as accurate and has less error."""
     untuned, *others = mixes
     enough = (1 - LEAST_GAIN) * untuned.error
     better = [mix for mix in others if mix.accuracy >= untuned.accuracy and mix.error < enough]
