@@ -50,7 +50,7 @@ def test_a_large_job_keeps_to_the_engine_of_a_small_one(index, monkeypatch):
     assert last == alone
 
 
-def test_unknown_allows_for_another_engine_in_every_calibration(built, photos, later, monkeypatch):
+def test_unknown_allows_for_another_engine_in_every_calibration(built, later, monkeypatch):
     def thresholds():
         found = []
         for step in (built.rebuild, built.refit, lambda: built.calibrate(later), built.refit):

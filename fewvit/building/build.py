@@ -74,7 +74,8 @@ def write_index(
         recogniser.store(writer)
         writer.update(last_built=writer.next_id("photos") - 1)
         if ids:
-            (support, order), slack = fitting.read_support(writer), writer.manifest.build.slack
+            support, order = fitting.read_support(writer)
+            slack = writer.manifest.build.slack
             fitting.fit(recogniser.fitter, support, order, recogniser.exposure, slack).write(writer)
 
 

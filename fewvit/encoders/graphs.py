@@ -33,10 +33,11 @@ def remade(
     model: onnx.ModelProto,
     nodes: Sequence[onnx.NodeProto],
     constants: Sequence[onnx.TensorProto],
-    outputs: Sequence[str],
+    outputs: Sequence[str] = (),
 ) -> bytes:
-    """Return a graph with the model's inputs and versions."""
-    gives = [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1, None]) for n in outputs]
+    """Return a graph with the model's inputs and versions. Its outputs stay unless named."""
+    named = [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1, None]) for n in outputs]
+    gives = named or model.graph.output
     graph = helper.make_graph(nodes, model.graph.name, model.graph.input, gives, constants)
     versions = {"ir_version": model.ir_version, "opset_imports": model.opset_import}
     return helper.make_model(graph, **versions).SerializeToString()

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from fewvit.encoders.graphs import remade
+
 GELU_FLOOR = -0.17  # The least that it gives.
 GELU_ZERO = 16  # So many of the 255 steps lie below zero.
 
@@ -48,12 +50,7 @@ def quantize(graph: bytes, scheme: Scheme) -> bytes:
             rewriter.nodes.append(node)
     used = set(_inputs(rewriter.nodes))
     constants = [tensor for name, tensor in stored.items() if name in used] + rewriter.constants
-    rewritten = onnx.helper.make_graph(
-        rewriter.nodes, model.graph.name, model.graph.input, model.graph.output, constants
-    )
-    return onnx.helper.make_model(
-        rewritten, ir_version=model.ir_version, opset_imports=model.opset_import
-    ).SerializeToString()
+    return remade(model, rewriter.nodes, constants)
 
 
 def _inputs(nodes: Iterable[Any]) -> Iterator[str]:

@@ -223,7 +223,9 @@ def _recalibrate(path: Path, revision: str, change: Change) -> Write:
         judged += snapshot.outcomes(vectors[rows], [probes[row].class_id for row in rows])
     score = usual_score(classes, own_logits=snapshot.manifest.scoring in ("graph", "torch"))
     slack = snapshot.manifest.build.slack
-    calibration, estimate = fitting.on_probes(probes, judged, classes, score, rates, slack)
+    calibration, estimate = fitting.calibrate_on_probes(
+        probes, judged, classes, score, rates, slack
+    )
     return lambda writer: writer.update(calibration=calibration, estimate=estimate, estimated=True)
 
 

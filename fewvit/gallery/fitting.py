@@ -127,7 +127,7 @@ def fit(
             vectors,
             lambda class_id: support.vectors_of(numbers[class_id]),
         )
-        calibration, estimate = on_probes(usable, judged, len(ids), score, rates, slack)
+        calibration, estimate = calibrate_on_probes(usable, judged, len(ids), score, rates, slack)
     fitted = Fit(
         id=uuid.uuid4().hex,
         metric=memory.metric,
@@ -148,7 +148,7 @@ def usable_probes(probes: Iterable[Photo], classes: Iterable[ClassRow]) -> list[
     return [probe for probe in probes if probe.label not in enrolled]
 
 
-def on_probes(
+def calibrate_on_probes(
     probes: Sequence[Photo],
     judged: Iterable[Outcome],
     classes: int,
