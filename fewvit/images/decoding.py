@@ -19,6 +19,8 @@ SUFFIXES = frozenset(
     | {".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".pbm"}
 )
 MAX_PIXELS = 300_000_000
+# How much less a JPEG takes if it is decoded smaller. A progressive one holds all its coefficients.
+MOST_SAVING, PROGRESSIVE_SAVING = 16, 4
 THUMBNAIL = 96
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
@@ -95,15 +97,15 @@ def open_image(image: ImageLike, at_least: int | None = None) -> Image.Image:
     """Decode an image. A JPEG is decoded smaller, but with sides of `at_least` pixels."""
     if isinstance(image, Crop):
         return _cut_out(image, at_least)
-    with _opened(image, at_least) as picture:
+    with opened(image, at_least) as picture:
         return _as_shown(picture)
 
 
 def upright_size(file: PathLike) -> tuple[int, int]:
     """Return the width and height that a viewer would show."""
-    with _opened(file) as picture:
+    with opened(file) as picture:
         # Pillow turns a TIFF by itself, and gives its size as turned.
-        on_its_side = picture.format != "TIFF" and _orientation(picture) > 4
+        on_its_side = picture.format != "TIFF" and orientation(picture) > 4
         return (picture.height, picture.width) if on_its_side else picture.size
 
 
@@ -124,14 +126,22 @@ def is_image(file: PathLike) -> bool:
         return False
 
 
-def count_pixels(image: ImageLike) -> int:
-    """Read only a file's header, so that a program can refuse a large image before decoding it."""
-    with _opened(settled(image, copy=False)) as picture:
-        return picture.width * picture.height
+def count_pixels(image: ImageLike, at_least: int | None = None) -> int:
+    """Read only a file's header, so that a program can refuse a large image before decoding it.
+
+    Given the side that it must have `at_least`, count what decoding takes. That is less for a JPEG.
+    """
+    image = settled(image, copy=False)
+    with opened(image) as picture:
+        whole = picture.width * picture.height
+        if at_least and picture is not image:
+            picture.draft(None, (at_least, at_least))
+        saving = PROGRESSIVE_SAVING if picture.info.get("progressive") else MOST_SAVING
+        return max(picture.width * picture.height, whole // saving)
 
 
 @contextmanager
-def _opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Image]:
+def opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Image]:
     with _explaining():
         if path_of(image) is None and not isinstance(image, bytes):
             picture = image if isinstance(image, Image.Image) else _from_array(image)
@@ -197,7 +207,7 @@ def _formats(start: bytes) -> list[str]:
             from pillow_heif import register_heif_opener
         except ImportError:
             raise UnreadableError(
-                "HEIC needs the extra fewvit[heic], which is: pip install pillow-heif"
+                "it is HEIC. That needs the extra fewvit[heic], which is: pip install pillow-heif"
             ) from None
         register_heif_opener()
     if not start.startswith((b"\xff\xd8", b"\x89PNG")):
@@ -226,7 +236,7 @@ def _from_array(image: ImageLike) -> Image.Image:
     return Image.fromarray(eight_bits(array))
 
 
-def _orientation(picture: Image.Image) -> int:
+def orientation(picture: Image.Image) -> int:
     """`ImageOps.exif_transpose` also writes the EXIF back, and fails on any odd tag in it."""
     with suppress(Exception):  # A viewer shows a photo whose EXIF is beyond reading too.
         if (value := picture.getexif().get(ExifTags.Base.Orientation)) in TURNS:
@@ -237,7 +247,7 @@ def _orientation(picture: Image.Image) -> int:
 def _as_shown(picture: Image.Image) -> Image.Image:
     picture.load()
     profile, is_jpeg = picture.info.get("icc_profile"), picture.format in ("JPEG", "MPO")
-    turn = TURNS.get(_orientation(picture))
+    turn = TURNS.get(orientation(picture))
     picture = picture.copy() if turn is None else picture.transpose(turn)
     if picture.mode.startswith(("I", "F")):
         picture = Image.fromarray(eight_bits(np.asarray(picture)))

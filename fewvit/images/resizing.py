@@ -19,8 +19,12 @@ class Preprocess:
     size: Size
     fit: str
 
+    @property
+    def least_side(self) -> int:
+        return max(self.size) * 3 // 2
+
     def open(self, image: ImageLike) -> Image.Image:
-        return open_image(image, at_least=max(self.size) * 3 // 2)
+        return open_image(image, at_least=self.least_side)
 
     def pixels(self, picture: Image.Image) -> np.ndarray:
         """Return (height, width, 3) bytes."""

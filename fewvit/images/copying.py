@@ -1,0 +1,83 @@
+"""The copy of a photo that an index keeps: small, and with nothing in it but the picture."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+from fewvit.images.budget import room_for
+from fewvit.images.decoding import (
+    count_pixels,
+    encoded,
+    open_image,
+    opened,
+    orientation,
+    verified_bytes,
+)
+from fewvit.images.sources import ImageLike, path_of
+
+WHOLE_UP_TO = 512 * 2**10  # Bytes.
+MOST_PIXELS = 4_000_000
+SHORT_SIDE = 768  # Pixels. A model of 512 pixels reads a photo at this size.
+QUALITY = 90
+
+# What it takes to draw a picture in its right colours. All else may say where, when and by whom.
+PNG_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"tRNS", b"iCCP", b"sRGB", b"gAMA", b"cHRM")
+JPEG_NOTES = (b"JFIF\0", b"ICC_PROFILE\0", b"Adobe")
+JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+JPEG_END, JPEG_FIRST_NOTE = b"\xff\xd9", b"\xff\xe0"
+
+
+def copy_of(image: ImageLike, content: str) -> bytes:
+    """Return a small file with its pixels unchanged, and a large one as a smaller JPEG."""
+    is_encoded = isinstance(image, bytes) or path_of(image) is not None
+    file = verified_bytes(image, content) if is_encoded else encoded(open_image(image), "PNG")
+    with room_for(file, SHORT_SIDE):
+        if len(file) <= WHOLE_UP_TO and count_pixels(file) <= MOST_PIXELS:
+            return without_metadata(file)
+        return _smaller(file)
+
+
+def without_metadata(file: bytes) -> bytes:
+    """A JPEG or PNG that is stored upright only loses bytes. Any other is saved anew."""
+    with opened(file) as picture:
+        if orientation(picture) == 1:
+            if picture.format == "PNG":
+                return b"".join(_png_picture(file))
+            if picture.format in ("JPEG", "MPO"):
+                return b"".join(_jpeg_picture(file))
+            if picture.mode.startswith(("I", "F")):  # It has more than 8 bits.
+                return encoded(Image.fromarray(np.asarray(picture)), "TIFF")
+    exact = encoded(open_image(file), "PNG")
+    return exact if len(exact) <= WHOLE_UP_TO else _smaller(file)
+
+
+def _smaller(file: bytes) -> bytes:
+    picture = open_image(file, at_least=SHORT_SIDE)
+    width, height = picture.size
+    if (scale := min(SHORT_SIDE / min(width, height), (MOST_PIXELS / width / height) ** 0.5)) < 1:
+        size = max(1, round(width * scale)), max(1, round(height * scale))
+        picture = picture.resize(size, Image.Resampling.LANCZOS)
+    return encoded(picture, "JPEG", quality=QUALITY, subsampling=0)
+
+
+def _png_picture(file: bytes) -> Iterator[bytes]:
+    yield file[: (start := 8)]
+    while (kind := file[start + 4 : start + 8]) not in (b"", b"IEND"):
+        end = start + 12 + int.from_bytes(file[start : start + 4])
+        yield file[start:end] if kind in PNG_CHUNKS else b""
+        start = end
+    yield file[start : start + 12]
+
+
+def _jpeg_picture(file: bytes) -> Iterator[bytes]:
+    """Phones add further pictures and videos after the first one's end."""
+    start = 0
+    while (marker := JPEG_MARKER.search(file, start)) and marker[0] != JPEG_END:
+        yield file[start : marker.start()]
+        start = marker.end() + max(2, int.from_bytes(file[marker.end() : marker.end() + 2]))
+        segment = file[marker.start() : start]
+        if marker[0] < JPEG_FIRST_NOTE or segment[4:].startswith(JPEG_NOTES):
+            yield segment
+    yield file[start : marker.end() if marker else None]
