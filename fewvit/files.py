@@ -12,12 +12,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 
-from fewvit.errors import FewvitError, cause_of
+from fewvit.errors import FewvitError, StateError, cause_of
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".fewvit-partial"
 PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.fewvit-partial")
 WINDOWS_PAUSES = (0.05, 0.1, 0.25, 0.5, 1, 2)  # Seconds.
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 REMEDIES = {
     errno.ENOSPC: "Free some space, or choose another place",
     errno.EDQUOT: "Free some of your quota, or choose another place",
@@ -74,7 +75,8 @@ def explaining_writes(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         remedy = REMEDIES.get(error.errno or 0, "Choose another place")
-        raise FewvitError(f"Cannot write {path}: {cause_of(error)}. {remedy}.") from None
+        kind = StateError if error.errno in FULL else FewvitError
+        raise kind(f"Cannot write {path}: {cause_of(error)}. {remedy}.") from None
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -12,7 +12,7 @@ from fewvit import ranks
 from fewvit.errors import FewvitError
 from fewvit.files import PARTIAL, PathLike, explaining_writes, make_folder, read_up_to
 
-LOCK = ".fewvit-lock"
+LOCK, TUNING, PHOTOS = ".fewvit-lock", ".fewvit-tuning", ".fewvit-photos"
 Recogniser = Callable[[Path], bool]  # Says, by its structure, whether this command wrote it.
 
 
@@ -89,7 +89,12 @@ def _lock_file(path: Path) -> Path:
         if above.exists() and not above.is_dir():
             raise FewvitError(f"Cannot write {path}: {above} is not a folder.")
     folder = real if real.is_dir() and not os.access(real.parent, os.W_OK) else real.parent
-    return folder / f".{hashlib.sha256(os.fsencode(real.name)).hexdigest()[:16]}{LOCK}"
+    return work_beside(folder / real.name, LOCK)
+
+
+def work_beside(path: Path, kind: str) -> Path:
+    """Name a hidden place for unfinished work on `path`. The next command finds it again."""
+    return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}{kind}")
 
 
 def contents(folder: Path) -> set[str]:

@@ -14,9 +14,10 @@ from pathlib import Path
 from fewvit.datasets.examples import Dataset
 from fewvit.datasets.folders import Filing, read_folders
 from fewvit.datasets.formats.columns import RivalsError, is_image_name, key_of
-from fewvit.datasets.formats.finder import Catalogue, Finder, absolute, parent_of
+from fewvit.datasets.formats.finder import Catalogue, Finder, parent_of
 from fewvit.datasets.formats.reading import LabelFileError, Labels, read_labels
 from fewvit.datasets.formats.source import SUFFIXES, NoLabelsError, OtherShapeError, Source
+from fewvit.datasets.paths import absolute
 from fewvit.datasets.tree import LABEL_FOLDERS, SPLITS, Tree, is_container, split_of, walk, words_of
 from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.files import open_ordinary

@@ -1,18 +1,20 @@
-"""Putting images into one folder per label, whatever the labels and whatever is there already."""
+"""Putting images into one folder per label, whatever the labels, and reading those back."""
 
 import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path, PurePath
+from urllib.parse import unquote
 
 from fewvit.datasets.tree import CLUTTER
 from fewvit.files import explaining_writes
 
 LONGEST_NAME = 200  # Bytes. File systems allow 255, and a number may follow.
 DEEPEST = 8
+UNKNOWN_FOLDER = "_unknown"  # For photos of no class.
 # What some system forbids, hides or trims, and a % that would pass for an escape.
 UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|^[. ]|[. ]\Z|%(?=[0-9A-F]{2})')
 DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|\Z)", re.IGNORECASE)
@@ -30,16 +32,13 @@ class ClassFolders:
 
     def put(self, label: str, name: str, image: bytes) -> Path:
         """A label such as `fruit/apple` is a folder in a folder, as it is when they are read."""
-        parts = label.split("/")
-        if not all(parts) or len(parts) > DEEPEST:
-            parts = [label]
-        names = [_safe(part) for part in parts]
+        names = folder_of(label).split("/")
         if names[0].casefold() in self._reserved:
-            names[0] = _escaped(names[0][0]) + names[0][1:]
+            names[0] = _disguised(names[0])
         return self._put(tuple(names), name, image)
 
-    def put_apart(self, reserved: str, name: str, image: bytes) -> Path:
-        return self._put((reserved,), name, image)
+    def put_unknown(self, name: str, image: bytes) -> Path:
+        return self._put((UNKNOWN_FOLDER,), name, image)
 
     def _put(self, folders: tuple[str, ...], name: str, image: bytes) -> Path:
         """The same image under the same name is not written twice."""
@@ -51,8 +50,8 @@ class ClassFolders:
 
     def _folder(self, names: tuple[str, ...]) -> Path:
         if names not in self._folders:
-            above = self._folder(names[:-1])
-            paths = (above / name for name in _numbered(names[-1]))
+            above, name = self._folder(names[:-1]), names[-1]
+            paths = (above / each for each in chain([name], _numbered(_disguised(name))))
             self._folders[names] = next(filter(self._claim, paths))
         return self._folders[names]
 
@@ -68,15 +67,35 @@ class ClassFolders:
         return is_free
 
 
+def folder_of(label: str) -> str:
+    parts = label.split("/")
+    return "/".join(map(_safe, parts if all(parts) and len(parts) <= DEEPEST else [label]))
+
+
+def label_of(folder: str) -> str:
+    """The reverse of `folder_of`. A % that it would not have written stays as it is."""
+
+    def unescaped(name: str) -> str:
+        plain = unquote(name)
+        return plain if name in (_safe(plain), _disguised(_safe(plain))) else name
+
+    return "/".join(map(unescaped, folder.split("/"))) if "%" in folder else folder
+
+
 def _safe(name: str) -> str:
     """Escape as a URL does, so that different names stay different."""
     text = UNSAFE.sub(lambda match: _escaped(match[0]), name)
-    if DEVICE.match(text) or CLUTTER.fullmatch(text):
-        text = _escaped(text[0]) + text[1:]
+    if DEVICE.match(text) or CLUTTER.fullmatch(text) or text.casefold() == UNKNOWN_FOLDER:
+        text = _disguised(text)
     if len(encoded := text.encode()) <= LONGEST_NAME:
         return text
     start = encoded[: LONGEST_NAME - 9].decode(errors="ignore")
     return f"{start}~{hashlib.sha256(encoded).hexdigest()[:8]}"
+
+
+def _disguised(name: str) -> str:
+    """Return another spelling that reads back the same."""
+    return name if name.startswith("%") else _escaped(name[:1]) + name[1:]
 
 
 def _escaped(character: str) -> str:

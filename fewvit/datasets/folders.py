@@ -5,11 +5,12 @@ from itertools import filterfalse
 from pathlib import Path
 
 from fewvit.datasets.examples import Dataset, Example, clean_label, merged_spellings
+from fewvit.datasets.filing import UNKNOWN_FOLDER, label_of
 from fewvit.datasets.formats.columns import is_image_name, key_of
-from fewvit.datasets.formats.finder import absolute
 from fewvit.datasets.formats.reading import Labels
+from fewvit.datasets.paths import absolute
 from fewvit.datasets.tree import SPLITS, Tree, is_container, split_of
-from fewvit.errors import listing, plural
+from fewvit.errors import listing, log, plural
 from fewvit.images.sources import box_of, path_of
 
 CLASS_FOLDERS = "one folder per class"
@@ -19,6 +20,9 @@ ONE_FOLDER = "one class, named after the folder"
 def read_folders(tree: Tree) -> Dataset:
     root, (top, *inner) = tree.root, tree.folders
     named = {folder.path.relative_to(root).as_posix(): folder for folder in inner}
+    unknown = [named.pop(name) for name in list(named) if UNKNOWN_FOLDER in name.split("/")]
+    if unlabelled := sum(len(folder.images) for folder in unknown):
+        log.info(f"Leaving out {plural(unlabelled, 'image')} in {UNKNOWN_FOLDER}.")
     filled = {name: folder.images for name, folder in named.items() if folder.images}
     empty = [name for name, folder in named.items() if folder.may_be_class and not folder.images]
     remarks = [*tree.remarks, *merged_spellings(filled)]
@@ -38,7 +42,7 @@ def read_folders(tree: Tree) -> Dataset:
             f"{train.parent} holds train and test folders. They are read as separate classes, such "
             f"as {next(iter(filled))!r}; you probably want {train}."
         )
-    labelled = ((clean_label(name), images) for name, images in filled.items())
+    labelled = ((clean_label(label_of(name)), images) for name, images in filled.items())
     examples = [Example(image, label) for label, images in labelled for image in images]
     return Dataset(examples, CLASS_FOLDERS, remarks, empty)
 

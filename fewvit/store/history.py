@@ -7,12 +7,13 @@ as that edit is remembered. The rows that the edit replaced are in its own row.
 import base64
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from fewvit.calibration.calibration import Rates
 from fewvit.store.reader import Reader
-from fewvit.store.schema import ClassRow, Edit, Photo, Role
+from fewvit.store.schema import ClassRow, Correction, Edit, Photo, Role
 from fewvit.store.writer import Writer
 
 MOST_EDITS = 20
@@ -26,18 +27,22 @@ class Rows:
     classes: Sequence[ClassRow] = ()
     photos: Sequence[Photo] = ()
     rates: Rates | None = None
+    corrections: Sequence[Correction] = ()
 
     def of(self, role: Role) -> list[Photo]:
         return [photo for photo in self.photos if photo.role == role]
 
 
 def exchange(writer: Writer, old: Rows, new: Rows) -> None:
-    writer.delete_numbered("classes", [row.id for row in old.classes])
+    writer.delete_classes(old.classes)
     for row in new.classes:
         writer.add_class(row)
     writer.delete_photos(old.photos)
     for photo in new.photos:
         writer.add_photo(photo)
+    writer.delete_numbered("corrections", [row.id for row in old.corrections])
+    for correction in new.corrections:
+        writer.add_correction(correction)
     if new.rates != old.rates:
         writer.update(rates=new.rates)
 
@@ -48,10 +53,8 @@ def remember(writer: Writer, summary: str, before: Rows, after: Rows) -> None:
         if photo.id not in staying:
             writer.add_photo(photo._replace(role="dropped"))
     undo = {
-        "classes": {
-            "before": [[*row, base64.b64encode(name).decode()] for *row, name in before.classes],
-            "after": [row.id for row in after.classes],
-        },
+        "classes": {"before": _packed(before.classes), "after": [row.id for row in after.classes]},
+        "corrections": {"before": before.corrections, "after": [r.id for r in after.corrections]},
         "photos": {"before": before.photos, "after": sorted(staying)},
         "rates": [side.rates and asdict(side.rates) for side in (before, after)],
     }
@@ -65,13 +68,42 @@ def remember(writer: Writer, summary: str, before: Rows, after: Rows) -> None:
 def rows_of(reader: Reader, edit: Edit) -> tuple[Rows, Rows]:
     """Return what the last edit touched, before it and after it."""
     undo = json.loads(edit.undo)
-    classes = [ClassRow._make([*row, base64.b64decode(n)]) for *row, n in undo["classes"]["before"]]
+    classes, photos, corrections = undo["classes"], undo["photos"], undo["corrections"]
     old_rates, rates = (stored and Rates(**stored) for stored in undo["rates"])
-    after = reader.classes_numbered(undo["classes"]["after"])
-    return (
-        Rows(classes, list(map(Photo._make, undo["photos"]["before"])), old_rates),
-        Rows(after, reader.photos_numbered(undo["photos"]["after"]), rates),
+    before = Rows(
+        _unpacked(classes["before"]),
+        list(map(Photo._make, photos["before"])),
+        old_rates,
+        list(map(Correction._make, corrections["before"])),
     )
+    return before, Rows(
+        reader.classes_numbered(classes["after"]),
+        reader.photos_numbered(photos["after"]),
+        rates,
+        reader.corrections_numbered(corrections["after"]),
+    )
+
+
+def past_classes(reader: Reader) -> list[ClassRow]:
+    """Return every row that an undo could bring back."""
+    undos = (json.loads(reader.edit(number).undo) for number in reader.edit_ids())
+    return [row for undo in undos for row in _unpacked(undo["classes"]["before"])]
+
+
+def rewrite_past_classes(writer: Writer, rewritten: Callable[[ClassRow], ClassRow]) -> None:
+    for edit in map(writer.edit, writer.edit_ids()):
+        classes = (undo := json.loads(edit.undo))["classes"]
+        classes["before"] = _packed(map(rewritten, _unpacked(classes["before"])))
+        writer.delete_numbered("history", [edit.id])
+        writer.add_edit(edit._replace(undo=json.dumps(undo)))
+
+
+def _packed(classes: Iterable[ClassRow]) -> list[list[Any]]:
+    return [[*row, base64.b64encode(name).decode()] for *row, name in classes]
+
+
+def _unpacked(classes: Iterable[list[Any]]) -> list[ClassRow]:
+    return [ClassRow._make([*row, base64.b64decode(name)]) for *row, name in classes]
 
 
 def forget(writer: Writer, edit: Edit) -> list[Photo]:

@@ -90,6 +90,7 @@ class Manifest:
     ledger: Ledger = field(default_factory=Ledger)
     estimate: Estimate | None = None
     estimated: bool = False  # An older file has no estimate only because none was tried.
+    near_copies: int = 0  # The photos that folds took for repeats of another.
     tuning: Tuning | None = None
     last_built: int = 0  # The id of the last photo that came with the build.
 

@@ -3,24 +3,37 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from fewvit.calibration.calibration import SCORES
+from fewvit.datasets.paths import shown_name
 from fewvit.encoders.encoder import MAIN, TUNED, Encoder
 from fewvit.encoders.engine import open_session
 from fewvit.errors import MALFORMED
 from fewvit.heads.fitter import Saved
 from fewvit.heads.registry import PLAIN
+from fewvit.images.copying import without_metadata
+from fewvit.images.decoding import UnreadableError
 from fewvit.images.resizing import Preprocess
 from fewvit.options import Size
-from fewvit.store import schema
+from fewvit.store import history, schema
 from fewvit.store.manifest import Manifest
-from fewvit.store.schema import DamageError, Edit, Photo, Role, checksum, from_blobs
+from fewvit.store.schema import (
+    Correction,
+    DamageError,
+    Edit,
+    Photo,
+    Role,
+    checksum,
+    fingerprint,
+    from_blobs,
+)
 from fewvit.store.writer import Writer
 
 Json = dict[str, Any]
@@ -147,14 +160,15 @@ def _from_format_2(connection: sqlite3.Connection) -> None:
     writer = Writer(connection, Manifest.from_json(stored | {"build": build}))
     if writer.description(MAIN).get("branch"):
         _split_branch(writer, main)
+    labels = {row.id: row.label for row in history.past_classes(writer) + list(writer.classes())}
     for table, role in ROLES.items():
         for row in _rows(connection, table):
-            _copy_photo(writer, role, *row)
+            _copy_photo(writer, role, labels, *row)
         if writer.count(role) != counts[table]:
             raise DamageError(f"rows of its {table} are missing")
     for edit in list(map(writer.edit, writer.edit_ids())):
         writer.delete_numbered("history", [edit.id])
-        writer.add_edit(_converted(writer, edit))
+        writer.add_edit(_converted(writer, edit, labels))
     writer.store_manifest()
     for table in ROLES:
         connection.execute(f"DROP TABLE {table}")
@@ -167,10 +181,10 @@ def _rows(connection: sqlite3.Connection, table: str) -> Iterator[list[Any]]:
         yield row
 
 
-def _copy_photo(writer: Writer, role: Role, *row: Any) -> None:
+def _copy_photo(writer: Writer, role: Role, labels: Mapping[int, str], *row: Any) -> None:
     """`extra` held the views' vectors, a stranger's label, or a collected photo's build."""
     number, class_id, content, box, path, location, group, added, origin, _, vector, extra = row
-    label, build = None, writer.manifest.build
+    label, build = None if origin == "hand" else labels.get(class_id), writer.manifest.build
     if origin == "collected":
         vector *= extra.decode() == build.id
     elif class_id is None:
@@ -178,13 +192,32 @@ def _copy_photo(writer: Writer, role: Role, *row: Any) -> None:
     else:
         vector += extra
     example = (number, role, class_id, content, box, label, group, added, origin, 1)
-    writer.add_photo(Photo(*example, path, location, None, None if box else content))
+    photo = _pathless(Photo(*example, path, location, None, None if box else content), labels)
+    writer.add_photo(photo)
+    if (copy := writer.copy(photo)) and (clean := _cleaned(copy)) != copy:
+        writer.put_copy(photo, clean)
     size = 4 * build.dimensions
     views = (vector[start : start + size] for start in range(0, len(vector), size))
     writer.add_vectors(number, from_blobs(views, build.dimensions))
 
 
-def _converted(writer: Writer, edit: Edit) -> Edit:
+def _pathless(photo: Photo, labels: Mapping[int, str]) -> Photo:
+    """An absolute path, from any system, becomes the part of it that may be shown."""
+    given = [kind(photo.path) for kind in (PurePosixPath, PureWindowsPath)]
+    if not (path := next((each for each in given if each.is_absolute()), None)):
+        return photo
+    shown = shown_name(path, labels.get(photo.class_id or 0, ""))
+    return photo._replace(path=shown, location=photo.location or path.as_uri())
+
+
+def _cleaned(copy: bytes) -> bytes:
+    try:
+        return without_metadata(copy)
+    except UnreadableError:  # Such as a HEIC file, without its decoder. It may be the only copy.
+        return copy
+
+
+def _converted(writer: Writer, edit: Edit, labels: Mapping[int, str]) -> Edit:
     """An edit held only the ids of the photos that it dropped, and some columns of the others."""
     undo, before, after = json.loads(edit.undo), [], []
     for table in ("photos", "probes", "inbox"):
@@ -193,9 +226,25 @@ def _converted(writer: Writer, edit: Edit) -> Edit:
         for number in (*touched.get("dropped", []), *altered):
             (photo,) = writer.photos_numbered([number])
             then = {k: v for k, v in altered.get(number, {}).items() if k != "tuned"}
-            before.append(photo._replace(role=ROLES[table], **then))
+            before.append(_pathless(photo._replace(role=ROLES[table], **then), labels))
         after += touched.get("after", [])
-    return edit._replace(undo=json.dumps(undo | {"photos": {"before": before, "after": after}}))
+    undo["photos"] = {"before": before, "after": after}
+    undo["corrections"] = {"before": [], "after": []}
+    for meant in _corrections_by(edit.summary, undo):
+        writer.add_correction(correction := Correction(writer.next_id("corrections"), None, *meant))
+        undo["corrections"]["after"].append(correction.id)
+    return edit._replace(undo=json.dumps(undo))
+
+
+def _corrections_by(summary: str, undo: Json) -> list[tuple[str, str | None, int | None]]:
+    """Only the history tells what was done by hand. Return what a sync must now leave alone."""
+    if summary.startswith(("drop", "remove")):
+        photos = [photo for photo in undo["photos"]["before"] if photo.role == "enrolled"]
+        return [(fingerprint(p.label or ""), fingerprint(p.hash), None) for p in photos]
+    if summary.startswith(("rename", "merge")):
+        (heir,), rows = undo["classes"]["after"], undo["classes"]["before"]
+        return [(fingerprint(label), None, heir) for _, label, *_ in rows]
+    return []
 
 
 def _split_branch(writer: Writer, main: Encoder) -> None:

@@ -18,6 +18,7 @@ from fewvit.store.manifest import Manifest
 from fewvit.store.schema import (
     FORMAT,
     ClassRow,
+    Correction,
     DamageError,
     Edit,
     Photo,
@@ -29,7 +30,7 @@ from fewvit.store.schema import (
 from fewvit.threads import in_threads
 
 Record = TypeVar("Record")
-Numbered = TypeVar("Numbered", ClassRow, Edit, Photo, Reference)
+Numbered = TypeVar("Numbered", ClassRow, Correction, Edit, Photo, Reference)
 MOST_PHOTOS, MOST_VALUES = 25_000, 2**24
 # An example's checksum covers its image too.
 SOURCES = {
@@ -84,13 +85,18 @@ class Reader:
         return self.manifest.ledger.last_ids.get(table, 0) + 1
 
     def classes(self) -> Iterator[ClassRow]:
-        return self._whole(self._select(ClassRow, "classes", "1 ORDER BY id"), "classes")
+        """Yield those that have photos."""
+        return self._whole(self._select(ClassRow, "classes", "photos ORDER BY id"), "classes")
+
+    def empty_classes(self) -> Iterator[ClassRow]:
+        rows = self._select(ClassRow, "classes", "NOT photos ORDER BY id")
+        return self._whole(rows, "empty classes")
 
     def classes_numbered(self, ids: Collection[int]) -> list[ClassRow]:
         return self._numbered(ClassRow, "classes", ids)
 
     def count_classes_under(self, photos: int) -> int:
-        return self._one("SELECT count(*) FROM classes WHERE photos < ?", photos)
+        return self._one("SELECT count(*) FROM classes WHERE photos AND photos < ?", photos)
 
     def class_named(self, label: str) -> ClassRow | None:
         rows = list(self._select(ClassRow, "classes", "label = ?", label))
@@ -113,13 +119,13 @@ class Reader:
         """Return some classes in order of label, and how many match. It searches their data too."""
         found = self._mentioning(page.search, "id, label, data FROM classes")
         filters = {"label = ?": label, "photos < ?": fewer_than, f"id {IN_LIST}": found}
-        return self._page(ClassRow, "classes", filters, "label", page)
+        return self._page(ClassRow, "classes", "photos", filters, "label", page)
 
     def page_of_photos(self, page: Page, owner: ClassRow | None) -> tuple[list[Photo], int]:
         """Return some photos in order of id, and how many match. It searches their paths."""
         found = self._mentioning(page.search, f"id, path, NULL FROM {SOURCES['examples']}")
-        filters = {"role = ?": "enrolled", "class = ?": owner and owner.id, f"id {IN_LIST}": found}
-        return self._page(Photo, "examples", filters, "id", page)
+        filters = {"class = ?": owner and owner.id, f"id {IN_LIST}": found}
+        return self._page(Photo, "examples", "role = 'enrolled'", filters, "id", page)
 
     def photos(self, role: Role = "enrolled") -> Iterator[Photo]:
         lookup = "+role" if role == "enrolled" else "role"  # For most rows, a scan is quicker.
@@ -132,8 +138,10 @@ class Reader:
         return photos
 
     def photos_with(self, content: str, role: Role = "enrolled") -> list[Photo]:
-        """Find an image, by its hash, in every class that has it."""
-        return list(self._select(Photo, "examples", "hash = ? AND +role = ?", content, role))
+        """Find an image in every class that has it, by its own hash or its kept copy's."""
+        copied = "SELECT hash FROM pictures WHERE kind = 'alias' AND data = CAST(?1 AS BLOB)"
+        where = f"hash IN ({copied} UNION SELECT ?1) AND +role = ?2"
+        return list(self._select(Photo, "examples", where, content, role))
 
     def photos_numbered(self, ids: Collection[int]) -> list[Photo]:
         return self._numbered(Photo, "examples", ids)
@@ -147,6 +155,11 @@ class Reader:
 
     def has_vectors(self, photo: Photo) -> bool:
         return bool(self._one("SELECT 1 FROM vectors WHERE example = ?", photo.id))
+
+    def all_views(self, photo: Photo) -> np.ndarray:
+        """Return (1 + views, width), with as many views as are stored. There may be no vector."""
+        last = self._one("SELECT max(view) FROM vectors WHERE example = ?", photo.id)
+        return np.empty((0, 0)) if last is None else self.vectors([photo.id], last)[0]
 
     def vectors(
         self, ids: Sequence[int], views: int = 0, fresh: Mapping[int, np.ndarray] | None = None
@@ -174,6 +187,12 @@ class Reader:
         """Map the hash of each kept copy that is not the original file to its photo's hash."""
         rows = self._select(Picture, "pictures", "kind = 'alias'")
         return {row.data.decode(): row.hash for row in rows}
+
+    def corrections(self) -> Iterator[Correction]:
+        return self._whole(self._select(Correction, "corrections", "1 ORDER BY id"), "corrections")
+
+    def corrections_numbered(self, ids: Collection[int]) -> list[Correction]:
+        return self._numbered(Correction, "corrections", ids)
 
     def edit_ids(self) -> list[int]:
         """Number the edits that can be taken back, oldest first."""
@@ -266,15 +285,16 @@ class Reader:
         self,
         record: type[Numbered],
         table: str,
+        listed: str,
         filters: Mapping[str, Any],
         order: str,
         page: Page,
     ) -> tuple[list[Numbered], int]:
-        """`filters` maps conditions to their values. One with None does not apply."""
+        """`filters` narrow the `listed` rows: conditions with values. None does not apply."""
         used: dict[str, Any] = {sql: value for sql, value in filters.items() if value is not None}
-        matching = f"FROM {SOURCES.get(table, table)} WHERE {' AND '.join(['1', *used])}"
+        matching = f"FROM {SOURCES.get(table, table)} WHERE {' AND '.join([listed, *used])}"
         total = self.count("enrolled" if table == "examples" else table)
-        if used.keys() - {"role = ?"}:
+        if used:
             total = self._one(f"SELECT count(*) {matching}", *used.values())
         some = f"id IN (SELECT id {matching} ORDER BY {order} LIMIT ? OFFSET ?) ORDER BY {order}"
         limit, offset = min(page.limit, total), min(page.offset, total)

@@ -1,5 +1,6 @@
 """The tables of the current format, and their rows. docs/formats.md says what each column means."""
 
+import hashlib
 import json
 import sqlite3
 import zlib
@@ -40,6 +41,7 @@ LOOKUPS = {
     "examples_by_class": "examples (role, class)",
     "examples_by_hash": "examples (hash)",
     "examples_by_image": "examples (image)",
+    "pictures_by_alias": "pictures (data) WHERE kind = 'alias'",
     "refs_by_class": "refs (class)",
 }
 
@@ -64,7 +66,7 @@ class DamageError(sqlite3.DatabaseError):
 class ClassRow(NamedTuple):
     id: int
     label: str
-    photos: int = 0  # How many it has, so that a lost one is missed.
+    photos: int = 0  # So that a lost one is missed. A class with none is empty, and never answers.
     data: str = "{}"
     name_vector: bytes = b""  # Under `--names`.
 
@@ -84,7 +86,7 @@ class Photo(NamedTuple):
     class_id: int | None
     hash: str
     box: str
-    label: str | None  # Of a calibration stranger, which has no class.
+    label: str | None  # As its data gave it, whatever its class is now. None if it came by hand.
     group: str | None
     added: int | None
     origin: Origin | None
@@ -93,6 +95,16 @@ class Photo(NamedTuple):
     location: str | None
     source: str | None
     file_hash: str | None
+
+
+class Correction(NamedTuple):
+    """A hand edit that overrules a source. It outlasts `forget`, so it holds only fingerprints."""
+
+    id: int
+    source: str | None
+    filed_as: str  # The label there.
+    hash: str | None  # Of a photo that has left the index. None means all that is so filed.
+    class_id: int | None  # Where it belongs. None keeps it out.
 
 
 class Picture(NamedTuple):
@@ -127,6 +139,11 @@ def checksum(salt: str, row: Iterable[Any]) -> int:
         else:
             plain.append(value)
     return zlib.crc32(_to_json(plain).encode(), running)
+
+
+def fingerprint(text: str) -> str:
+    """Return what can recognise a hash, a label or a place, but cannot give it back."""
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def to_blob(vector: np.ndarray) -> bytes:

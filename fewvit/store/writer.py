@@ -14,7 +14,16 @@ import numpy as np
 from fewvit.heads.fitter import Saved
 from fewvit.store.manifest import Build, Fit, Manifest
 from fewvit.store.reader import IN_LIST, Reader
-from fewvit.store.schema import ClassRow, Edit, Photo, Picture, Reference, checksum, to_blob
+from fewvit.store.schema import (
+    ClassRow,
+    Correction,
+    Edit,
+    Photo,
+    Picture,
+    Reference,
+    checksum,
+    to_blob,
+)
 
 BLOB_PART = 2**24
 
@@ -32,8 +41,13 @@ class Writer(Reader):
         self.manifest = replace(self.manifest, **parts)
 
     def add_class(self, row: ClassRow) -> None:
-        self._insert("classes", row)
+        self._store("classes", row, "INSERT")
+        self._tally("classes" if row.photos else "empty classes", 1)
         self._note_id("classes", row.id)
+
+    def add_correction(self, correction: Correction) -> None:
+        self._insert("corrections", correction)
+        self._note_id("corrections", correction.id)
 
     def add_photo(self, photo: Photo) -> None:
         """The caller keeps its class's count."""
@@ -54,8 +68,16 @@ class Writer(Reader):
             for name, columns in self.manifest.build.columns.items():
                 self._store("vectors", (photo_id, view, name, to_blob(vector[columns])), "INSERT")
 
-    def add_picture(self, picture: Picture) -> None:
+    def add_thumbnail(self, photo: Photo, thumbnail: bytes) -> None:
+        picture = Picture(photo.hash, photo.box, "thumbnail", thumbnail)
         self._store("pictures", picture, "INSERT OR IGNORE")
+
+    def put_copy(self, photo: Photo, copy: bytes) -> None:
+        """A copy that is not the original file gets an alias, so that it is known again."""
+        self._store("pictures", Picture(photo.hash, photo.box, "copy", copy), "REPLACE")
+        if (alias := hashlib.sha256(copy).hexdigest()) != photo.hash:
+            picture = Picture(photo.hash, photo.box, "alias", alias.encode())
+            self._store("pictures", picture, "REPLACE")
 
     def add_edit(self, edit: Edit) -> None:
         self._insert("history", edit)
@@ -63,6 +85,11 @@ class Writer(Reader):
 
     def delete_numbered(self, table: str, ids: Collection[int]) -> None:
         self._delete(table, f"id {IN_LIST}", json.dumps(list(ids)))
+
+    def delete_classes(self, rows: Iterable[ClassRow]) -> None:
+        for row in rows:
+            deleted = self._execute("DELETE FROM classes WHERE id = ?", row.id)
+            self._tally("classes" if row.photos else "empty classes", -deleted.rowcount)
 
     def delete_photos(self, photos: Iterable[Photo]) -> None:
         """What else they have stays, until a `sweep`."""

@@ -13,6 +13,7 @@ from itertools import chain, dropwhile, groupby
 from pathlib import Path
 from urllib.parse import unquote
 
+from fewvit.datasets.paths import absolute
 from fewvit.datasets.tree import LABEL_FOLDERS, is_container, split_of, walk
 from fewvit.errors import FewvitError
 
@@ -140,10 +141,6 @@ class Finder:
     def _folders_of(self, image: Path) -> list[str]:
         parts = absolute(image).parent.parts[len(absolute(self._root).parts) :]
         return list(filter(is_container, parts))
-
-
-def absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow links)
 
 
 def parent_of(folder: Path) -> Path:
