@@ -79,10 +79,14 @@ def can_be_held_out(support: Support) -> np.ndarray:
     return np.bincount([number for number, _ in pairs])[support.classes] > 1
 
 
+def dealing_order(support: Support) -> list[int]:
+    """Read backwards, hashes are a fixed shuffle that is unrelated to the support's order."""
+    return sorted(range(len(support.classes)), key=lambda row: support.hashes[row][::-1])
+
+
 def _groups(support: Support, among: np.ndarray | None) -> Iterable[list[int]]:
     eligible = can_be_held_out(support) & (True if among is None else among)
-    # Read backwards, hashes are a fixed shuffle that is unrelated to the support's order.
-    rows = sorted(np.flatnonzero(eligible).tolist(), key=lambda row: support.hashes[row][::-1])
+    rows = [row for row in dealing_order(support) if eligible[row]]
     if support.groups is None:
         return ([row] for row in rows)
     keys: Sequence[Hashable] = group_keys(len(eligible), support.groups)

@@ -16,6 +16,8 @@ from fewvit.heads.support import Support
 # photo's own label is: as a share of chance, among so many classes at most.
 IMPLAUSIBLE = 0.25
 MOST_CLASSES = 50
+# With fewer photos, one wrong label flattens all the probabilities. Each mistake is listed then.
+ENOUGH_PHOTOS = 20
 
 
 class Suspect(NamedTuple):
@@ -44,6 +46,6 @@ def find_suspects(fitter: Fitter, support: Support, trials: Sequence[Trial] = ()
     for row, outcome in outcomes.items():
         probabilities = np.exp(log_softmax(outcome.logits / temperature))
         own = float(probabilities[min(outcome.rank, len(probabilities) - 1)])
-        if outcome.rank and own < threshold:
+        if outcome.rank and (own < threshold or count < ENOUGH_PHOTOS):
             suspects.append(Suspect(row, outcome.best, float(probabilities[0]), own))
     return sorted(suspects, key=lambda suspect: (suspect.own_probability, suspect.row))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fewvit.arrays import unit
+from fewvit.calibration.bursts import with_bursts_grouped
 from fewvit.calibration.suspects import find_suspects
 from fewvit.datasets.examples import similar_names
 from fewvit.datasets.reading import Data, read
@@ -94,6 +95,7 @@ def _suspect_labels(images: list[Embedded], fitter: Fitter) -> Iterator[dict[str
     names, classes = np.unique([image.label for image in images], return_inverse=True)
     hashes, groups = [image.hash for image in images], [image.group for image in images]
     support = Support(vectors_of(images), classes, hashes, groups=groups)
+    support = with_bursts_grouped(support, lambda row: images[row].thumbnail)
     for row, likely, probability, _ in sorted(find_suspects(fitter, support)):
         yield {
             "path": images[row].path,

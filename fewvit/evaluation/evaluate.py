@@ -113,13 +113,13 @@ def _warnings(test: Test, figures: dict[str, Any]) -> Iterator[str]:
             f"are not in the {'index' if is_index else 'model'}: {listing(list(missing), 50)}."
         )
     trained_labels, trained_hashes = map(set, subject.training())
-    if repeats := [c.image.path for c in test.cases if short(c.image.hash) in trained_hashes]:
+    if repeats := [test.path_of(c) for c in test.cases if short(c.image.hash) in trained_hashes]:
         yield _repeat_warning(repeats, "training")
     if not isinstance(subject, IndexSubject):
         return
     hashes = subject.repeats({case.image.hash for case in test.cases})
     for kind in ("enrolled", "calibration"):
-        if repeats := [c.image.path for c in test.cases if c.image.hash in hashes[kind]]:
+        if repeats := [test.path_of(c) for c in test.cases if c.image.hash in hashes[kind]]:
             yield _repeat_warning(repeats, kind)
     if seen := shared_labels((case.image.label for case in test.known), trained_labels):
         yield (
@@ -149,7 +149,7 @@ def _warnings(test: Test, figures: dict[str, Any]) -> Iterator[str]:
             )
 
 
-def _repeat_warning(paths: list[str | None], kind: str) -> str:
+def _repeat_warning(paths: list[str], kind: str) -> str:
     names = listing([path or "(in memory)" for path in paths], 3)
     return (
         f"{plural(len(paths), 'test image')} duplicate {kind} images, which inflates the "

@@ -17,7 +17,6 @@ from fewvit.results import Prediction
 
 COLUMNS = ("path", "label", "confidence", "unknown", "shortlist", "nearest", "error")
 FORMULA_SIGNS = ("=", "+", "-", "@")
-UNKNOWN_FOLDER = "_unknown"
 
 Cell = str | float
 
@@ -42,7 +41,7 @@ def _sheet(answers: Sequence[Prediction]) -> bytes:
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow([*COLUMNS, *(f"data.{key}" for key in keys)])
     for answer in answers:
-        data = {} if answer.unknown else answer.data or {}  # A stranger has no price.
+        data = answer.data or {}
         writer.writerow(map(inert, [*_cells(answer), *(data.get(key, "") for key in keys)]))
     return text.getvalue().encode("utf-8-sig", errors="backslashreplace")
 
@@ -72,7 +71,7 @@ class Sorter:
     """It copies each photo into its label's folder, and the unknown ones into one of their own."""
 
     def __init__(self, out: PathLike) -> None:
-        self._folders = ClassFolders(Path(out), reserved=[UNKNOWN_FOLDER])
+        self._folders = ClassFolders(Path(out))
 
     def put(self, answer: Prediction, image: bytes | None = None) -> None:
         """`image` stands in for a file, if the photo came from none."""
@@ -83,6 +82,6 @@ class Sorter:
         if Path(name).suffix.lower() not in SUFFIXES:  # Or the folder would be read without it.
             name = ("photo" if name == "-" else name) + suffix_of(image)
         if answer.unknown:
-            self._folders.put_apart(UNKNOWN_FOLDER, name, image)
+            self._folders.put_unknown(name, image)
         else:
             self._folders.put(answer.label, name, image)

@@ -64,6 +64,7 @@ def render(test: Test, figures: dict[str, Any]) -> str:
     if isinstance(subject, IndexSubject) and test.strangers and test.known:
         trade_off = _trade_off_chart(test, subject.calibration.threshold)
     return OPENING + environment.get_template("report.html.j2").render(
+        test=test,
         figures=figures,
         headline=headline(figures),
         overview=_confusion_chart(cases, names),

@@ -14,6 +14,7 @@ from fewvit.answering.live import Job
 from fewvit.arrays import in_blocks
 from fewvit.calibration.calibration import Calibration
 from fewvit.datasets.examples import Example
+from fewvit.datasets.paths import root_of, shown_path
 from fewvit.datasets.reading import Data, load_examples, load_strangers
 from fewvit.encoders.encoder import MAIN
 from fewvit.encoders.ensemble import Embedded, labelled
@@ -173,6 +174,11 @@ class Test:
     strangers: list[Case]
     missing: list[str]  # Test labels that the subject cannot answer with.
     unreadable: int
+    root: Path | None  # Of the test data.
+
+    def path_of(self, case: Case) -> str:
+        """Return as much of it as a report may show."""
+        return shown_path(case.image.path, self.root, case.image.label) if case.image.path else ""
 
     @property
     def known(self) -> list[Case]:
@@ -195,7 +201,8 @@ def run_test(
     subject = subject_of(source, total)
     cases, strangers = (_cases(subject, part, strict) for part in (examples, others))
     missing = subject.cannot_answer({case.image.label for case in cases})
-    return Test(subject, cases, strangers, missing, total - len(cases) - len(strangers))
+    unreadable = total - len(cases) - len(strangers)
+    return Test(subject, cases, strangers, missing, unreadable, root_of(data))
 
 
 def _cases(subject: Subject, examples: list[Example], strict: bool) -> list[Case]:

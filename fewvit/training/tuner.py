@@ -1,8 +1,6 @@
 """Tuning: runs of the training loop over one pool of photos, each from the untuned weights."""
 
 import copy
-import hashlib
-import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -23,6 +21,7 @@ from fewvit.heads.records import Episode
 from fewvit.heads.registry import PLAIN
 from fewvit.networks.model import Model
 from fewvit.networks.sources import create_backbone
+from fewvit.outputs import TUNING, work_beside
 from fewvit.ranks import Ranks
 from fewvit.settings import SCRATCH_BACKBONES, TRAINING_SETTINGS, Settings, resolve
 from fewvit.training import checkpoint
@@ -147,14 +146,10 @@ class Classifier(Head):
         return numbers.to(self.weight.device, non_blocking=True)
 
 
-def folder_beside(out: Path) -> Path:
-    return out.with_name(f".{hashlib.sha256(os.fsencode(out.name)).hexdigest()[:16]}.fewvit-tuning")
-
-
 @contextmanager
 def resumable(out: Path) -> Iterator[None]:
     """Keep any tuning's work until the block has ended well."""
-    folder = folder_beside(out)
+    folder = work_beside(out, TUNING)
     try:
         yield
     except KeyboardInterrupt:

@@ -1,0 +1,77 @@
+"""Finding the near-copies of one shot, so that every fold treats them as one group."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import cache
+from itertools import islice, pairwise
+
+import numpy as np
+
+from fewvit.arrays import unit
+from fewvit.calibration.calibration import MOST_IMAGES
+from fewvit.calibration.folds import dealing_order
+from fewvit.heads.support import Support
+from fewvit.images.likeness import Outlines, sketch
+from fewvit_episodes.sampler import group_keys, positions
+
+COMPARED = 5  # A photo's closest classmates.
+# Near-copies differ by under this, and by under this share of what unrelated photos do. Photos from
+# a fixed camera all share their background.
+MOST_DIFFERENCE, MOST_SHARE = 0.08, 0.2
+LEAST_DIFFERENCE = 0.005  # With one class, its photos may have nothing unrelated among them.
+SAMPLED_PAIRS = 32
+
+Thumbnails = Callable[[int], bytes | None]  # By row.
+
+
+def with_bursts_grouped(support: Support, thumbnail_of: Thumbnails) -> Support:
+    """Join the groups of classmates that are near-copies, also through a chain of such."""
+    keys = group_keys(len(support.classes), support.groups)
+    members, joined = positions(keys), 0
+    for first, second in _near_copies(support, thumbnail_of):
+        if (kept := keys[first]) != (gone := keys[second]):
+            joined += 1
+            members[kept] += members[gone]
+            for row in members.pop(gone):
+                keys[row] = kept
+    if not joined:
+        return support
+    names: dict[Hashable, str | None] = {
+        key: min(support.hashes[row] for row in rows) if rows[1:] or isinstance(key, str) else None
+        for key, rows in members.items()
+    }
+    return replace(support, groups=[names[key] for key in keys], near_copies=joined)
+
+
+def _near_copies(support: Support, thumbnail_of: Thumbnails) -> list[tuple[int, int]]:
+    """Look at the photos that folds would take first, each followed by its burst."""
+
+    @cache
+    def outlines(row: int) -> Outlines | None:
+        return Outlines(sketch(picture)) if (picture := thumbnail_of(row)) else None
+
+    def differences(row: int, others: list[int]) -> list[float]:
+        own, theirs = outlines(row), [each for each in map(outlines, others) if each]
+        return own.differences(theirs).tolist() if own and len(theirs) == len(others) > 0 else []
+
+    order, classes = dealing_order(support), support.classes
+    is_one_class = not classes.any()
+    unrelated = (p for p in pairwise(order) if is_one_class or classes[p[0]] != classes[p[1]])
+    usual = [
+        d for row, other in islice(unrelated, SAMPLED_PAIRS) for d in differences(row, [other])
+    ]
+    if not usual:
+        return []
+    bound = min(MOST_DIFFERENCE, MOST_SHARE * np.median(usual) + LEAST_DIFFERENCE * is_one_class)
+    directions = cache(lambda number: unit(support.vectors_of(number)))
+    pairs, waiting, seen = [], order[::-1], set[int]()
+    while waiting and len(seen) < MOST_IMAGES:
+        if (row := waiting.pop()) not in seen:
+            seen.add(row)
+            closeness = directions(classes[row]) @ support.vectors[row]
+            closest = support.rows_of(classes[row])[np.argsort(-closeness)[: 1 + COMPARED]]
+            mates = [mate for mate in closest.tolist() if mate != row]
+            copies = [m for m, d in zip(mates, differences(row, mates), strict=False) if d < bound]
+            pairs += [(row, mate) for mate in copies]
+            waiting += copies
+    return pairs
