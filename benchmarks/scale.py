@@ -86,7 +86,7 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     }
     new = replace(photo("new", centres(classes)[0]), build=manifest.build.id)
     began = time.perf_counter()
-    edits.add(path, "new", [new])
+    edits.add(path, [new])
     figures["add_seconds"] = time.perf_counter() - began
     assert answer(new.vectors).label == "new"
     show(

@@ -13,6 +13,7 @@ from .heads.records import Reading as Reading
 from .heads.records import Shape as Shape
 from .heads.records import Tokens as Tokens
 from .heads.registry import register as register
+from .images.budget import limit_decoding as limit_decoding
 from .images.decoding import count_pixels as count_pixels
 from .index import Index as Index
 from .networks.model import Model as Model

@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -19,10 +20,14 @@ from fewvit.encoders.engine import Engine
 from fewvit.encoders.ensemble import all_readable, labelled, vectors_of
 from fewvit.errors import FewvitError, log, require_torch
 from fewvit.files import PathLike
-from fewvit.gallery import browsing, calibrating, copies, edits, health, inbox, sync
+from fewvit.gallery import browsing, calibrating, changes, edits, health, inbox, sync
+from fewvit.gallery.batch import Batch
 from fewvit.gallery.copies import intake
+from fewvit.gallery.extracting import extract
+from fewvit.gallery.forgetting import forget
 from fewvit.gallery.lookup import PhotoLike, wanted_photos
-from fewvit.gallery.photos import storable
+from fewvit.gallery.originals import Originals
+from fewvit.gallery.photos import Source, storable
 from fewvit.heads import registry
 from fewvit.heads.fitter import Saved
 from fewvit.heads.registry import HeadLike, ModelLike
@@ -54,6 +59,7 @@ class Index:
                 names.append(reader.description(MAIN)["head"]["name"])
         registry.require_among(supplied, names, self.path)
         self._live = LiveIndex(self.path.absolute(), device, _engine_in_torch)
+        self._collector = inbox.Collector(self._live.path)
 
     @classmethod
     def build(
@@ -94,7 +100,7 @@ class Index:
 
             options |= {"names": names, "tune": tune, "minutes": minutes}
             resolved = resolve(recipe, model, head, precision, device, **options)
-            build(output, examples, resolved, thumbnails, keep_photos, strict)
+            build(output, examples, resolved, Source.of(data), thumbnails, keep_photos, strict)
         index = cls(output.path, device=device)
         with reading(index.path) as reader:
             if reason := health.why_uncalibrated(reader):
@@ -146,7 +152,7 @@ class Index:
         `together` lets a transductive head see all the images before it answers for any.
         """
         top, neighbours = whole_number("top", top, 1), whole_number("neighbours", neighbours, 0)
-        offer = inbox.Collector(self._live.path).offer if collect else None
+        offer = self._collector.offer if collect else None
         yield from predictions(self._live, stream(images), top, neighbours, together, offer)
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
@@ -190,14 +196,21 @@ class Index:
     ) -> int:
         """Enrol images in a new or an existing class. Return how many it did not have yet.
 
-        `keep_photos` stores copies even if the index usually keeps none.
+        One that another class has is moved. `keep_photos` stores copies even if the index usually
+        keeps none.
         """
         label = clean_label(label)
         if not (examples := [Example(image, label) for image in gather(images, strict)]):
             raise FewvitError(f"There are no images to add to {label!r}.")
         with intake(self._live, enrolling=True, keep_photos=keep_photos) as take_in:
-            readable = list(labelled(examples, take_in(examples), strict))
-            return edits.add(self._live.path, label, readable, strict)
+            return edits.add(self._live.path, list(labelled(examples, take_in(examples), strict)))
+
+    def batch(self, labels: Iterable[str] = ()) -> Batch:
+        """Start one edit that takes photos a few at a time: `add` them, then `finish` or `close`.
+
+        The classes that have these `labels` now get their photos, even if they are renamed.
+        """
+        return Batch(self._live, labels)
 
     def list(self, label: str | None = None) -> builtins.list[dict[str, Any]]:
         """Return the `id`, `label`, `path` and `group` of every photo, or of one class's."""
@@ -262,15 +275,17 @@ class Index:
         *,
         label_column: str | None = None,
         prune: bool = False,
+        force: bool = False,
         dry_run: bool = False,
         strict: bool = False,
     ) -> dict[str, Any]:
-        """Add the new photos of `data`, and move those that it has under another label.
+        """Add the new photos of `data`, and follow those that it has relabelled. Hand edits stay.
 
-        `prune` also drops those that it lacks, unless they came through `add`.
+        `prune` also drops those that came from it and are gone. If most are, that takes `force`.
         """
         examples = load_examples(data, strict, label_column)
-        return sync.sync(self._live, examples, prune, dry_run, strict)
+        asked = sync.Asked(Source.of(data), prune, force)
+        return sync.sync(self._live, examples, asked, dry_run, strict)
 
     def undo(self, *, edit: int | None = None) -> str:
         """Take back the last edit that still stands, and say what it was.
@@ -279,9 +294,13 @@ class Index:
         """
         return edits.undo(self._live.path, edit)
 
+    def recording(self) -> AbstractContextManager[builtins.list[int]]:
+        """In a `with` block, list the ids of the edits that this thread makes, for `undo`."""
+        return changes.recording()
+
     def forget(self) -> int:
         """Erase the history, and with it the dropped photos. Return how many those were."""
-        return edits.forget(self._live.path)
+        return forget(self._live.path)
 
     def rebuild(
         self,
@@ -297,10 +316,10 @@ class Index:
         strict: bool = False,
         **options: Any,
     ) -> None:
-        """Embed the photos again, from their originals or their kept copies. It cannot be undone.
+        """Embed the photos again, from their originals or their kept copies.
 
         The arguments are those of `build`. Without a `recipe`, `model` or `backbone`, the index
-        keeps its own model and whatever else is not given.
+        keeps its own model and whatever else is not given. Earlier edits can still be undone.
         """
         from fewvit.building.rebuild import rebuild
         from fewvit.building.recipe import resolve_for
@@ -309,9 +328,13 @@ class Index:
         path, options["minutes"], options["device"] = self._live.path, minutes, self._live.device
         rebuild(path, partial(resolve_for, path, names, precision, **options), keep_photos, strict)
 
+    def check_rebuild(self) -> None:
+        """Raise what would stop a change of model, and warn of what would not carry over."""
+        Originals(self._live.path).check()
+
     def extract(self, out: PathLike) -> int:
         """Write the photos into a new folder, with one folder per class. Return how many."""
-        return copies.extract(self._live.path, Path(out))
+        return extract(self._live.path, Path(out))
 
     def remove(self, label: str) -> None:
         edits.remove(self._live.path, clean_label(label))
@@ -343,7 +366,7 @@ class Index:
         parts = own, load_strangers(unknown, strict, label_column)
         with intake(self._live, enrolling=False) as take_in:
             known, strangers = (list(labelled(part, take_in(part), strict)) for part in parts)
-            calibrating.calibrate(self._live.path, known, strangers, rates, strict)
+            calibrating.calibrate(self._live.path, Source.of(data), known, strangers, rates, strict)
         return asdict(self._live.manifest().calibration)
 
     def info(self) -> dict[str, Any]:

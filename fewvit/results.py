@@ -54,7 +54,7 @@ class Prediction:
     shortlist: tuple[str, ...] | None = None  # After `Index.calibrate`.
     characters: tuple[Candidate, ...] | None = None  # From a head that reads strings.
     error: str | None = None  # Why the image could not be read. Nothing else is set then.
-    data: dict[str, str] | None = field(default=None, hash=False)  # Of the class, if it has any.
+    data: dict[str, str] | None = field(default=None, hash=False)  # Of the class, unless `unknown`.
     neighbours: tuple[EnrolledPhoto, ...] | None = None  # The most alike, if they were asked for.
     _thumbnails: ClassVar[Thumbnails] = Thumbnails()  # No field, so that it is in no table.
 

@@ -20,6 +20,7 @@ from fewvit.encoders import engine
 from fewvit.heads.support import Support
 from fewvit.images.decoding import content_hash, short
 from fewvit.networks.model import unpack
+from fewvit.outputs import TUNING, work_beside
 from fewvit.store.connection import reading
 from fewvit.store.memories import read_exposure
 from fewvit.training import loop, tuner
@@ -296,7 +297,7 @@ def test_the_same_command_resumes_exactly(stop, damage, data, always_helps, tmp_
     with pytest.raises(KeyboardInterrupt):
         build("i.fv")
     assert (tmp_path / "i.fv").read_bytes() == old
-    for path in tuner.folder_beside(tmp_path / "i.fv").iterdir() if damage else ():
+    for path in work_beside(tmp_path / "i.fv", TUNING).iterdir() if damage else ():
         path.write_bytes(path.read_bytes()[:-64] + bytes(64))
     assert np.array_equal(probabilities(build("i.fv"), data[1]), probabilities(whole, data[1]))
     assert len(updates) == 6 * 6 + stop * damage

@@ -37,6 +37,7 @@ class LiveIndex:
         self._snapshot: Snapshot | None = None
         self._ensemble: Ensemble | None = None
         self._commits_seen = 0  # When the snapshot was last known to be the newest.
+        self._is_locked_out = False  # Since the last try. Another wait would be in vain too.
         self._loading_snapshot, self._loading_ensemble = threading.Lock(), threading.Lock()
 
     def manifest(self) -> Manifest:
@@ -53,6 +54,7 @@ class LiveIndex:
         """If the file is busy, the last one serves, unless this process has edited since."""
         commits = WriteLock.commits
         last = self._snapshot if commits == self._commits_seen else None
+        patience = 0 if self._is_locked_out else patience
         try:
             with (
                 reading(self.path, patience=patience if last else BUSY_SECONDS) as reader,
@@ -60,11 +62,12 @@ class LiveIndex:
             ):
                 if not self._snapshot or self._snapshot.revision != reader.revision:
                     self._snapshot = Snapshot.load(self.path, reader, self._snapshot)
-                self._commits_seen = commits
+                self._commits_seen, self._is_locked_out = commits, False
                 if read_ahead:
                     self._snapshot.exemplars.read_ahead(reader)
                 return self._snapshot
         except BusyError:
+            self._is_locked_out |= patience > 0
             if last:
                 return last
             raise

@@ -155,15 +155,16 @@ class Snapshot:
         classes = self.search.classes(read, ids.ravel().tolist())
         for row, class_ids in enumerate(ids.tolist()):
             labels = [classes[class_id].label for class_id in class_ids]
+            unknown = None if threshold is None else known[row] < threshold
             prediction = Prediction(
                 path=images[row].path,
                 label=labels[0],
                 confidence=probabilities[row][0],
                 top=tuple(map(Candidate, labels, probabilities[row])),
-                unknown=None if threshold is None else known[row] < threshold,
+                unknown=unknown,
                 nearest=nearest[row].path,
                 shortlist=None if calibration.cutoff is None else tuple(labels[: listed[row]]),
-                data=classes[class_ids[0]].mapping or None,
+                data=None if unknown else classes[class_ids[0]].mapping or None,
             )
             read_nearest = partial(_thumbnail_of, self.path, nearest[row])
             owner = classes[nearest[row].class_id or 0].label

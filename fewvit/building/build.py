@@ -10,7 +10,7 @@ from fewvit.encoders.ensemble import Embedded, Ensemble, labelled
 from fewvit.errors import log, plural
 from fewvit.gallery import fitting
 from fewvit.gallery.copies import copying
-from fewvit.gallery.photos import photo_of, store_image
+from fewvit.gallery.photos import IN_MEMORY, Source, photo_of, store_image
 from fewvit.networks.devices import choose_device
 from fewvit.outputs import Output
 from fewvit.ranks import Ranks, join
@@ -26,6 +26,7 @@ def build(
     output: Output,
     examples: Sequence[Example],
     recipe: Recipe,
+    source: Source = IN_MEMORY,
     thumbnails: bool = True,
     keep_photos: bool = True,
     strict: bool = False,
@@ -40,7 +41,7 @@ def build(
         results = _embed_shared(recogniser.ensemble, examples, ranks)
         images = labelled(examples, copier.attach([e.image for e in examples], results), strict)
         if ranks.leads:
-            write_index(output, images, recogniser, thumbnails, keep_photos)
+            write_index(output, images, recogniser, thumbnails, keep_photos, source)
         for _ in images:  # The other processes still embed their part.
             pass
         ranks.gather(None)
@@ -52,6 +53,7 @@ def write_index(
     recogniser: Recogniser,
     thumbnails: bool,
     keep_photos: bool = False,
+    source: Source = IN_MEMORY,
 ) -> None:
     ids: dict[str, int] = {}
     sizes, repeated = Counter[str](), 0
@@ -61,7 +63,8 @@ def write_index(
             if any(photo.class_id == class_id for photo in writer.photos_with(image.hash)):
                 repeated += 1
                 continue
-            writer.add_photo(photo := photo_of(image, writer.next_id("photos"), class_id, "build"))
+            photo = photo_of(image, writer.next_id("photos"), class_id, "build", source)
+            writer.add_photo(photo)
             store_image(writer, photo, image)
             sizes[image.label] += 1
         if repeated:

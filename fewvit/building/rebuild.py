@@ -4,7 +4,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,112 +14,110 @@ from fewvit.building.recipe import Recipe
 from fewvit.building.recogniser import Recogniser
 from fewvit.datasets.examples import Example
 from fewvit.encoders.ensemble import Embedded, Ensemble
-from fewvit.errors import FewvitError, complain, listing, log, plural
+from fewvit.errors import FewvitError, complain, listing, plural
 from fewvit.files import explaining_writes
-from fewvit.gallery import copies, fitting
+from fewvit.gallery import fitting
 from fewvit.gallery.changes import Ready, commit
+from fewvit.gallery.copies import Copier, copying
 from fewvit.gallery.naming import name_of
+from fewvit.gallery.originals import ROLES, Originals, all_photos, kept_copies
 from fewvit.gallery.photos import store_image
 from fewvit.images.decoding import CHANGED, content_hash
 from fewvit.images.sources import Crop
-from fewvit.outputs import locked
+from fewvit.outputs import PHOTOS, locked, work_beside
 from fewvit.store import history
 from fewvit.store.connection import reading
 from fewvit.store.history import Rows
 from fewvit.store.manifest import Manifest
-from fewvit.store.schema import to_blob
+from fewvit.store.schema import ClassRow, Photo, to_blob
 from fewvit.store.writer import Writer
-from fewvit.training.tuner import folder_beside, resumable
+from fewvit.training.tuner import resumable
 
 
 def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict: bool) -> None:
-    """The file is untouched until the end, and takes along any edit that was made meanwhile."""
+    """The file is untouched until the end, and takes along any edit that was made meanwhile.
+
+    A photo that cannot be had keeps its row. It keeps its vectors too, if they still hold.
+    """
     with locked(path), _scratch_folder(path) as scratch:
-        _, first, rows = _contents(path)
-        sources = Sources(path, scratch, strict)
-        sources.gather(rows)
-        recipe, names = resolve(), {row.label: name_of(row) for row in rows.classes}
-        recogniser = Recogniser(recipe, sources.examples(rows))
+        _, first, rows, _ = _contents(path)
+        files = Files(path, scratch)
+        files.gather(rows)
+        recipe, names = resolve(), {row.label: name_of(row) for row in rows.classes if row.photos}
+        recogniser = Recogniser(recipe, files.examples(rows))
         recogniser.name_vectors(names.values())  # First, since it may fail.
-        if first.ledger.rows.get("history"):
-            log.warning("The history does not carry over, so earlier edits cannot be undone.")
-        last_built = first.last_built if recipe.tune is None else rows.of("enrolled")[-1].id
         keep_photos = keep_photos or first.build.keep_photos
+        describe = partial(recogniser.describe, first.build.thumbnails, keep_photos)
+        if recipe.tune is not None or describe().id != first.build.id:
+            files.originals.check(strict)
+        if seen := [p for p in rows.of("calibration") if recogniser.exposure.has_seen(p.hash)]:
+            count = plural(len(seen), "calibration photo")
+            complain(f"The new model was trained on {count}, which will no longer count.", strict)
+        last_built = first.last_built if recipe.tune is None else rows.of("enrolled")[-1].id
 
         def prepare() -> Ready:
             """A second try embeds only what came since the first."""
-            revision, manifest, old = _contents(path)
-            images = sources.embed(old, recogniser.ensemble, copier)
-            vectors = recogniser.name_vectors(map(name_of, old.classes))
-            classes = [
-                row._replace(name_vector=to_blob(vectors[name_of(row)]) if vectors else b"")
-                for row in old.classes
-            ]
-            new = Rows(classes, [photo for photo in old.photos if photo.id in images])
-            support, ids = fitting.support_of(
-                new.of("enrolled"), lambda ids: np.stack([images[n].vectors for n in ids]), classes
-            )
-            usable = fitting.usable_probes(new.of("calibration"), classes)
-            probes = {probe: images[probe.id].vectors[0] for probe in usable}
+            revision, manifest, old, past = _contents(path)
+            images, build = files.embed(old, recogniser.ensemble, copier), describe()
+            if build.id == manifest.build.id:
+                images = images | _stored(
+                    path, revision, [p for p in old.photos if p.id not in images]
+                )
+            vectors = recogniser.name_vectors(map(name_of, [*old.classes, *past]))
+
+            def named(row: ClassRow) -> ClassRow:
+                return row._replace(name_vector=to_blob(vectors[name_of(row)]) if vectors else b"")
+
+            classes = [named(row) for row in old.classes if row.photos]
+            with reading(path, revision) as reader:
+                support, ids = fitting.support_of(
+                    old.of("enrolled"),
+                    lambda ids: np.stack([images[n].vectors for n in ids]),
+                    classes,
+                    reader.thumbnail,
+                )
+            usable = fitting.usable_probes(old.of("calibration"), classes)
+            probes = {probe: images[probe.id].vectors[0] for probe in usable if probe.id in images}
             fitter, exposure, rates = recogniser.fitter, recogniser.exposure, manifest.rates
-            build = recogniser.describe(manifest.build.thumbnails, keep_photos)
             fitted = fitting.fit(fitter, support, ids, exposure, build.slack, probes, rates)
 
             def write(writer: Writer) -> None:
-                history.forget_all(writer)
                 writer.replace_build(build)
-                history.exchange(writer, old, new)
-                for photo in new.photos:
-                    store_image(writer, photo, images[photo.id])
-                writer.sweep(old.photos)
+                history.exchange(writer, Rows(old.classes), Rows(list(map(named, old.classes))))
+                history.rewrite_past_classes(writer, named)
+                for photo in old.photos:
+                    if photo.id in images:
+                        store_image(writer, photo, images[photo.id])
                 recogniser.store(writer)
                 writer.update(last_built=last_built)
 
             return Ready(revision, [write, fitted.write])
 
-        with (
-            resumable(path),
-            copies.copying(path, keep_photos != first.build.keep_photos) as copier,
-        ):
-            recogniser.tune(path, names, {file: photo for photo, file in sources.contents.items()})
+        with resumable(path), copying(path, keep_photos != first.build.keep_photos) as copier:
+            recogniser.tune(path, names, {file: photo for photo, file in files.contents.items()})
             commit(path, prepare)
 
 
-class Sources:
+class Files:
     """A file for each photo: the original, or else its kept copy in a scratch folder."""
 
-    def __init__(self, index: Path, scratch: Path, strict: bool) -> None:
-        self._index, self._scratch, self._strict = index, scratch, strict
+    def __init__(self, index: Path, scratch: Path) -> None:
+        self._index, self._scratch, self.originals = index, scratch, Originals(index)
         self._files: dict[str, Path | Crop] = {}  # By the photo's hash.
-        self.contents: dict[str, str] = {}  # The hash of that file, which a smaller copy changes.
-        self._lost: set[str] = set()
+        self.contents: dict[str, str] = {}  # The hash of that file, which a copy may change.
         self._embedded: dict[int, Embedded] = {}  # By the photo's id.
 
     def gather(self, rows: Rows) -> None:
-        """Stop if an enrolled photo cannot be had. A calibration photo is only left out."""
-        known = self._files.keys() | self._lost
-        photos = [photo for photo in rows.photos if photo.hash not in known]
-        originals = copies.find_originals(self._index, photos)
-        self._files |= originals
-        self.contents |= {content: content for content in originals}
-        for photo, copy in copies.kept_copies(
-            self._index, (p for p in photos if p.hash not in originals)
-        ):
+        self.originals.find(rows.photos)
+        self._files |= self.originals.files
+        self.contents |= {content: content for content in self.originals.files}
+        wanted = self.originals.copied - self._files.keys()
+        for photo, copy in kept_copies(self._index, (p for p in rows.photos if p.hash in wanted)):
             if copy:
                 file = self._files[photo.hash] = self._scratch / photo.hash
                 self.contents[photo.hash] = content_hash(copy)
                 with explaining_writes(self._scratch):
                     file.write_bytes(copy)
-        enrolled = rows.of("enrolled")
-        copies.require_none_missing(self._index, [p for p in enrolled if p.hash not in self._files])
-        if lost := [p for p in photos if p.hash not in self._files and p.role == "calibration"]:
-            self._lost |= {photo.hash for photo in lost}
-            complain(
-                f"Leaving out {plural(len(lost), 'calibration photo')} with no copy, whose "
-                f"original is gone or has changed:\n  {copies.name_each(lost)}\n"
-                "Run `fewvit index calibrate` again afterwards.",
-                self._strict,
-            )
 
     def examples(self, rows: Rows) -> list[Example]:
         """List the enrolled photos as a build would read them."""
@@ -125,17 +125,16 @@ class Sources:
         photos = sorted(rows.of("enrolled"), key=lambda p: (labels[p.class_id or 0], p.path))
         return [Example(self._files[p.hash], labels[p.class_id or 0], p.group) for p in photos]
 
-    def embed(self, rows: Rows, ensemble: Ensemble, copier: copies.Copier) -> dict[int, Embedded]:
-        """Return, by id, each photo that can be had. Only enrolled ones get extra views."""
+    def embed(self, rows: Rows, ensemble: Ensemble, copier: Copier) -> dict[int, Embedded]:
+        """Return, by id, each photo that can be had. One that an undo may enrol gets views too."""
         self.gather(rows)
-        errors = []
-        for role in ("enrolled", "calibration", "inbox"):
-            photos = [
-                p for p in rows.of(role) if p.hash in self._files and p.id not in self._embedded
-            ]
+        errors, todo = [], [p for p in rows.photos if p.id not in self._embedded]
+        for role in ROLES:
+            photos = [photo for photo in todo if photo.role == role and photo.hash in self._files]
             files = [self._files[photo.hash] for photo in photos]
-            results = ensemble.with_views(ensemble.views * (role == "enrolled")).embed(files)
-            for photo, result in zip(photos, copier.attach(files, results), strict=True):
+            views = ensemble.views * (role in ("enrolled", "dropped"))
+            results = copier.attach(files, ensemble.with_views(views).embed(files))
+            for photo, result in zip(photos, results, strict=True):
                 if result.error or result.hash != self.contents[photo.hash]:
                     errors.append(f"{photo.id}  {photo.path}: {result.error or CHANGED}")
                 self._embedded[photo.id] = replace(result, thumbnail=b"")
@@ -145,19 +144,31 @@ class Sources:
         return self._embedded
 
 
-def _contents(path: Path) -> tuple[str, Manifest, Rows]:
+class Contents(NamedTuple):
+    revision: str
+    manifest: Manifest
+    rows: Rows
+    past: list[ClassRow]  # What an undo may bring back.
+
+
+def _contents(path: Path) -> Contents:
     with reading(path) as reader:
         reader.require_intact()
         if not reader.count("enrolled"):
             raise FewvitError(f"{path} has no photos to rebuild from. Use `fewvit index build`.")
-        photos = [*reader.photos(), *reader.photos("calibration"), *reader.photos("inbox")]
-        return reader.revision, reader.manifest, Rows(list(reader.classes()), photos)
+        rows = Rows([*reader.classes(), *reader.empty_classes()], all_photos(reader))
+        return Contents(reader.revision, reader.manifest, rows, history.past_classes(reader))
+
+
+def _stored(path: Path, revision: str, photos: list[Photo]) -> dict[int, Embedded]:
+    with reading(path, revision) as reader:
+        return {p.id: Embedded(None, p.hash, v) for p in photos if len(v := reader.all_views(p))}
 
 
 @contextmanager
 def _scratch_folder(path: Path) -> Iterator[Path]:
     """Its name is fixed, so that the next rebuild clears what a killed one left."""
-    folder = folder_beside(path).with_suffix(".fewvit-photos")
+    folder = work_beside(path, PHOTOS)
     with explaining_writes(path):
         folder.mkdir(exist_ok=True)
     try:

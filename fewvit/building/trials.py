@@ -7,6 +7,7 @@ from itertools import chain, zip_longest
 import numpy as np
 
 from fewvit.arrays import log_softmax, unit
+from fewvit.calibration.bursts import with_bursts_grouped
 from fewvit.calibration.calibration import fit_temperature
 from fewvit.calibration.folds import FEWEST_MATES, Exposure, Trial, deal_folds
 from fewvit.calibration.holdout import Run, estimate_on_enrolled, hold_out
@@ -62,6 +63,7 @@ def embed_pool(ensemble: Ensemble, examples: Sequence[Example]) -> Pool | None:
     labels, classes = np.unique([example.label for example in kept], return_inverse=True)
     vectors = np.stack([image.vectors for image in embedded])
     support = Support.of(vectors, classes, hashes, groups=[example.group for example in kept])
+    support = with_bursts_grouped(support, lambda row: embedded[row].thumbnail)
     return Pool(list(kept), support, labels.tolist())
 
 

@@ -27,8 +27,9 @@ from fewvit.heads.fitter import Fitter
 from fewvit.heads.support import Support
 from fewvit.images.decoding import short
 from fewvit.networks.model import Model
+from fewvit.outputs import TUNING, work_beside
 from fewvit.store.manifest import Tuning
-from fewvit.training.tuner import Runs, Tuner, Workspace, folder_beside, tuning_settings
+from fewvit.training.tuner import Runs, Tuner, Workspace, tuning_settings
 
 # The most time that the untuned embeddings count for. A large backbone could take all of it.
 EMBEDDING_SHARE = 0.2
@@ -60,7 +61,7 @@ def tune(
 ) -> Tuned:
     """Unfinished work is kept beside `out`. Weights that learn a file know its `aliases`' photo."""
     started, base, chosen = time.monotonic(), untuned.base, recipe.tune or {}
-    settings, folder = tuning_settings(base, recipe.tune_backbone, chosen), folder_beside(out)
+    settings, folder = tuning_settings(base, recipe.tune_backbone, chosen), work_beside(out, TUNING)
     assert settings.minutes
     pool = embed_pool(untuned.ensemble, draw_pool(examples, settings.minutes, settings.seed))
     if pool is None:

@@ -95,7 +95,7 @@ def _print_answer(answer: "fewvit.Prediction", top: int) -> None:
         line += "  (" + ", ".join(f"{c.label} {c.probability:.0%}" for c in answer.characters) + ")"
     if answer.shortlist and len(answer.shortlist) > 1:
         line += f"  (shortlist: {', '.join(answer.shortlist)})"
-    if answer.data and not answer.unknown:
+    if answer.data:
         line += f"  {pairs(answer.data)}"
     say(line)
     if top > 1:
@@ -188,10 +188,11 @@ def serve(path: str, host: str, port: int, **chosen: Any) -> None:
     """Serve an HTTP API and a page. If INDEX does not exist, start an empty one.
 
     If FEWVIT_TOKEN is set, clients must send it. It is required if --host is an address that
-    other machines can reach.
+    other machines can reach. FEWVIT_PREDICT_TOKEN is a second token, which only gets answers.
     """
     from fewvit.server import app
     from fewvit.server.settings import Settings
 
-    token = os.environ.get("FEWVIT_TOKEN", "").strip() or None
-    app.serve(Settings(Path(path), token=token, cores=cores(), **chosen), host, port)
+    for name in ("token", "predict_token"):
+        chosen[name] = os.environ.get(f"FEWVIT_{name.upper()}", "").strip() or None
+    app.serve(Settings(Path(path), cores=cores(), **chosen), host, port)

@@ -4,6 +4,7 @@ import io
 import logging
 import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -51,7 +52,8 @@ class Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         start = "\r\x1b[K" if sys.stderr.isatty() else ""  # Clear any progress bar.
-        click.echo(start + prefix + lines_of(record.getMessage()), err=True)
+        with suppress(OSError):  # A log on a full disk must not stop the work.
+            click.echo(start + prefix + lines_of(record.getMessage()), err=True)
 
 
 @click.group("fewvit", cls=Commands, context_settings=HELP)

@@ -43,6 +43,7 @@ def show(facts: dict[str, Any]) -> None:
     table([*rows, *outlook(facts)])
     say()
     table((facts["classes"][k], k, pairs(facts["data"].get(k, {}))) for k in labels[:LISTED])
+    table((0, label, pairs(data)) for label, data in list(facts["empty_classes"].items())[:LISTED])
     if len(labels) > LISTED:
         say("--json lists the rest.")
 

@@ -88,7 +88,7 @@ def build(data: str, **chosen: Any) -> None:
 def rebuild(path: str, device: str, **chosen: Any) -> None:
     """Process all photos again, with another recipe or model, or with new tuning.
 
-    Without --recipe, --model or --backbone, it keeps the index's own model. It cannot be undone.
+    Without --recipe, --model or --backbone, it keeps the index's own model.
     """
     index = fewvit.Index(path, device=device)
     flags.call(index.rebuild, **chosen)
@@ -127,7 +127,7 @@ def _photo(record: dict[str, Any]) -> tuple[object, ...]:
 @flags.strict
 @flags.device
 def add(index: fewvit.Index, label: str, images: tuple[str, ...], strict: bool) -> str:
-    """Add images to a new or an existing class."""
+    """Add images to a new or an existing class. One that is in another class is moved."""
     _require_label(index, label, images)
     if added := index.add(label, images, strict=strict):
         return f"Added {plural(added, 'image')} to {label}."
@@ -214,12 +214,13 @@ def set_data(index: fewvit.Index, label: str, pairs: tuple[str, ...]) -> None:
 
 @group.command()
 @flags.data
-@option("--prune", "Also remove photos that DATA no longer has, except those from `index add`.")
+@option("--prune", "Also remove the photos that came from DATA and are no longer there.")
+@option("--force", "Go on even if most of those photos are gone.")
 @option("--dry-run", "Show the plan, and change nothing.")
 @flags.strict
 @flags.device
 def sync(index: fewvit.Index, data: str, dry_run: bool, **chosen: Any) -> None:
-    """Update the index from DATA: add new photos, and follow changes of class."""
+    """Update the index from DATA: add new photos, and follow changes of class. Hand edits stay."""
     say_json(result := index.sync(data, dry_run=dry_run, **chosen))
     steps = result["plan"] if dry_run else result["plan"][:STEPS_SHOWN]
     table(map(_step, steps))
@@ -227,6 +228,10 @@ def sync(index: fewvit.Index, data: str, dry_run: bool, **chosen: Any) -> None:
         say(f"And {len(result['plan']) - len(steps):,} more.")
     for old, new in result["renamed"].items():
         say(f"The class {old} becomes {new}, with its data and all its photos.")
+    for old, new in result["merged"].items():
+        say(f"The class {old} is merged into {new}, with its data.")
+    if result["corrected"]:
+        say(f"Your corrections overrule the data for {plural(result['corrected'], 'photo')}.")
     if result["stale"]:
         say(f"The data no longer has {plural(result['stale'], 'photo')}. --prune drops those.")
     news = "{added:,} added, {moved:,} moved, {removed:,} removed".format(**result)
@@ -250,7 +255,7 @@ def undo(index: fewvit.Index) -> str:
 
 @group.command()
 def forget(index: fewvit.Index) -> str:
-    """Permanently erase removed photos. Earlier edits can then not be undone."""
+    """Permanently erase removed photos, the undo history and the cache of embeddings."""
     return f"Erased the history, and {plural(index.forget(), 'dropped photo')}."
 
 

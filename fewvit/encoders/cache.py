@@ -9,9 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fewvit.files import PARTIAL_NAME, partial_beside
+from fewvit.files import PARTIAL_NAME, explaining_writes, partial_beside
 
 GIGABYTE = 2**30
+EMBEDDINGS = "embeddings"  # The cache of vectors and thumbnails.
 KEY = re.compile("[0-9a-f]{64}")  # What `digest` returns.
 
 
@@ -54,26 +55,32 @@ class Cache:
             written = self._written.get(path.parent, self._shard_limit) + len(data)
             self._written[path.parent] = 0 if written > self._shard_limit // 10 else written
             if not self._written[path.parent]:
-                self._prune(path.parent)
+                _prune(path.parent, self._shard_limit)
         except OSError:
             with suppress(OSError):
                 partial.unlink()
 
+    def clear(self) -> None:
+        with explaining_writes(self._folder):
+            for shard in self._folder.glob("?" * self._digits + "/"):
+                _prune(shard, 0)
+
     def _path(self, key: str) -> Path:
         return self._folder / key[: self._digits] / key
 
-    def _prune(self, shard: Path) -> None:
-        """Drop the entries that were used least recently. A user's own files may lie among them."""
-        named = [
-            (path.stat(), path)
-            for path in shard.iterdir()
-            if (KEY.fullmatch(path.name) or PARTIAL_NAME.fullmatch(path.name)) and path.is_file()
-        ]
-        total = 0
-        for status, path in sorted(named, key=lambda entry: -entry[0].st_mtime_ns):
-            total += status.st_size
-            if total > self._shard_limit and _is_ours(path):
-                path.unlink()
+
+def _prune(shard: Path, limit: int) -> None:
+    """Drop the entries that were used least recently. A user's own files may lie among them."""
+    named = []
+    for path in shard.iterdir():
+        with suppress(FileNotFoundError):  # Another process may be at work here.
+            if (KEY.fullmatch(path.name) or PARTIAL_NAME.fullmatch(path.name)) and path.is_file():
+                named.append((path.stat(), path))
+    total = 0
+    for status, path in sorted(named, key=lambda entry: -entry[0].st_mtime_ns):
+        total += status.st_size
+        if total > limit and _is_ours(path):
+            path.unlink(missing_ok=True)
 
 
 def _is_ours(path: Path) -> bool:

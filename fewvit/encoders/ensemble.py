@@ -12,10 +12,11 @@ import safetensors.numpy
 
 from fewvit.arrays import unit
 from fewvit.datasets.examples import Example, report_conflicts, report_unreadable
-from fewvit.encoders.cache import Cache, digest
+from fewvit.encoders.cache import EMBEDDINGS, Cache, digest
 from fewvit.encoders.encoder import Encoder, by_graph
 from fewvit.encoders.engine import Engine
 from fewvit.errors import FewvitError
+from fewvit.images.budget import room_for
 from fewvit.images.decoding import UnreadableError, content_hash, open_image, thumbnail
 from fewvit.images.resizing import Preprocess
 from fewvit.images.sources import Crop, FileContent, ImageLike, box_of, caption_of, path_of
@@ -102,7 +103,7 @@ class _Stream:
             for name, engine in ensemble.engines.items()
             if keep and engine.key
         }
-        self._cache = Cache("embeddings") if self._keys else None
+        self._cache = Cache(EMBEDDINGS) if self._keys else None
 
     def start(self, image: ImageLike) -> _Started:
         """Do all that can be done for one image alone."""
@@ -138,11 +139,12 @@ class _Stream:
         return [each.result for each in batch]
 
     def _pixels(self, image: ImageLike, result: Embedded, preprocess: Preprocess) -> np.ndarray:
-        picture = preprocess.open(image)
-        if not result.thumbnail and (self._keep or not isinstance(image, FILES)):
-            result.thumbnail = thumbnail(picture)
-        views = views_of(picture, self._ensemble.views, at_least=2 * max(preprocess.size))
-        return np.stack([preprocess.pixels(each) for each in (picture, *views)])
+        with room_for(image, preprocess.least_side):
+            picture = preprocess.open(image)
+            if not result.thumbnail and (self._keep or not isinstance(image, FILES)):
+                result.thumbnail = thumbnail(picture)
+            views = views_of(picture, self._ensemble.views, at_least=2 * max(preprocess.size))
+            return np.stack([preprocess.pixels(each) for each in (picture, *views)])
 
     def _recalled(self, result: Embedded) -> Iterator[tuple[str, Outputs]]:
         for name, key in self._keys.items():

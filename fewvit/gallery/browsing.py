@@ -9,6 +9,7 @@ from typing import Any
 from fewvit.errors import MissingError, plural
 from fewvit.gallery import health
 from fewvit.gallery.inbox import INBOX_LIMIT
+from fewvit.images.budget import room_for
 from fewvit.images.decoding import THUMBNAIL, open_image, thumbnail
 from fewvit.images.sources import Box
 from fewvit.results import Tile, card
@@ -46,6 +47,7 @@ def facts(reader: Reader) -> dict[str, Any]:
         "format": reader.saved_format,
         "keep_photos": manifest.build.keep_photos,
         "data": {row.label: row.mapping for row in classes if row.mapping},
+        "empty_classes": {row.label: row.mapping for row in reader.empty_classes() if row.mapping},
     }
 
 
@@ -95,8 +97,9 @@ def thumbnail_of(path: Path, photo_id: int, side: int) -> bytes:
     if small and not copy and side >= THUMBNAIL:
         return small
     if not (picture := copy or small):
-        raise MissingError(f"Photo {photo_id} has no picture: it was built with --no-thumbnails.")
-    return thumbnail(open_image(picture, at_least=side), side)
+        raise MissingError(f"Photo {photo_id} has no picture: the index keeps no thumbnails.")
+    with room_for(picture, side):
+        return thumbnail(open_image(picture, at_least=side), side)
 
 
 def status(reader: Reader) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Rates
 from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, complain, listing, log, plural
 from fewvit.gallery.changes import Change, make
-from fewvit.gallery.photos import photo_of
+from fewvit.gallery.photos import Source, photo_of
 from fewvit.store.history import Rows
 from fewvit.store.memories import read_exposure
 from fewvit.store.reader import Reader
@@ -16,13 +16,17 @@ from fewvit.store.reader import Reader
 Images = Sequence[Embedded]
 
 
-def calibrate(path: Path, known: Images, strangers: Images, rates: Rates, strict: bool) -> None:
+def calibrate(
+    path: Path, source: Source, known: Images, strangers: Images, rates: Rates, strict: bool
+) -> None:
     """Keep the images' embeddings as probes, so that later edits can calibrate on them again."""
 
     def plan(reader: Reader) -> Change:
         require_build(path, reader.manifest.build, [*known, *strangers])
         labels = {image.label for image in (*known, *strangers)}
-        owners = {label: row.id for label in labels if (row := reader.class_named(label))}
+        owners = {
+            row.label: row.id for row in map(reader.class_named, labels) if row and row.photos
+        }
         if absent := listing(sorted({image.label for image in known} - owners.keys())):
             remedy = "Give those as --unknown."
             complain(f"Leaving out classes that are not enrolled: {absent}. {remedy}", strict)
@@ -35,7 +39,8 @@ def calibrate(path: Path, known: Images, strangers: Images, rates: Rates, strict
         chosen = [side[key] for side in sides for key in sorted(side)[:MOST_IMAGES]]
         images = dict(enumerate(sorted(chosen, key=lambda i: i.hash), reader.next_id("photos")))
         probes = [
-            photo_of(i, n, owners.get(i.label), "hand", "calibration") for n, i in images.items()
+            photo_of(i, n, owners.get(i.label), "hand", source, "calibration")
+            for n, i in images.items()
         ]
         old = Rows((), list(reader.photos("calibration")), reader.manifest.rates)
         summary = f"calibrate on {plural(len(probes), 'photo')}"

@@ -3,9 +3,9 @@
 If another writer came first, the work is done again on what that one left.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -20,19 +20,21 @@ from fewvit.calibration.calibration import DEFAULT_KEEP, Calibration, usual_scor
 from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import log
 from fewvit.gallery import fitting
-from fewvit.gallery.photos import photo_of, store_image
+from fewvit.gallery.photos import store_image
 from fewvit.heads.fitter import Fitter
 from fewvit.store import history
 from fewvit.store.connection import MovedError, WriteLock, reading, write_lock
 from fewvit.store.history import Rows
 from fewvit.store.memories import read_exposure, read_template
 from fewvit.store.reader import Numbered, Reader
-from fewvit.store.schema import ClassRow, Edit, Origin, Photo, to_blob
+from fewvit.store.schema import Edit, Photo, to_blob
 from fewvit.store.writer import Writer
 from fewvit_episodes.sampler import positions
 
 TRIES = 3  # After these, an edit works under the lock, so that quicker ones cannot starve it.
 PROBES_AT_ONCE = 64  # A large index is read for so many at a time, which holds off writers.
+
+_recorded = ContextVar[list[int]]("recorded")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Change:
     images: Mapping[int, Embedded] = field(default_factory=dict)  # Of the new photos, by id.
     refit: bool = False  # Even if the index is compressed.
     undoes: Edit | None = None
+    remarks: Sequence[str] = ()  # For the user, once it is made.
 
     @property
     def regrouped(self) -> set[int]:
@@ -56,13 +59,20 @@ class Change:
         return {class_id for class_id, *_ in old ^ new}
 
     @property
-    def emptied(self) -> list[str]:
-        staying = {row.id for row in self.new.classes}
-        return [row.label for row in self.old.classes if row.id not in staying]
+    def arrivals(self) -> int:
+        """How many photos come into a class, from outside or from another."""
+        before = {(photo.id, photo.class_id) for photo in self.old.of("enrolled")}
+        return sum((photo.id, photo.class_id) not in before for photo in self.new.of("enrolled"))
 
     def vectors(self, reader: Reader, ids: Sequence[int], views: int = 0) -> np.ndarray:
         """As the reader's, with the new photos too."""
         return reader.vectors(ids, views, {n: image.vectors for n, image in self.images.items()})
+
+    def thumbnails(self, reader: Reader) -> Callable[[Photo], bytes | None]:
+        """As the reader's, with the new photos too."""
+        kept = reader.manifest.build.thumbnails
+        fresh = {n: image.thumbnail for n, image in self.images.items() if kept}
+        return lambda photo: fresh.get(photo.id) or reader.thumbnail(photo)
 
     def write(self, writer: Writer) -> None:
         """New photos are numbered again, since the inbox may have taken their ids meanwhile."""
@@ -89,6 +99,17 @@ class Ready(NamedTuple):
     writes: Sequence[Write]
 
 
+@contextmanager
+def recording() -> Iterator[list[int]]:
+    """Yield a list, which gets the id of each edit that this thread makes."""
+    ids: list[int] = []
+    token = _recorded.set(ids)
+    try:
+        yield ids
+    finally:
+        _recorded.reset(token)
+
+
 def make(path: Path, plan: Plan) -> Change:
     """Make the change that `plan` asks for, as one transaction. An empty one writes nothing."""
     change = Change()
@@ -105,6 +126,8 @@ def make(path: Path, plan: Plan) -> Change:
         return Ready(revision, [change.write, *derived])
 
     commit(path, prepare)
+    for remark in change.remarks:
+        log.warning(remark)
     return change
 
 
@@ -122,10 +145,12 @@ def commit(path: Path, prepare: Callable[[], Ready]) -> None:
 
 def _write(lock: WriteLock, ready: Ready) -> None:
     with lock.writing(at=ready.revision) as writer:
-        before = writer.manifest.calibration
+        before, edit_id = writer.manifest.calibration, writer.next_id("history")
         for write in ready.writes:
             write(writer)
     after = writer.manifest
+    if writer.next_id("history") > edit_id:
+        _recorded.get([]).append(edit_id)
     if after.rates and before.kind == "separate" and after.calibration.kind != "separate":
         log.warning(
             "Too few calibration photos are left that are not enrolled, so there are no "
@@ -137,13 +162,14 @@ def _write(lock: WriteLock, ready: Ready) -> None:
 def _what_follows(reader: Reader, change: Change) -> Callable[[Path, str, Change], Write] | None:
     """Choose the least work that brings the memory and the calibration up to date."""
     old, new = change.old, change.new
+    if reader.count("enrolled") == len(old.of("enrolled")) - len(new.of("enrolled")):
+        return lambda *_: _clear
     if change.refit or change.regrouped:
-        if reader.count("classes") == len(old.classes) - len(new.classes):
-            return lambda *_: _clear
         return _redo_classes if reader.manifest.rule and not change.refit else _refit
     if new.rates:
         return _recalibrate
-    return _refit if not reader.manifest.rule and _names_matter(reader, change) else None
+    is_affected = old.of("calibration") or new.of("calibration") or _names_matter(reader, change)
+    return _refit if is_affected and not reader.manifest.rule else None
 
 
 def _names_matter(reader: Reader, change: Change) -> bool:
@@ -174,12 +200,13 @@ def _refit(path: Path, revision: str, change: Change) -> Write:
     old, new = change.old, change.new
     with reading(path, revision) as reader:
         manifest, head, exposure = reader.manifest, reader.saved("head"), read_exposure(reader)
-        classes = list(_after(reader.classes(), old.classes, new.classes))
+        classes = [row for row in _after(reader.classes(), old.classes, new.classes) if row.photos]
         photos = _after(reader.photos(), old.photos, new.of("enrolled"))
         with_views = partial(change.vectors, reader, views=manifest.build.extra_views)
-        support, ids = fitting.support_of(photos, with_views, classes)
+        support, ids = fitting.support_of(photos, with_views, classes, change.thumbnails(reader))
         stored = _after(reader.photos("calibration"), old.photos, new.of("calibration"))
-        usable = fitting.usable_probes(stored, classes)
+        embedded = (p for p in stored if p.id in change.images or reader.has_vectors(p))
+        usable = fitting.usable_probes(embedded, classes)
         vectors = change.vectors(reader, [probe.id for probe in usable])[:, 0]
     probes = dict(zip(usable, vectors, strict=True))
     rates = new.rates if new.rates != old.rates else manifest.rates
@@ -227,54 +254,3 @@ def _recalibrate(path: Path, revision: str, change: Change) -> Write:
         probes, judged, classes, score, rates, slack
     )
     return lambda writer: writer.update(calibration=calibration, estimate=estimate, estimated=True)
-
-
-class Draft:
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._classes: dict[int, ClassRow] = {}  # New or altered.
-        self.heirs: dict[int, int] = {}  # Which class takes over another's calibration photos.
-        self._old: list[Photo] = []
-        self._new: list[Photo] = []
-        self._images: dict[int, Embedded] = {}
-        self._next_class = reader.next_id("classes")
-
-    def new_class(self, label: str, name_vector: bytes) -> ClassRow:
-        self.put_class(row := ClassRow(self._next_class, label, name_vector=name_vector))
-        self._next_class += 1
-        return row
-
-    def put_class(self, row: ClassRow) -> None:
-        self._classes[row.id] = row
-
-    def add(self, image: Embedded, class_id: int, origin: Origin) -> None:
-        number = self._reader.next_id("photos") + len(self._images)
-        self._new.append(photo_of(image, number, class_id, origin))
-        self._images[number] = image
-
-    def drop(self, photos: Iterable[Photo]) -> None:
-        self._old += photos
-
-    def alter(self, photo: Photo, altered: Photo) -> None:
-        if altered != photo:
-            self._old.append(photo)
-            self._new.append(altered)
-
-    def change(self, summary: str) -> Change:
-        """A class that is left with no photo goes, and its calibration photos with it."""
-        growth = Counter(photo.class_id or 0 for photo in self._new)
-        growth.subtract(photo.class_id for photo in self._old if photo.class_id)
-        existing = self._reader.next_id("classes")
-        touched = [number for number in growth.keys() | self._classes.keys() if number < existing]
-        before = self._reader.classes_numbered(touched)
-        rows = {row.id: row for row in before} | self._classes
-        counted = [row._replace(photos=row.photos + growth[row.id]) for row in rows.values()]
-        after = [row for row in counted if row.photos]
-        if set(before) == set(after) and not self._old:
-            return Change()
-        gone = rows.keys() - {row.id for row in after}
-        probes = self._reader.photos("calibration") if gone else ()
-        orphans, heirs = [probe for probe in probes if probe.class_id in gone], self.heirs
-        adopted = [p._replace(class_id=heirs[p.class_id]) for p in orphans if p.class_id in heirs]
-        old, new = Rows(before, self._old + orphans), Rows(after, self._new + adopted)
-        return Change(summary, old, new, self._images)

@@ -1,68 +1,94 @@
 """The edits of an index. Each says what changes, and `changes.make` does the rest."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 
 from fewvit.answering.snapshot import require_build
 from fewvit.encoders.ensemble import Embedded
-from fewvit.errors import FewvitError, StateError, complain, listing, log, plural
-from fewvit.gallery.changes import Change, Draft, Ready, commit, make
+from fewvit.errors import FewvitError, StateError, listing, log, plural
+from fewvit.gallery.changes import Change, make
+from fewvit.gallery.draft import Draft
 from fewvit.gallery.lookup import Wanted, find_photos
 from fewvit.gallery.naming import Namer, name_of
-from fewvit.images.decoding import short
+from fewvit.gallery.originals import name_each
+from fewvit.gallery.photos import BY_HAND
 from fewvit.store import history
-from fewvit.store.connection import compact, reading
-from fewvit.store.memories import read_exposure, write_trials
+from fewvit.store.connection import reading
 from fewvit.store.reader import Reader
-from fewvit.store.schema import ClassRow, Photo
-from fewvit.store.writer import Writer
+from fewvit.store.schema import ClassRow, Edit, Photo, Role, fingerprint
+from fewvit_episodes.sampler import positions
+
+UNENROLLED: tuple[Role, ...] = ("calibration", "inbox")
+
+Sort = Callable[[Reader], Sequence[Embedded]]  # Gives the images with their labels of the moment.
 
 
-def add(path: Path, label: str, images: Sequence[Embedded], strict: bool = False) -> int:
-    namer, hashes = Namer(path, [label]), {image.hash for image in images}
+def add(path: Path, images: Sequence[Embedded], sort: Sort | None = None) -> int:
+    """Enrol images under their labels, or where `sort` sends them. An enrolled one is moved."""
+    namer = Namer(path, {image.label for image in images})
 
     def plan(reader: Reader) -> Change:
         require_build(path, reader.manifest.build, images)
-        draft = Draft(reader)
-        owner = reader.class_named(label) or draft.new_class(label, namer.vector(reader, label))
-        new: dict[str, Embedded] = {}
-        for image in images:
-            holders = {photo.class_id or 0 for photo in reader.photos_with(image.hash)}
-            for other in reader.classes_numbered(holders - {owner.id})[:1]:
-                complain(
-                    f"{image.caption or 'An image'} is also enrolled as {other.label!r}. If that "
-                    "is wrong, drop it there.",
-                    strict,
-                )
-            if owner.id not in holders:
-                new.setdefault(image.hash, image)
-        for image in new.values():
-            draft.add(image, owner.id, "hand")
-        draft.drop(photo for photo in reader.photos("inbox") if photo.hash in hashes)
-        return draft.change(f"add {plural(len(new), 'photo')} to {label!r}")
+        draft, chosen = Draft(reader), sort(reader) if sort else images
+        distinct = {image.hash: image for image in reversed(chosen)}  # The first of equals wins.
+        by_label = positions(image.label for image in chosen)
+        count = 0
+        for label, rows in by_label.items():
+            own = [chosen[row] for row in rows if distinct[chosen[row].hash] is chosen[row]]
+            count += _add(reader, draft, own, _class_for(reader, draft, namer, label))
+        target = repr(*by_label) if len(by_label) == 1 else plural(len(by_label), "class")
+        return draft.change(f"add {plural(count, 'photo')} to {target}")
 
-    return len(make(path, plan).images)
+    return make(path, plan).arrivals
+
+
+def _add(reader: Reader, draft: Draft, images: Sequence[Embedded], owner: ClassRow) -> int:
+    enrolled = {image.hash: reader.photos_with(image.hash) for image in images}
+    new = [image for image in images if not enrolled[image.hash]]
+    for image in new:
+        draft.add(image, owner.id)
+        draft.drop(reader.photos_with(image.hash, "inbox"))
+    back = {fingerprint(image.hash) for image in new}
+    for correction in [each for each in draft.corrections.values() if each.hash in back]:
+        del draft.corrections[correction.id]
+    return len(new) + _move(reader, draft, [p for own in enrolled.values() for p in own], owner)
+
+
+def _class_for(reader: Reader, draft: Draft, namer: Namer, label: str) -> ClassRow:
+    return reader.class_named(label) or draft.new_class(label, namer.vector(reader, label))
 
 
 def remove(path: Path, label: str) -> None:
     def plan(reader: Reader) -> Change:
-        draft = Draft(reader)
-        draft.drop(reader.photos_of(reader.require_class(label)))
+        draft, row = Draft(reader), reader.require_class(label)
+        _keep_out(draft, reader.photos_of(row))
+        draft.remove_class(row)
         return draft.change(f"remove {label!r}")
 
     make(path, plan)
 
 
 def drop(path: Path, wanted: Sequence[Wanted]) -> int:
+    """A photo leaves the calibration and the inbox too, so that `forget` reaches all of it."""
+
     def plan(reader: Reader) -> Change:
-        draft = Draft(reader)
-        draft.drop(photos := find_photos(reader, wanted))
+        draft, photos = Draft(reader), find_photos(reader, wanted, UNENROLLED)
+        _keep_out(draft, [photo for photo in photos if photo.role == "enrolled"])
+        for photo, role in product(photos, UNENROLLED):
+            draft.drop(reader.photos_with(photo.hash, role))
         return draft.change(f"drop {plural(len(photos), 'photo')}")
 
-    change = make(path, plan)
-    warn_of_emptied(change.emptied)
-    return len(change.old.of("enrolled"))
+    gone = make(path, plan).old
+    return len(gone.of("enrolled")) or len({photo.hash for photo in gone.photos})
+
+
+def _keep_out(draft: Draft, photos: Sequence[Photo]) -> None:
+    """Drop photos, so that no sync brings them back."""
+    draft.drop(photos)
+    for photo in photos:
+        draft.correct(photo.source, photo.label or "", photo.hash, None)
 
 
 def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:
@@ -75,12 +101,11 @@ def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:
     def plan(reader: Reader) -> Change:
         nonlocal moved
         draft = Draft(reader)
-        owner = reader.class_named(label) or draft.new_class(label, namer.vector(reader, label))
+        owner = _class_for(reader, draft, namer, label)
         moved = _move(reader, draft, find_photos(reader, wanted), owner)
         return draft.change(f"move {plural(moved, 'photo')} to {label!r}")
 
-    change = make(path, plan)
-    warn_of_emptied(change.emptied)
+    make(path, plan)
     if is_new:
         hint = f" If you meant {alike[0]!r}, undo this edit." if alike else ""
         log.warning(f"{label!r} is a new class.{hint}")
@@ -88,39 +113,32 @@ def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:
 
 
 def merge(path: Path, source: str, target: str) -> None:
-    lost: dict[str, str] = {}
-
     def plan(reader: Reader) -> Change:
-        nonlocal lost
         giver, taker = reader.require_class(source), reader.require_class(target)
         if giver == taker:
             raise FewvitError(f"{source!r} cannot be merged with itself. Name two classes.")
-        merged = taker.with_mapping(giver.mapping | taker.mapping)
-        lost = dict(giver.mapping.items() - merged.mapping.items())
-        draft, named_by = Draft(reader), taker if name_of(merged) == name_of(taker) else giver
-        draft.put_class(merged._replace(name_vector=named_by.name_vector))
-        draft.heirs[giver.id] = taker.id
+        draft = Draft(reader)
+        _retire_label(reader, draft, giver)
+        draft.join(giver, taker)
         _move(reader, draft, reader.photos_of(giver), taker)
         return draft.change(f"merge {source!r} into {target!r}")
 
     make(path, plan)
-    if lost:
-        pairs = listing([f"{key}={value}" for key, value in sorted(lost.items())])
-        log.warning(f"{target!r} keeps its own data, and not what {source!r} had: {pairs}.")
 
 
 def _move(reader: Reader, draft: Draft, photos: Sequence[Photo], owner: ClassRow) -> int:
     """A class holds each image once, so a photo that `owner` has already is dropped instead."""
-    moving = [photo for photo in photos if photo.class_id != owner.id]
-    held = {(photo.hash, photo.box): photo for photo in reader.photos_of(owner)}
-    for photo in sorted(moving, key=lambda photo: photo.origin != "hand"):
-        if (twin := held.get((photo.hash, photo.box))) is None:
-            held[photo.hash, photo.box] = photo
+    if not (moving := {photo.id: photo for photo in photos if photo.class_id != owner.id}):
+        return 0
+    held = {photo.hash: photo for photo in reader.photos_of(owner)}
+    for photo in sorted(moving.values(), key=lambda photo: photo.origin != "hand"):
+        if (twin := held.get(photo.hash)) is None:
+            held[photo.hash] = photo
             draft.alter(photo, photo._replace(class_id=owner.id))
             continue
-        draft.drop([photo])
+        _keep_out(draft, [photo])
         if photo.origin == "hand" and twin.origin != "hand":  # Or a sync could prune it.
-            held[photo.hash, photo.box] = protected = twin._replace(origin="hand")
+            held[photo.hash] = protected = twin._replace(origin="hand")
             draft.alter(twin, protected)
     return len(moving)
 
@@ -128,19 +146,30 @@ def _move(reader: Reader, draft: Draft, photos: Sequence[Photo], owner: ClassRow
 def rename(path: Path, old: str, new: str) -> None:
     with reading(path) as reader:
         name = name_of(reader.require_class(old)._replace(label=new))
-    namer = Namer(path, [new] if name == new else [])
+    namer = Namer(path, names=[new] if name == new != old else [])
 
     def plan(reader: Reader) -> Change:
-        owner, draft = reader.require_class(old), Draft(reader)
-        if new != old and reader.class_named(new):
+        owner, namesake, draft = reader.require_class(old), reader.class_named(new), Draft(reader)
+        if new == old:
+            return Change()
+        if namesake and namesake.photos:
             raise FewvitError(
                 f"The index already has a class {new!r}. Choose another name, or join the two "
                 "with `fewvit index merge`."
             )
+        _retire_label(reader, draft, owner)
         draft.put_class(namer.named(reader, owner, owner._replace(label=new)))
+        if namesake:
+            draft.join(namesake, owner)
         return draft.change(f"rename {old!r} to {new!r}")
 
     make(path, plan)
+
+
+def _retire_label(reader: Reader, draft: Draft, row: ClassRow) -> None:
+    """Whatever its sources file under this label from now on still joins the class."""
+    for source in {photo.source for photo in reader.photos_of(row)} or {BY_HAND.id}:
+        draft.correct(source, row.label, None, row.id)
 
 
 def set_data(path: Path, label: str, data: Mapping[str, str]) -> dict[str, str]:
@@ -167,57 +196,37 @@ def refit(path: Path) -> None:
     make(path, lambda reader: Change(refit=True))
 
 
-def warn_of_emptied(labels: Sequence[str]) -> None:
-    if labels:
-        log.warning(
-            "Removed each class that has no photo left, with its data and calibration photos: "
-            f"{listing([repr(label) for label in labels])}. To keep those, use `fewvit index "
-            "merge` or `rename` instead."
-        )
-
-
 def undo(path: Path, expected: int | None) -> str:
     """Return the summary of the edit that it took back."""
 
     def plan(reader: Reader) -> Change:
-        if not (ids := reader.edit_ids()):
+        before, after = history.rows_of(reader, last := _last_edit(path, reader, expected))
+        if lost := [photo for photo in before.of("enrolled") if not reader.has_vectors(photo)]:
             raise StateError(
-                f"There is nothing to undo in {path}. An index remembers its last "
-                f"{history.MOST_EDITS} edits since it was built or rebuilt."
+                f"Nothing was undone. To take back {last.summary}, the index needs photos that "
+                f"were gone when its model was changed:\n  {name_each(lost)}\n"
+                "Put them back, and run `fewvit index rebuild`."
             )
-        if expected not in (None, (last := reader.edit(ids[-1])).id):
-            raise StateError(
-                f"Nothing was undone, because the last edit is now another: {last.summary}."
-            )
-        before, after = history.rows_of(reader, last)
         return Change(last.summary, after, before, refit=after.rates is not None, undoes=last)
 
     return make(path, plan).summary
 
 
-def forget(path: Path) -> int:
-    """Erase what is left of the photos that are not enrolled. Return how many the history held."""
-    with reading(path) as reader:
-        fit = reader.manifest.fit
-    if fit and fit.edits:  # A compressed index still has their codes.
-        make(path, lambda reader: Change(refit=True))
-    erased = 0
-
-    def prepare() -> Ready:
-        nonlocal erased
-        with reading(path) as reader:
-            reader.require_intact()
-            revision, erased = reader.revision, reader.count("dropped")
-            if trials := read_exposure(reader).trials:
-                enrolled = {short(photo.hash) for photo in reader.photos()}
-                trials = [trial.of_only(enrolled) for trial in trials]
-
-        def write(writer: Writer) -> None:
-            history.forget_all(writer)
-            write_trials(writer, trials)
-
-        return Ready(revision, [write])
-
-    commit(path, prepare)
-    compact(path)
-    return erased
+def _last_edit(path: Path, reader: Reader, expected: int | None) -> Edit:
+    ids = reader.edit_ids()
+    if expected is not None and expected not in ids:
+        raise StateError(
+            "Nothing was undone. That edit has been taken back already, or is no longer among the "
+            f"last {history.MOST_EDITS}."
+        )
+    if not ids:
+        raise StateError(
+            f"There is nothing to undo in {path}. An index remembers its last "
+            f"{history.MOST_EDITS} edits."
+        )
+    if expected not in (None, (last := reader.edit(ids[-1])).id):
+        raise StateError(
+            f"Nothing was undone, because the last edit is now another: {last.summary}. Only the "
+            "last one can be taken back."
+        )
+    return last

@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 
 from fewvit.answering.codes import Codes
+from fewvit.calibration.bursts import with_bursts_grouped
 from fewvit.calibration.calibration import (
     DEFAULT_KEEP,
     FEWEST_IMAGES,
@@ -51,6 +52,7 @@ class Fitted:
     estimate: Estimate | None
     memory: Memory  # As the head made it.
     graph: bytes  # Of its `score`, if that answers and can be traced.
+    near_copies: int
 
     def write(self, writer: Writer) -> None:
         write_memory(writer, self.fit, self.gallery)
@@ -58,26 +60,28 @@ class Fitted:
             write_whole_memory(writer, self.memory, self.gallery.ids, self.graph)
         writer.put_blob("codes", self.codes)
         writer.update(calibration=self.calibration, estimate=self.estimate, estimated=True)
+        writer.update(near_copies=self.near_copies)
 
 
 def read_support(reader: Reader) -> tuple[Support, np.ndarray]:
     with_views = partial(reader.vectors, views=reader.manifest.build.extra_views)
-    return support_of(reader.photos(), with_views, reader.classes())
+    return support_of(reader.photos(), with_views, reader.classes(), reader.thumbnail)
 
 
 def support_of(
     photos: Iterable[Photo],
     vectors_of: Callable[[list[int]], np.ndarray],
     classes: Iterable[ClassRow] = (),
+    thumbnail_of: Callable[[Photo], bytes | None] = lambda photo: None,
 ) -> tuple[Support, np.ndarray]:
     """Return the embeddings in order of content, and the id of each class by its number."""
-    rows = [(photo.hash, photo.class_id, photo.id, photo.group) for photo in photos]
+    rows = [(photo.hash, photo.class_id, photo.id, photo.group, photo) for photo in photos]
     # One image may be in two classes. What else those hold decides which comes first.
     contents = Counter[int | None]()
     for content, class_id, *_ in rows:
         contents[class_id] += zlib.crc32(content.encode())
     rows.sort(key=lambda row: (row[0], contents[row[1]]))
-    hashes, owners, photo_ids, groups = map(list, zip(*rows, strict=True))
+    hashes, owners, photo_ids, groups, ordered = map(list, zip(*rows, strict=True))
     numbers = {class_id: number for number, class_id in enumerate(dict.fromkeys(owners))}
     vectors, names = vectors_of(photo_ids), None
     if named := {row.id: row.name_vector for row in classes if row.name_vector}:
@@ -87,7 +91,8 @@ def support_of(
     support = Support.of(
         vectors, labels, hashes, names=names, groups=groups if any(groups) else None
     )
-    return support, np.array(list(numbers))
+    grouped = with_bursts_grouped(support, lambda row: thumbnail_of(ordered[row]))
+    return grouped, np.array(list(numbers))
 
 
 def fit(
@@ -139,13 +144,13 @@ def fit(
         scoring=scoring,
     )
     codes = Codes.build(memory).to_bytes() if rule else b""
-    return Fitted(fitted, gallery, codes, calibration, estimate, whole, graph)
+    return Fitted(fitted, gallery, codes, calibration, estimate, whole, graph, support.near_copies)
 
 
-def usable_probes(probes: Iterable[Photo], classes: Iterable[ClassRow]) -> list[Photo]:
-    """Leave out the strangers whose class has been enrolled since."""
-    enrolled = {row.label for row in classes}
-    return [probe for probe in probes if probe.label not in enrolled]
+def usable_probes(probes: Iterable[Photo], classes: Sequence[ClassRow]) -> list[Photo]:
+    """Leave out those of an empty class, and the strangers whose class has been enrolled since."""
+    ids, labels = {row.id for row in classes}, {row.label for row in classes}
+    return [p for p in probes if (p.class_id in ids if p.class_id else p.label not in labels)]
 
 
 def calibrate_on_probes(

@@ -53,6 +53,8 @@ def why_no_estimate(reader: Reader) -> str | None:
         return "Calibrate again, on photos of most classes that the model was not trained on."
     if _holds_trained_photos(reader):
         return TRAINED_ON
+    if manifest.near_copies:
+        return _repeats(reader)
     flags = ", and try --recipe accurate --names" if _is_fast(reader) else ""
     return f"Most classes need several photos, from different groups. Add more to each{flags}."
 
@@ -62,6 +64,8 @@ def why_uncalibrated(reader: Reader) -> str | None:
         return None
     if _holds_trained_photos(reader):
         return TRAINED_ON
+    if reader.manifest.near_copies:
+        return _repeats(reader)
     return (
         "Calibration needs classes with several photos, from different groups. Add photos, or "
         "run `fewvit index calibrate`."
@@ -72,6 +76,14 @@ def describe_tuning(reader: Reader) -> dict[str, Any] | None:
     if (tuning := reader.manifest.tuning) is None:
         return None
     return asdict(tuning) | {"added_since": reader.count_photos_after(reader.manifest.last_built)}
+
+
+def _repeats(reader: Reader) -> str:
+    return (
+        f"Near-copies of one shot count as one group, and {reader.manifest.near_copies:,} of the "
+        f"{reader.count('enrolled'):,} photos repeat another. Most classes need several photos, "
+        "from different groups. Add some from another angle, place or day."
+    )
 
 
 def _holds_trained_photos(reader: Reader) -> bool:
@@ -90,7 +102,7 @@ def _is_fast(reader: Reader) -> bool:
 
 def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]]) -> str:
     if estimate.flattered:
-        return "Many photos are near-copies, so this figure is too high. Add more varied ones."
+        return "Many photos look much alike, so the interval is wide. Add more varied ones."
     if estimate.accuracy < NEARLY_PERFECT:
         if _is_fast(reader):
             return (

@@ -7,29 +7,35 @@ from pathlib import Path
 from typing import Any
 
 from fewvit.answering.live import Job, LiveIndex
-from fewvit.encoders.ensemble import Embedded, all_readable
+from fewvit.answering.nearest import distances
+from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, MissingError, listing, log, plural
 from fewvit.gallery import edits
-from fewvit.gallery.changes import Change, Draft, make
-from fewvit.gallery.copies import copy_of, kept_copies
+from fewvit.gallery.changes import Change, make
+from fewvit.gallery.copies import embed_copies
+from fewvit.gallery.draft import Draft
+from fewvit.gallery.originals import kept_copies
 from fewvit.gallery.photos import photo_of, store_image
+from fewvit.images.budget import room_for
+from fewvit.images.copying import copy_of
 from fewvit.images.decoding import THUMBNAIL, open_image, thumbnail
+from fewvit.images.likeness import is_same_frame, sketch
 from fewvit.images.sources import ImageLike
 from fewvit.results import Prediction
 from fewvit.store.connection import reading, write_lock
-from fewvit.store.manifest import Build
 from fewvit.store.reader import Reader
 from fewvit.store.schema import Photo
 
 INBOX_LIMIT = 1000  # Photos. A full inbox takes no more.
 DOUBTFUL_BELOW = 0.7  # Confidence.
+COMPARED = 8  # The collected photos that are closest to a new one.
 PATIENCE = 1.0  # Seconds to wait for another writer.
 
 _turn = threading.Lock()  # Threads queue here more fairly than at SQLite's lock.
 
 
 class Collector:
-    """It serves one stream of images."""
+    """Threads may share it."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._patience = path, PATIENCE
@@ -39,34 +45,52 @@ class Collector:
         if answer.error or not (answer.unknown or answer.confidence < DOUBTFUL_BELOW):
             return
         try:
-            _keep(self._path, image, result, self._patience)
+            self._keep(image, result)
             self._patience = PATIENCE
         except FewvitError as error:
             log.warning(f"A doubtful photo was not collected: {error}")
             self._patience = 0  # Or each of the next photos would wait as long.
 
+    def _keep(self, image: ImageLike, result: Embedded) -> None:
+        with reading(self._path, patience=self._patience) as reader:
+            if _is_settled(reader, result):
+                return
+        copy = copy_of(image, result.hash)
+        with room_for(copy, THUMBNAIL):
+            small = result.thumbnail or thumbnail(open_image(copy, at_least=THUMBNAIL))
+        result = replace(result, thumbnail=small, copy=lambda: copy)
+        with _turn, write_lock(self._path, self._patience) as lock, lock.writing_inbox() as writer:
+            if result.build != writer.manifest.build.id:  # A rebuild came first.
+                result.vectors = result.vectors[:0]
+            if twin := _twin_of(writer, result):
+                writer.delete_photos([twin])
+                writer.add_photo(twin._replace(seen=twin.seen + 1))
+            elif writer.count("inbox") < INBOX_LIMIT and not _is_settled(writer, result):
+                photo = photo_of(result, writer.next_id("photos"), None, "collected", role="inbox")
+                writer.add_photo(photo)
+                store_image(writer, photo, result)
 
-def _keep(path: Path, image: ImageLike, result: Embedded, patience: float) -> None:
-    with reading(path, patience=patience) as reader:
-        if not _wants(reader, result):
-            return
-    copy = copy_of(image, result.hash)
-    small = result.thumbnail or thumbnail(open_image(copy, at_least=THUMBNAIL))
-    result = replace(result, thumbnail=small, copy=lambda: copy)
-    with _turn, write_lock(path, patience) as lock, lock.writing_inbox() as writer:
-        if result.build != writer.manifest.build.id:  # A rebuild came first.
-            result.vectors = result.vectors[:0]
-        if _wants(writer, result):
-            photo = photo_of(result, writer.next_id("photos"), None, "collected", "inbox")
-            writer.add_photo(photo)
-            store_image(writer, photo, result)
 
-
-def _wants(reader: Reader, result: Embedded) -> bool:
-    """Not if it is enrolled, in the inbox, or left that in a remembered edit."""
+def _is_settled(reader: Reader, result: Embedded) -> bool:
+    """Whether it is enrolled, or left the inbox in a remembered edit."""
     discarded = [p for p in reader.photos_with(result.hash, "dropped") if p.origin == "collected"]
-    is_known = reader.photos_with(result.hash) or reader.photos_with(result.hash, "inbox")
-    return reader.count("inbox") < INBOX_LIMIT and not (is_known or discarded)
+    return bool(reader.photos_with(result.hash) or discarded)
+
+
+def _twin_of(reader: Reader, result: Embedded) -> Photo | None:
+    """Find the collected photo that shows the same frame."""
+    if same := reader.photos_with(result.hash, "inbox"):
+        return same[0]
+    photos = list(filter(reader.has_vectors, reader.photos("inbox")))
+    if not (photos and len(result.vectors)):
+        return None
+    gaps = distances(reader.vectors([photo.id for photo in photos])[:, 0], result.vectors[0])
+    own = sketch(result.thumbnail)
+    for photo in (photos[row] for row in gaps.argsort()[:COMPARED]):
+        picture = reader.thumbnail(photo) or reader.copy(photo)
+        if picture and is_same_frame(own, sketch(picture)):
+            return photo
+    return None
 
 
 def groups(index: LiveIndex) -> list[dict[str, Any]]:
@@ -79,7 +103,7 @@ def groups(index: LiveIndex) -> list[dict[str, Any]]:
     found = [Group([row], None, None) for row in range(len(photos))]
     if photos and manifest.fit:  # With no class, there is no metric to group them by.
         late = [photo for photo in photos if photo not in vectors]  # They came during a rebuild.
-        for photo, image in zip(late, _embed_copies(index, manifest.build, late, 0), strict=True):
+        for photo, image in zip(late, _embed_copies(index, late, False), strict=True):
             vectors[photo] = image.vectors
         pile = [Embedded(None, p.hash, vectors[p], build=manifest.build.id) for p in photos]
         found = Job(index, len(pile)).ask(lambda snapshot: groups_of(snapshot, pile))
@@ -87,6 +111,7 @@ def groups(index: LiveIndex) -> list[dict[str, Any]]:
         {
             "ids": [photos[row].id for row in group.rows],
             "paths": [photos[row].path for row in group.rows],
+            "seen": [photos[row].seen for row in group.rows],
             "suggestion": group.suggestion,
             "confidence": group.confidence,
         }
@@ -96,9 +121,9 @@ def groups(index: LiveIndex) -> list[dict[str, Any]]:
 
 def accept(index: LiveIndex, label: str, ids: Sequence[int]) -> int:
     with reading(index.path) as reader:
-        photos, build = _find(reader, ids), reader.manifest.build
-    images = list(_embed_copies(index, build, photos, build.extra_views))
-    return edits.add(index.path, label, images)
+        photos = _find(reader, ids)
+    images = [replace(image, label=label) for image in _embed_copies(index, photos, True)]
+    return edits.add(index.path, images)
 
 
 def discard(path: Path, ids: Sequence[int]) -> int:
@@ -120,10 +145,7 @@ def _find(reader: Reader, ids: Sequence[int]) -> list[Photo]:
     return [photos[each] for each in dict.fromkeys(ids)]
 
 
-def _embed_copies(
-    index: LiveIndex, build: Build, photos: Sequence[Photo], views: int
-) -> Iterator[Embedded]:
+def _embed_copies(index: LiveIndex, photos: Sequence[Photo], enrolling: bool) -> Iterator[Embedded]:
     copies = (copy or b"" for _, copy in kept_copies(index.path, photos))
-    results = all_readable(list(index.ensemble(build).with_views(views).embed(copies)))
-    for photo, result in zip(photos, results, strict=True):
+    for photo, result in zip(photos, embed_copies(index, copies, enrolling), strict=True):
         yield replace(result, hash=photo.hash, file_hash=photo.file_hash, caption=photo.path)

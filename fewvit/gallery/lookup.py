@@ -1,9 +1,9 @@
 """Finding the enrolled photos that a user means, by id or by content."""
 
 import difflib
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
 from io import IOBase
+from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from fewvit.errors import FewvitError, MissingError, listing
 from fewvit.gallery.photos import storable
 from fewvit.images.sources import ImageLike
 from fewvit.store.reader import Reader
-from fewvit.store.schema import Photo
+from fewvit.store.schema import Photo, Role
 
 PhotoLike = int | ImageLike  # An id, or the image itself.
 LONGEST_ID = 18  # Digits.
@@ -41,10 +41,12 @@ def wanted_photos(photos: PhotoLike | Iterable[PhotoLike]) -> list[Wanted]:
     return wanted
 
 
-def find_photos(reader: Reader, wanted: Sequence[Wanted]) -> list[Photo]:
-    """Return each photo once, or stop if any name means none or several."""
-    aliases = cache(reader.aliases)  # It scans every picture, so it waits for a miss.
-    matches = {each: _matching(reader, each, aliases) for each in wanted}
+def find_photos(reader: Reader, wanted: Sequence[Wanted], also: Sequence[Role] = ()) -> list[Photo]:
+    """Return each photo once, or stop if any name means none or several.
+
+    A file that is not enrolled may `also` have one of these roles.
+    """
+    matches = {each: _matching(reader, each, also) for each in wanted}
     if unclear := [each for each, photos in matches.items() if len(photos) != 1]:
         lines = [_why_not(reader, each, matches[each]) for each in unclear[:MOST_EXPLAINED]]
         if rest := [each.name for each in unclear[MOST_EXPLAINED:]]:
@@ -74,12 +76,13 @@ def _by_content(image: ImageLike) -> Wanted:
     return Wanted(found.path or "an image in memory", hash=found.hash or None, error=found.error)
 
 
-def _matching(reader: Reader, wanted: Wanted, aliases: Callable[[], dict[str, str]]) -> list[Photo]:
+def _matching(reader: Reader, wanted: Wanted, also: Sequence[Role]) -> list[Photo]:
     if wanted.id is not None:
         return [photo] if (photo := reader.photo(wanted.id)) else []
     if wanted.hash is None:
         return []
-    return reader.photos_with(wanted.hash) or reader.photos_with(aliases().get(wanted.hash, ""))
+    others = (photo for role in also for photo in reader.photos_with(wanted.hash or "", role))
+    return reader.photos_with(wanted.hash) or list(islice(others, 1))
 
 
 def _why_not(reader: Reader, wanted: Wanted, matches: Sequence[Photo]) -> str:
@@ -105,8 +108,8 @@ def _why_not(reader: Reader, wanted: Wanted, matches: Sequence[Photo]) -> str:
 def _nearest_by_path(reader: Reader, name: str) -> Photo | None:
     ids = {photo.path: photo.id for photo in reader.photos()}
     namesakes = [path for path in ids if path.endswith(Path(name).name)]
-    candidates = [name] if name in ids else (namesakes or list(ids))[:PATHS_COMPARED]
-    for path in difflib.get_close_matches(name, candidates, n=1, cutoff=0):
+    candidates, ending = (namesakes or list(ids))[:PATHS_COMPARED], "/".join(Path(name).parts[-2:])
+    for path in difflib.get_close_matches(ending, candidates, n=1, cutoff=0):
         return reader.photo(ids[path])
     return None
 

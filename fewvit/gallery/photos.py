@@ -1,39 +1,74 @@
-"""From an embedded image to the rows that keep it."""
+"""From an embedded image to the rows that keep it, and where it came from."""
 
 import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from fewvit.datasets.paths import absolute, root_of, shown_path
 from fewvit.encoders.ensemble import Embedded
-from fewvit.images.decoding import content_hash, short
-from fewvit.store.schema import Origin, Photo, Picture, Role
+from fewvit.images.decoding import short
+from fewvit.images.sources import path_of
+from fewvit.store.schema import Origin, Photo, Role, fingerprint
 from fewvit.store.writer import Writer
 
 
+class Source(NamedTuple):
+    """The DATA that photos came from. All data in memory is one source."""
+
+    id: str
+    root: Path | None = None
+    is_folder: bool = False
+
+    @classmethod
+    def of(cls, data: object) -> "Source":
+        if (path := path_of(data)) is None:
+            return IN_MEMORY
+        return cls(fingerprint(os.path.realpath(path)), root_of(path), Path(path).is_dir())
+
+    def has_given(self, photo: Photo) -> bool:
+        """A folder has given all that lies in it. Older formats recorded no source."""
+        if photo.source == self.id:
+            return True
+        if not (self.root and photo.location and (self.is_folder or photo.source is None)):
+            return False
+        return file_at(photo.location).is_relative_to(self.root)
+
+
+IN_MEMORY, BY_HAND = Source("memory"), Source("hand")
+
+
 def photo_of(
-    image: Embedded, photo_id: int, class_id: int | None, origin: Origin, role: Role = "enrolled"
+    image: Embedded,
+    photo_id: int,
+    class_id: int | None,
+    origin: Origin,
+    source: Source = BY_HAND,
+    role: Role = "enrolled",
 ) -> Photo:
+    file = image.path or image.caption  # An open file's name may be a whole path too.
+    path = shown_path(file, source.root, image.label) if file else f"sha256:{short(image.hash)}"
     return Photo(
         id=photo_id,
         role=role,
         class_id=class_id,
         hash=image.hash,
         box=image.box,
-        label=storable(image.label) if role == "calibration" and class_id is None else None,
+        label=None if source == BY_HAND else storable(image.label),
         group=storable(image.group) if image.group else None,
         added=int(time.time()),
         origin=origin,
         seen=1,
-        path=storable(image.path or image.caption or f"sha256:{short(image.hash)}"),
+        path=storable(path),
         location=location_of(image.path) if image.path else None,
-        source=None,
+        source=source.id,
         file_hash=image.file_hash,
     )
 
 
 def location_of(path: str) -> str:
-    return Path(os.path.abspath(path)).as_uri()  # noqa: PTH100 (`resolve` would follow links)
+    return absolute(path).as_uri()
 
 
 def file_at(location: str) -> Path:
@@ -49,11 +84,9 @@ def store_image(writer: Writer, photo: Photo, image: Embedded) -> None:
     """Store a photo's vectors and pictures. One that only calibrates is never shown."""
     writer.add_vectors(photo.id, image.vectors)
     if image.thumbnail and writer.manifest.build.thumbnails and photo.role != "calibration":
-        writer.add_picture(Picture(photo.hash, photo.box, "thumbnail", image.thumbnail))
-    if image.copy:
-        writer.add_picture(Picture(photo.hash, photo.box, "copy", copy := image.copy()))
-        if (alias := content_hash(copy)) != photo.hash:
-            writer.add_picture(Picture(photo.hash, photo.box, "alias", alias.encode()))
+        writer.add_thumbnail(photo, image.thumbnail)
+    if image.copy and not writer.copy(photo):
+        writer.put_copy(photo, image.copy())
 
 
 def storable(text: str) -> str:

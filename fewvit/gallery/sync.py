@@ -3,137 +3,54 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fewvit.answering.live import LiveIndex
 from fewvit.answering.snapshot import require_build
 from fewvit.datasets.examples import Example, report_conflicts, report_unreadable
+from fewvit.datasets.paths import shown_path
 from fewvit.encoders.ensemble import Embedded, hashed
-from fewvit.errors import listing, log, plural
-from fewvit.gallery.changes import Change, Draft, make
+from fewvit.errors import FewvitError, plural
+from fewvit.gallery.changes import Change, make
 from fewvit.gallery.copies import intake
-from fewvit.gallery.edits import warn_of_emptied
+from fewvit.gallery.draft import Draft
+from fewvit.gallery.following import File, Following
 from fewvit.gallery.naming import Namer
-from fewvit.gallery.photos import file_at, location_of, storable
+from fewvit.gallery.photos import Source, file_at
 from fewvit.images.decoding import CHANGED
 from fewvit.images.sources import path_of
 from fewvit.store.connection import MovedError, reading
 from fewvit.store.reader import Reader
-from fewvit.store.schema import ClassRow, Photo
+from fewvit.store.schema import Photo
+
+
+class Asked(NamedTuple):
+    source: Source
+    prune: bool
+    force: bool  # Even if most of its photos are gone.
 
 
 def sync(
-    index: LiveIndex, examples: Sequence[Example], prune: bool, dry_run: bool, strict: bool
+    index: LiveIndex, examples: Sequence[Example], asked: Asked, dry_run: bool, strict: bool
 ) -> dict[str, Any]:
     survey = Survey(examples)
-    foreseen = _planned(index, survey, prune)
-    new = foreseen.found.new
+    foreseen = _planned(index, survey, asked)
+    new = [placing.file for placing in foreseen.new]
     if dry_run:
         survey.note(new, hashed([file.example.image for file in new], decode=True), strict)
-        planned = _planned(index, survey, prune)
-    else:
-        with intake(index, enrolling=True) as take_in:
-            survey.note(new, take_in([file.example for file in new]), strict)
-            planned = _carried_out(index, survey, prune, foreseen)
-    planned.warn()
-    return planned.to_json()
-
-
-class File(NamedTuple):
-    """An image of the data that an index follows."""
-
-    example: Example
-    hash: str
-    location: str | None
-
-    @classmethod
-    def of(cls, example: Example, content: str) -> "File":
-        path = path_of(example.image)
-        return cls(example, content, location_of(path) if path else None)
-
-    @property
-    def label(self) -> str:
-        return self.example.label
-
-    def describing(self, photo: Photo) -> Photo:
-        """Return the photo with this file's place, and its group if it has one."""
-        path, group = path_of(self.example.image), self.example.group
-        if path and self.location != photo.location:
-            photo = photo._replace(path=storable(path), location=self.location)
-        return photo._replace(
-            group=storable(group) if group else photo.group, origin=photo.origin or "sync"
-        )
+        return _planned(index, survey, asked).to_json()
+    with intake(index, enrolling=True) as take_in:
+        survey.note(new, take_in([file.example for file in new]), strict)
+        return _carried_out(index, survey, foreseen).to_json()
 
 
 class Match(NamedTuple):
+    """An enrolled photo that the source has."""
+
     photo: Photo
-    file: File
-
-
-@dataclass
-class Differences:
-    new: list[File] = field(default_factory=list)
-    staying: list[Match] = field(default_factory=list)  # In their class.
-    moving: list[Match] = field(default_factory=list)
-    absent: list[Photo] = field(default_factory=list)
-
-    @property
-    def arriving(self) -> list[File]:
-        return [*self.new, *(match.file for match in self.moving)]
-
-    def successors(self, classes: Mapping[int, ClassRow]) -> dict[int, str]:
-        """Find the classes that the data has under one other label, with most of their photos."""
-        destinations: dict[int, list[str]] = defaultdict(list)
-        for photo, file in (*self.staying, *self.moving):
-            destinations[photo.class_id or 0].append(file.label)
-        return {
-            class_id: labels[0]
-            for class_id, labels in sorted(destinations.items())
-            if len(set(labels)) == 1
-            and labels[0] != classes[class_id].label
-            and 2 * len(labels) > classes[class_id].photos
-        }
-
-
-def compare(
-    photos: Iterable[Photo],
-    labels: Mapping[int, str],
-    files: list[File],
-    aliases: Mapping[str, str],
-) -> Differences:
-    """`labels` names the photos' classes. A hash among the `aliases` counts as another."""
-    enrolled: dict[str, list[Photo]] = defaultdict(list)
-    for photo in photos:
-        enrolled[aliases.get(photo.hash, photo.hash)].append(photo)
-    found = Differences()
-    for content, by_label in _distinct(files, enrolled, aliases).items():
-        spare = []
-        for photo in enrolled.pop(content, []):
-            if file := by_label.pop(labels[photo.class_id or 0], None):
-                found.staying.append(Match(photo, file))
-            else:
-                spare.append(photo)
-        spare.sort(key=lambda photo: photo.origin == "hand")  # Those are the last to move.
-        unmatched = list(by_label.values())
-        found.moving += map(Match, spare, unmatched)
-        found.new += unmatched[len(spare) :]
-        found.absent += spare[len(unmatched) :]
-    found.absent += [photo for photos in enrolled.values() for photo in photos]
-    return found
-
-
-def _distinct(
-    files: list[File], enrolled: Mapping[str, list[Photo]], aliases: Mapping[str, str]
-) -> dict[str, dict[str, File]]:
-    """Of a class's identical files, take the one that was enrolled, or else the first."""
-    distinct: dict[str, dict[str, File]] = defaultdict(dict)
-    for file in files:
-        content = aliases.get(file.hash, file.hash)
-        places = [photo.location for photo in enrolled.get(content, [])]
-        if file.label not in distinct[content] or (file.location and file.location in places):
-            distinct[content][file.label] = file
-    return distinct
+    described: Photo  # As the source has it.
+    label: str  # Of its class, after the sync.
 
 
 class Survey:
@@ -166,111 +83,138 @@ class Survey:
 class SyncPlan:
     """What a sync does to one revision."""
 
-    def __init__(self, reader: Reader, survey: Survey, prune: bool) -> None:
-        self.classes = {row.id: row for row in reader.classes()}
-        self.labels = {number: row.label for number, row in self.classes.items()}
-        self.found = compare(
-            reader.photos(), self.labels, survey.files(readable=True), reader.aliases()
-        )
-        out_of_reach = {file.location for file in survey.files(readable=False)} - {None}
-        self.gone = [
-            photo
-            for photo in self.found.absent
-            if photo.origin in ("build", "sync")
-            and photo.location not in out_of_reach
-            and not _is_out_of_reach(photo)
+    def __init__(self, reader: Reader, survey: Survey, asked: Asked) -> None:
+        self.asked, self.found = asked, Following(reader, asked.source, survey.files(readable=True))
+        found, unreadable = self.found, {file.location for file in survey.files(readable=False)}
+        self.new = [placing for placing in found.placings if not placing.photo]
+        self._matches = [
+            Match(photo, found.described(photo, file, label), label)
+            for file, label, photo in found.placings
+            if photo
         ]
-        self.pruned = self.gone if prune else []
-        self.updated = [m for m in self.found.staying if m.file.describing(m.photo) != m.photo]
-        self.renamed = _renamed(self.classes, self.found)
-        self._dropped = {photo.hash for photo in reader.photos("dropped") if photo.class_id}
+        self._moving = [each for each in self._matches if each.label != self._label_of(each.photo)]
+        missing = [
+            photo
+            for photo in found.absent
+            if photo.origin in ("build", "sync") and found.is_own(photo)
+        ]
+        self._require_most(missing, survey)
+        self._gone = [
+            photo
+            for photo in missing
+            if not (photo.location and photo.location in unreadable) and not _is_out_of_reach(photo)
+        ]
+        self._pruned = self._gone if asked.prune else []
+        self._merged = dict(self._merged_folders())
 
     def change(self, reader: Reader, embedded: Mapping[str, Embedded], namer: Namer) -> Change:
-        draft, ids = Draft(reader), {label: number for number, label in self.labels.items()}
-        for class_id, label in self.renamed.items():
-            row, ids[label] = self.classes[class_id], class_id
-            draft.put_class(namer.named(reader, row, row._replace(label=label)))
-        for label in sorted(self.new_labels() - ids.keys()):
-            ids[label] = draft.new_class(label, namer.vector(reader, label)).id
-        for file in self.found.new:
-            path, group = path_of(file.example.image), file.example.group
-            draft.add(replace(embedded[file.hash], path=path, group=group), ids[file.label], "sync")
-        for photo, file in (*self.updated, *self.found.moving):
-            draft.alter(photo, file.describing(photo)._replace(class_id=ids[file.label]))
-        draft.drop(self.pruned)
-        counts = len(self.found.new), len(self.found.moving), len(self.pruned)
+        found, draft, source = self.found, Draft(reader), self.asked.source
+        draft.corrections = dict(found.corrections)
+        rows = {label: found.classes[number] for number, label in found.labels.items()}
+        for label, row in rows.items():
+            if label != row.label:
+                draft.put_class(namer.named(reader, row, row._replace(label=label)))
+        for label in sorted(self.new_labels() - rows.keys()):
+            rows[label] = draft.new_class(label, namer.vector(reader, label))
+        for class_id, label in self._merged.items():
+            draft.join(found.classes[class_id], rows[label])
+        for (example, content, _), label, _ in self.new:
+            path, group = path_of(example.image), example.group
+            image = replace(embedded[content], path=path, group=group, label=example.label)
+            draft.add(image, rows[label].id, source)
+        for photo, described, label in self._matches:
+            draft.alter(photo, described._replace(class_id=rows[label].id))
+        for file in found.newly_kept_out:
+            draft.correct(source.id, file.label, file.hash, None)
+        draft.drop(self._pruned)
+        for photo in self._gone:
+            if not self._pruned and photo.source in found.former:  # So that a later one prunes it.
+                draft.alter(photo, photo._replace(source=source.id))
+            if self._pruned and found.is_by_hand(photo):  # In case its file comes back.
+                draft.correct(source.id, photo.label or "", photo.hash, photo.class_id)
+        counts = len(self.new), len(self._moving), len(self._pruned)
         return draft.change("sync ({:,} added, {:,} moved, {:,} removed)".format(*counts))
 
     def new_labels(self) -> set[str]:
-        return {file.label for file in self.found.arriving} - set(self.labels.values())
-
-    def warn(self) -> None:
-        left = [m.photo for m in self.found.staying] + self.found.absent
-        sizes = Counter(photo.class_id for photo in left)
-        sizes.subtract(photo.class_id for photo in self.pruned)
-        refilled = {file.label for file in self.found.arriving}
-        stay = self.renamed.keys() | {n for n, label in self.labels.items() if label in refilled}
-        warn_of_emptied(
-            [label for n, label in self.labels.items() if not sizes[n] and n not in stay]
-        )
-        for class_id in self.found.successors(self.classes).keys() & stay - self.renamed.keys():
-            log.warning(
-                f"The photos of {self.labels[class_id]!r} are replaced by others, but its data and "
-                "calibration photos stay. Check that they still apply."
-            )
-        if back := [_name(file) for file in self.found.new if file.hash in self._dropped]:
-            log.warning(
-                f"The data has {plural(len(back), 'photo')} that the index had dropped: "
-                f"{listing(back, 5)}. To keep a photo out, delete it from the data too."
-            )
-        unmoved = [m.file for m in self.found.moving if m.photo.location == m.file.location]
-        if relabelled := [_name(file) for file in unmoved if file.location]:
-            log.warning(
-                f"The data's label wins for {plural(len(relabelled), 'photo')} that the index had "
-                f"under another: {listing(relabelled, 5)}. Make corrections in the data too."
-            )
-        if unsure := [photo.path for photo in self.found.absent if photo.origin is None]:
-            log.warning(
-                f"Keeping {plural(len(unsure), 'photo')} that the data lacks, since an older "
-                f"release did not record whether they were added by hand: {listing(unsure, 5)}. "
-                "`fewvit index drop` takes them out."
-            )
+        labels = {*self.found.labels.values(), *(each.label for each in self.found.placings)}
+        return labels - {row.label for row in self.found.classes.values()}
 
     def to_json(self) -> dict[str, Any]:
+        found, staying = (
+            self.found,
+            [m for m in self._matches if m.label == self._label_of(m.photo)],
+        )
+        before = {number: row.label for number, row in found.classes.items()}
+        overruled = [p for p in found.placings if p.label != found.class_for(p.file.label)]
         return {
-            "added": len(self.found.new),
-            "moved": len(self.found.moving),
-            "removed": len(self.pruned),
-            "updated": len(self.updated),
-            "stale": len(self.gone) - len(self.pruned),
-            "renamed": {self.labels[class_id]: label for class_id, label in self.renamed.items()},
+            "added": len(self.new),
+            "moved": len(self._moving),
+            "removed": len(self._pruned),
+            "updated": sum(_whereabouts(m.photo) != _whereabouts(m.described) for m in staying),
+            "stale": len(self._gone) - len(self._pruned),
+            "corrected": len(overruled) + len(found.kept_out),
+            "renamed": {
+                old: found.labels[n] for n, old in before.items() if old != found.labels[n]
+            },
+            "merged": {before[class_id]: label for class_id, label in self._merged.items()},
             "plan": list(self._steps()),
         }
 
     def _steps(self) -> Iterator[dict[str, str | None]]:
-        for file in self.found.new:
-            yield {"path": path_of(file.example.image), "from": None, "to": file.label}
-        for photo, file in self.found.moving:
-            path, label = file.describing(photo).path, self.labels[photo.class_id or 0]
-            yield {"path": path, "from": label, "to": file.label}
-        for photo in self.pruned:
-            yield {"path": photo.path, "from": self.labels[photo.class_id or 0], "to": None}
+        for file, label, _ in self.new:
+            path = path_of(file.example.image)
+            shown = path and shown_path(path, self.asked.source.root, file.label)
+            yield {"path": shown, "from": None, "to": label}
+        for photo, described, label in self._moving:
+            yield {"path": described.path, "from": self._label_of(photo), "to": label}
+        for photo in self._pruned:
+            yield {"path": photo.path, "from": self._label_of(photo), "to": None}
+
+    def _label_of(self, photo: Photo) -> str:
+        return self.found.classes[photo.class_id or 0].label
+
+    def _require_most(self, missing: Sequence[Photo], survey: Survey) -> None:
+        """A disk may not be mounted. A folder that only hands over new photos is no such case."""
+        if self.asked.force or not missing or (self.new and not self.asked.prune):
+            return
+        replaced = {file.location for file in survey.files(readable=True)} - {None}
+        lost = sum(photo.location not in replaced for photo in missing)
+        own = len(missing) + sum(each.photo.origin != "hand" for each in self._matches)
+        if 2 * lost > own:
+            raise FewvitError(
+                f"The data lacks {lost:,} of the {plural(own, 'photo')} that came from it, so "
+                "nothing was changed. Check that its disk is mounted. If they are meant to go, add "
+                "--prune --force."
+            )
+
+    def _merged_folders(self) -> Iterator[tuple[int, str]]:
+        """Find the classes that are left with nothing, since their photos went to one other."""
+        found, pruned = self.found, Counter(photo.class_id for photo in self._pruned)
+        filled = {placing.label for placing in found.placings}
+        destinations: dict[int, list[str]] = defaultdict(list)
+        for match in self._moving:
+            destinations[match.photo.class_id or 0].append(match.label)
+        for class_id, labels in destinations.items():
+            is_emptied = len(labels) + pruned[class_id] == found.classes[class_id].photos
+            is_whole = len(set(labels)) == 1 and len(labels) > pruned[class_id]
+            if is_emptied and is_whole and found.labels[class_id] not in filled:
+                yield class_id, labels[0]
 
 
-def _planned(index: LiveIndex, survey: Survey, prune: bool) -> SyncPlan:
+def _planned(index: LiveIndex, survey: Survey, asked: Asked) -> SyncPlan:
     with reading(index.path) as reader:
-        return SyncPlan(reader, survey, prune)
+        return SyncPlan(reader, survey, asked)
 
 
-def _carried_out(index: LiveIndex, survey: Survey, prune: bool, planned: SyncPlan) -> SyncPlan:
+def _carried_out(index: LiveIndex, survey: Survey, planned: SyncPlan) -> SyncPlan:
     """The `planned` so far says which names to embed. Return the one that was followed."""
     namer = Namer(index.path, planned.new_labels())
 
     def plan(reader: Reader) -> Change:
         nonlocal planned
         require_build(index.path, reader.manifest.build, list(survey.embedded.values()))
-        planned = SyncPlan(reader, survey, prune)
-        if any(file.hash not in survey.embedded for file in planned.found.new):
+        planned = SyncPlan(reader, survey, planned.asked)
+        if any(placing.file.hash not in survey.embedded for placing in planned.new):
             raise MovedError(f"Photos were dropped from {index.path} meanwhile. Sync again.")
         return planned.change(reader, survey.embedded, namer)
 
@@ -278,16 +222,8 @@ def _carried_out(index: LiveIndex, survey: Survey, prune: bool, planned: SyncPla
     return planned
 
 
-def _renamed(classes: Mapping[int, ClassRow], found: Differences) -> dict[int, str]:
-    """A class that the data has under a new label is the same class, and keeps all that it has."""
-    taken = {row.label for row in classes.values()}
-    refilled = {file.label for file in found.arriving}
-    renamed = {}
-    for class_id, label in found.successors(classes).items():
-        if label not in taken and classes[class_id].label not in refilled:
-            renamed[class_id] = label
-            taken.add(label)
-    return renamed
+def _whereabouts(photo: Photo) -> tuple[str | None, str | None]:
+    return photo.location, photo.group
 
 
 def _is_out_of_reach(photo: Photo) -> bool:
@@ -303,7 +239,3 @@ def _is_out_of_reach(photo: Photo) -> bool:
         except OSError:
             return True
     return False
-
-
-def _name(file: File) -> str:
-    return path_of(file.example.image) or "an image in memory"

@@ -1,0 +1,71 @@
+"""Photos that arrive a few at a time, and are enrolled together as one edit."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from fewvit.answering.live import LiveIndex
+from fewvit.datasets.examples import Example, clean_label
+from fewvit.datasets.inputs import gather
+from fewvit.encoders.ensemble import Embedded, labelled
+from fewvit.errors import listing, log
+from fewvit.gallery import edits
+from fewvit.gallery.copies import embed_copies, intake
+from fewvit.images.sources import ImageLike
+from fewvit.store.connection import reading
+from fewvit.store.reader import Reader
+from fewvit.store.schema import fingerprint
+
+
+class Batch:
+    """Nothing shows in the index before `finish`. Every photo's copy is kept.
+
+    Each of the `labels` means the class that has it now, whatever becomes of its name meanwhile.
+    """
+
+    def __init__(self, index: LiveIndex, labels: Iterable[str]) -> None:
+        self._index, self._images = index, list[Embedded]()
+        with reading(index.path) as reader:
+            rows = (reader.class_named(clean_label(label)) for label in labels)
+            self._classes = {row.label: row.id for row in rows if row}
+            self._first_correction = reader.next_id("corrections")
+        self._stack = ExitStack()
+        self._take_in = self._stack.enter_context(intake(index, enrolling=True, keep_photos=True))
+
+    def add(self, label: str, images: ImageLike | Iterable[ImageLike]) -> None:
+        examples = [Example(image, clean_label(label)) for image in gather(images)]
+        self._images += list(labelled(examples, self._take_in(examples), strict=False))
+
+    def finish(self) -> int:
+        """Return how many photos their classes did not have yet."""
+        build, removed = self._index.manifest().build, list[str]()
+        if stale := [image for image in self._images if image.build != build.id]:  # A rebuild came.
+            copies = (image.copy() for image in stale if image.copy)
+            for image, new in zip(stale, embed_copies(self._index, copies, True), strict=True):
+                image.vectors, image.build = new.vectors, new.build
+
+        def sort(reader: Reader) -> Sequence[Embedded]:
+            now = self._labels_now(reader)
+            removed[:] = sorted({image.label for image in self._images} - now.keys())
+            return [replace(i, label=now[i.label]) for i in self._images if i.label in now]
+
+        added = edits.add(self._index.path, self._images, sort)
+        if removed:
+            names = listing(list(map(repr, removed)))
+            log.warning(f"Left out the photos for {names}, since that was removed meanwhile.")
+        self.close()
+        return added
+
+    def close(self) -> None:
+        self._images = []
+        self._stack.close()
+
+    def _labels_now(self, reader: Reader) -> dict[str, str]:
+        """A class that was merged has left a correction, and one that was removed has not."""
+        labels = {row.id: row.label for row in (*reader.classes(), *reader.empty_classes())}
+        since = [c for c in reader.corrections() if c.id >= self._first_correction and not c.hash]
+        heirs = {each.filed_as: each.class_id or 0 for each in reversed(since)}
+        now = {image.label: image.label for image in self._images}
+        for label, class_id in self._classes.items():
+            now[label] = labels.get(class_id) or labels.get(heirs.get(fingerprint(label), 0), "")
+        return {label: current for label, current in now.items() if current}
