@@ -1,10 +1,10 @@
-"""Turning away what is too large or too many, before its body is in memory."""
+"""Turning away what is too large or too many. A request takes its place once its body is here."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
 
 from fastapi import HTTPException, Request
@@ -14,6 +14,16 @@ from fewvit.server.guard import READING, is_edit
 from fewvit.server.settings import MEGABYTE, Limits
 
 IMAGE_ROUTES = ("/v1/predict", "/v1/photos")
+SLOW_SECONDS = 1  # A body that has taken longer gives way to another, if there is no room for both.
+
+
+@dataclass(eq=False)
+class Arrival:
+    """A body that is on its way."""
+
+    deadline: asyncio.Timeout
+    began: float
+    size: int = 0
 
 
 @dataclass
@@ -22,8 +32,32 @@ class Queue:
 
     name: str
     limit: int
+    most_bytes: int
     requests: int = 0
     held_bytes: int = 0
+    arrivals: list[Arrival] = field(default_factory=list)  # Oldest first.
+
+    def require_room(self, size: int = 0) -> None:
+        def is_full() -> bool:
+            return self.held_bytes + sum(a.size for a in self.arrivals) + size > self.most_bytes
+
+        now = asyncio.get_running_loop().time()
+        for slow in [a for a in self.arrivals if a.size and a.began + SLOW_SECONDS < now]:
+            if is_full() and not slow.deadline.expired():
+                slow.deadline.reschedule(now)
+                slow.size = 0
+        if self.requests >= self.limit or is_full():
+            message = f"The queue of {self.name} is full. Try again in a moment."
+            raise HTTPException(429, message, {"Retry-After": "1"})
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        self.require_room(size)
+        self.requests, self.held_bytes = self.requests + 1, self.held_bytes + size
+        try:
+            yield
+        finally:
+            self.requests, self.held_bytes = self.requests - 1, self.held_bytes - size
 
 
 class Admission:
@@ -31,53 +65,52 @@ class Admission:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self.predictions = Queue("predictions", limits.queue)
-        self.edits = Queue("edits", limits.queue)
-        self.reads = Queue("reads", limits.reads)
+        self.predictions = Queue("predictions", limits.queue, limits.held_bytes)
+        self.edits = Queue("edits", limits.queue, limits.held_bytes)
+        self.reads = Queue("reads", limits.reads, limits.json_bytes)
+        # These wait their turns, and may take only half of the predictions' room meanwhile.
+        self.large = Queue("large images", max(1, limits.queue // 2), limits.held_bytes // 2)
 
-    @contextmanager
-    def admitting(self, request: Request) -> Iterator[Receive]:
-        """Hold a place for the request. Yield a way to read its body that keeps the limits."""
+    @asynccontextmanager
+    async def admitting(self, request: Request) -> AsyncIterator[Receive]:
+        """Read the body and hold a place for the request. Yield a way to read that body again."""
         _require_plain_query(request)
-        limits, queue = self._limits, self._queue_of(request)
+        queue = self._queue_of(request)
+        messages = await self._body_of(request, queue)
+
+        async def receive() -> Message:
+            return messages.popleft() if messages else await request.receive()
+
+        with queue.holding(sum(len(message.get("body", b"")) for message in messages)):
+            yield receive
+
+    async def _body_of(self, request: Request, queue: Queue) -> deque[Message]:
+        limits, messages = self._limits, deque[Message]()
         most = limits.body_bytes if request.scope["path"] in IMAGE_ROUTES else limits.json_bytes
-        size = int(request.headers.get("content-length", 0))
-        if size > most:
+        if (announced := int(request.headers.get("content-length", 0))) > most:
             raise _too_large(most)
-        if "transfer-encoding" in request.headers:  # It does not say how long it is.
-            size = most
-        if queue.requests >= queue.limit or queue.held_bytes + size > limits.held_bytes:
-            message = f"The queue of {queue.name} is full. Try again in a moment."
-            raise HTTPException(429, message, {"Retry-After": "1"})
-        queue.requests, queue.held_bytes = queue.requests + 1, queue.held_bytes + size
+        queue.require_room(announced)
+        deadline, size = asyncio.timeout(limits.body_seconds), 0
+        queue.arrivals.append(arrival := Arrival(deadline, asyncio.get_running_loop().time()))
         try:
-            yield _limited(request.receive, most, limits.body_seconds)
+            async with deadline:
+                while not messages or messages[-1].get("more_body"):
+                    messages.append(await request.receive())
+                    if (size := size + len(messages[-1].get("body", b""))) > most:
+                        raise _too_large(most)
+                    arrival.size = size
+                    queue.require_room()
+        except TimeoutError:
+            cause = f"The body did not arrive within {limits.body_seconds:g} seconds, or before "
+            raise HTTPException(408, f"{cause}its room was needed. Send less at a time.") from None
         finally:
-            queue.requests, queue.held_bytes = queue.requests - 1, queue.held_bytes - size
+            queue.arrivals.remove(arrival)
+        return messages
 
     def _queue_of(self, request: Request) -> Queue:
         if request.method in READING:
             return self.reads
         return self.edits if is_edit(request) else self.predictions
-
-
-def _limited(receive: Receive, most: int, seconds: float) -> Receive:
-    received, deadline = 0, asyncio.get_running_loop().time() + seconds
-
-    async def receive_within_limits() -> Message:
-        nonlocal received
-        try:
-            async with asyncio.timeout_at(deadline):
-                message = await receive()
-        except TimeoutError:
-            cause = f"The body did not arrive within {seconds:g} seconds. Send less at a time."
-            raise HTTPException(408, cause) from None
-        received += len(message.get("body", b""))
-        if received > most:
-            raise _too_large(most)
-        return message
-
-    return receive_within_limits
 
 
 def _too_large(most: int) -> HTTPException:
@@ -97,5 +130,6 @@ def _require_plain_query(request: Request) -> None:
     for name, count in Counter(name for name, _ in pairs).most_common(1):
         if count > 1:
             raise HTTPException(400, f"The query has `{name}` more than once. Give one.")
-    if is_edit(request) and (ignored := [name for name, _ in pairs if name != "label"]):
+    known = ("label", "upload") if request.scope["path"] in IMAGE_ROUTES else ("label",)
+    if is_edit(request) and (ignored := [name for name, _ in pairs if name not in known]):
         raise HTTPException(400, f"No edit takes `{ignored[0]}` in its query. See /openapi.json.")

@@ -3,7 +3,6 @@
 import logging
 import mimetypes
 import os
-import re
 import signal
 import socket
 from contextlib import closing
@@ -17,7 +16,7 @@ from starlette.types import ASGIApp
 import fewvit
 from fewvit.server.errors import explain_errors
 from fewvit.server.front import Front
-from fewvit.server.guard import is_loopback
+from fewvit.server.guard import is_loopback, require_sound_tokens
 from fewvit.server.routes import router
 from fewvit.server.service import Service
 from fewvit.server.settings import PAGE, Settings
@@ -29,10 +28,9 @@ def serve(settings: Settings, host: str, port: int) -> None:
     settings = replace(settings, index=settings.index.absolute())
     if settings.read_only and settings.collect:
         raise fewvit.FewvitError("--collect writes to the index, so it cannot go with --read-only.")
-    if settings.token and not re.fullmatch("[!-~]+", settings.token):
-        raise fewvit.FewvitError("FEWVIT_TOKEN may hold only ASCII letters, digits and symbols.")
+    require_sound_tokens(settings)
     logging.getLogger("fewvit.progress").addHandler(logging.NullHandler())  # No bars in the log.
-    with _bound(host, port, has_token=bool(settings.token)) as listener:
+    with _bound(host, port, has_token=settings.needs_token) as listener:
         if not settings.read_only and not os.path.lexists(settings.index):
             log.info(
                 f"There is no {settings.index}. Starting an empty index that keeps its photos."
@@ -90,7 +88,7 @@ def create_app(service: Service) -> ASGIApp:
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say otherwise.
     app.mount("/static", StaticFiles(directory=PAGE))
     explain_errors(app, service.settings.index)
-    if service.settings.token:
+    if service.settings.needs_token:
         _declare_token(app)
     return Front(app, service.settings, service.admission, service.metrics)
 

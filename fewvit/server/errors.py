@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException as RoutingError
 
 from fewvit import FewvitError
+from fewvit.server.wording import for_client
 
 STATUS_BY_KIND = {"missing": 404, "state": 409, "stale": 409, "too large": 413}
 
@@ -17,19 +18,20 @@ def error_response(status: int, message: str, headers: Mapping[str, str] | None 
     return Response(json.dumps({"error": message}), status, headers, "application/json")
 
 
+def refusal(kind: str, message: str) -> FewvitError:
+    error = FewvitError(message)
+    error.kind = kind
+    return error
+
+
 def status_of(error: FewvitError) -> int:
     return STATUS_BY_KIND.get(error.kind, 400)
-
-
-def without_folder(message: str, index: Path) -> str:
-    """A client has no use for where the index lies."""
-    return message.replace(str(index), index.name)
 
 
 def explain_errors(app: FastAPI, index: Path) -> None:
     @app.exception_handler(FewvitError)
     async def from_fewvit(request: Request, error: FewvitError) -> Response:
-        return error_response(status_of(error), without_folder(str(error), index))
+        return error_response(status_of(error), for_client(str(error), index))
 
     @app.exception_handler(HTTPException)
     async def from_a_route(request: Request, error: HTTPException) -> Response:

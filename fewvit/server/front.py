@@ -29,8 +29,8 @@ class Front:
         request = Request(scope, exchange.receive)
         try:
             require_allowed(request, self._settings)
-            with self._admission.admitting(request) as receive_within_limits:
-                await self._app(scope, receive_within_limits, exchange.send)
+            async with self._admission.admitting(request) as receive_again:
+                await self._app(scope, receive_again, exchange.send)
         except HTTPException as refusal:
             response = error_response(refusal.status_code, refusal.detail, refusal.headers)
             await response(scope, exchange.receive, exchange.send)

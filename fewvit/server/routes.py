@@ -1,14 +1,18 @@
 """The routes. A label holds slashes, so it travels in a query or a body, never in a path."""
 
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
+from pathlib import PurePath
 from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Path, Query, Response
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 import fewvit
-from fewvit.server import schemas
+from fewvit.server import batches, schemas
+from fewvit.server.guard import only_gets_answers
 from fewvit.server.schemas import LARGEST_ID, Error
 from fewvit.server.service import Served
 from fewvit.server.settings import PAGE
@@ -19,6 +23,8 @@ Json = dict[str, Any]
 Limit = Annotated[int, Query(ge=0, le=10_000)]
 Offset = Annotated[int, Query(ge=0, le=LARGEST_ID)]
 PhotoId = Annotated[int, Path(ge=-LARGEST_ID, le=LARGEST_ID)]
+EDIT_HEADER = "Fewvit-Edit"  # The id of the edit that a request made, for /v1/undo.
+OF_PHOTOS = ("nearest", "neighbours")  # The keys of an answer that name enrolled photos.
 _REFUSAL = {"application/json": {"schema": Error.model_json_schema()}}
 
 router = APIRouter(responses={"4XX": {"description": "A refusal.", "content": _REFUSAL}})
@@ -29,13 +35,22 @@ def giving(model: type) -> Json:
     return {"response_model": model, "response_model_exclude_unset": True}
 
 
-def reported(outcome: Outcome, key: str | None = None) -> Json:
-    warnings = {"warnings": outcome.warnings} if outcome.warnings else {}
-    return ({key: outcome.value} if key else {}) | warnings
+async def _reporter(response: Response) -> Callable[..., Json]:
+    def reported(outcome: Outcome, key: str | None = None) -> Json:
+        if outcome.edit is not None:
+            response.headers[EDIT_HEADER] = str(outcome.edit)
+        warnings = {"warnings": outcome.warnings} if outcome.warnings else {}
+        return ({key: outcome.value} if key else {}) | warnings
+
+    return reported
+
+
+Reported = Annotated[Callable[..., Json], Depends(_reporter)]
 
 
 @router.post("/v1/predict", openapi_extra=IMAGES_IN_OPENAPI, **giving(schemas.Answers))
 async def predict(
+    request: Request,
     service: Served,
     uploads: Uploads,
     top: Annotated[int, Query(ge=1, le=1000)] = 5,
@@ -44,7 +59,9 @@ async def predict(
 ) -> Json:
     """Name each image. An unreadable one gets an `error`, and if all are, so does the request."""
     answers = await service.predict(uploads, top, neighbours, together)
-    return {"results": [answer.to_json() for answer in answers]}
+    hidden = OF_PHOTOS if only_gets_answers(request, service.settings) else ()
+    results = (answer.to_json().items() for answer in answers)
+    return {"results": [{k: v for k, v in result if k not in hidden} for result in results]}
 
 
 @router.get("/v1/inbox", **giving(schemas.Inbox))
@@ -54,13 +71,13 @@ async def inbox(service: Served) -> Json:
 
 
 @router.post("/v1/inbox/accept", **giving(schemas.Added))
-async def accept(service: Served, chosen: schemas.LabelledSelection) -> Json:
+async def accept(service: Served, reported: Reported, chosen: schemas.LabelledSelection) -> Json:
     """Enrol photos of the inbox in a new or an existing class."""
     return reported(await service.call("accept", chosen.label, chosen.ids), "added")
 
 
 @router.post("/v1/inbox/discard", **giving(schemas.Dropped))
-async def discard(service: Served, chosen: schemas.Selection) -> Json:
+async def discard(service: Served, reported: Reported, chosen: schemas.Selection) -> Json:
     """Take photos out of the inbox."""
     return reported(await service.call("discard", chosen.ids), "dropped")
 
@@ -81,7 +98,9 @@ def list_classes(
 
 
 @router.patch("/v1/classes", **giving(schemas.Done))
-async def change_class(service: Served, label: str, change: schemas.ClassChange) -> Json:
+async def change_class(
+    service: Served, reported: Reported, label: str, change: schemas.ClassChange
+) -> Json:
     """Rename a class, or set some of its data."""
     if (change.label is None) == (change.data is None):
         raise HTTPException(400, "Give either a new `label` or some `data`.")
@@ -91,13 +110,13 @@ async def change_class(service: Served, label: str, change: schemas.ClassChange)
 
 
 @router.delete("/v1/classes", **giving(schemas.Done))
-async def remove_class(service: Served, label: str) -> Json:
+async def remove_class(service: Served, reported: Reported, label: str) -> Json:
     """Remove a class with its photos."""
     return reported(await service.call("remove", label))
 
 
 @router.post("/v1/classes/merge", **giving(schemas.Done))
-async def merge_classes(service: Served, merger: schemas.Merger) -> Json:
+async def merge_classes(service: Served, reported: Reported, merger: schemas.Merger) -> Json:
     """Move all of the class `source` into the class `target`."""
     return reported(await service.call("merge", merger.source, merger.target))
 
@@ -115,31 +134,56 @@ def list_photos(
 
 
 @router.post("/v1/photos", openapi_extra=IMAGES_IN_OPENAPI, **giving(schemas.Added))
-async def add_photos(service: Served, label: str, uploads: Uploads) -> Json:
-    """Enrol images in a new or an existing class. `warnings` names any that cannot be read."""
-    return reported(await service.add(label, uploads), "added")
+async def add_photos(
+    service: Served, reported: Reported, label: str, uploads: Uploads, upload: str | None = None
+) -> Json:
+    """Enrol images in a new or an existing class. `warnings` names any that cannot be read.
+
+    As part of an `upload`, they wait for its end, and none is `added` yet.
+    """
+    return reported(await service.add(label, uploads, upload), "added")
+
+
+@router.post("/v1/uploads", **giving(schemas.Begun))
+async def begin_upload(service: Served, reported: Reported, plan: schemas.Labels) -> Json:
+    """Start one edit that takes several requests. It follows these classes if they are renamed."""
+    return reported(await service.in_worker(partial(batches.begin, plan.labels)), "upload")
+
+
+@router.post("/v1/uploads/{upload}", **giving(schemas.Added))
+async def finish_upload(service: Served, reported: Reported, upload: str) -> Json:
+    """Enrol all the images of an upload."""
+    return reported(await service.in_worker(partial(batches.finish, upload)), "added")
+
+
+@router.delete("/v1/uploads/{upload}", **giving(schemas.Done))
+async def cancel_upload(service: Served, reported: Reported, upload: str) -> Json:
+    """End an upload, and enrol nothing."""
+    return reported(await service.in_worker(partial(batches.cancel, upload)))
 
 
 @router.post("/v1/photos/move", **giving(schemas.Moved))
-async def move_photos(service: Served, chosen: schemas.LabelledSelection) -> Json:
+async def move_photos(
+    service: Served, reported: Reported, chosen: schemas.LabelledSelection
+) -> Json:
     """Move photos to a new or an existing class, as one edit."""
     return reported(await service.call("move", chosen.label, chosen.ids), "moved")
 
 
 @router.post("/v1/photos/drop", **giving(schemas.Dropped))
-async def drop_photos(service: Served, chosen: schemas.Selection) -> Json:
+async def drop_photos(service: Served, reported: Reported, chosen: schemas.Selection) -> Json:
     """Take photos out, as one edit."""
     return reported(await service.call("drop", chosen.ids), "dropped")
 
 
 @router.patch("/v1/photos/{id}", **giving(schemas.Moved))
-async def move_photo(service: Served, id: PhotoId, to: schemas.Label) -> Json:
+async def move_photo(service: Served, reported: Reported, id: PhotoId, to: schemas.Label) -> Json:
     """Move one photo to a new or an existing class."""
     return reported(await service.call("move", to.label, id), "moved")
 
 
 @router.delete("/v1/photos/{id}", **giving(schemas.Dropped))
-async def drop_photo(service: Served, id: PhotoId) -> Json:
+async def drop_photo(service: Served, reported: Reported, id: PhotoId) -> Json:
     """Take one photo out."""
     return reported(await service.call("drop", id), "dropped")
 
@@ -169,7 +213,7 @@ def status(service: Served) -> Json:
 
 
 @router.post("/v1/undo", **giving(schemas.Undone))
-async def undo(service: Served, asked: schemas.Undoing | None = None) -> Json:
+async def undo(service: Served, reported: Reported, asked: schemas.Undoing | None = None) -> Json:
     """Take back the last edit."""
     return reported(await service.call("undo", edit=asked and asked.edit), "undone")
 
@@ -177,7 +221,9 @@ async def undo(service: Served, asked: schemas.Undoing | None = None) -> Json:
 @router.get("/v1/health", **giving(schemas.Health))
 async def health(service: Served) -> Json:
     """Give the accuracy to expect, with the most confused pairs."""
-    return (await service.in_worker(_health_of)).value
+    facts = (await service.in_worker(_health_of)).value
+    advice = facts["why_no_estimate"] or facts["estimate"]["next_step"]
+    return facts | {"advice": service.worded(advice)}
 
 
 @router.get("/v1/suspects", **giving(schemas.Suspects))
@@ -192,11 +238,17 @@ async def tuning(service: Served) -> schemas.TuningState:
     return service.tuner.state
 
 
+@router.get("/v1/tuning/check", **giving(schemas.Done))
+async def check_tuning(service: Served, reported: Reported) -> Json:
+    """Refuse if a tuning could not run, and give `warnings` of what it could not carry over."""
+    return reported(await service.call("check_rebuild"))
+
+
 @router.post("/v1/tuning", status_code=202)
 def start_tuning(
     service: Served, asked: schemas.TuningRequest | None = None
 ) -> schemas.TuningState:
-    """Start `fewvit index rebuild --tune` in the background. It cannot be undone."""
+    """Start `fewvit index rebuild --tune` in the background."""
     service.tuner.start(asked or schemas.TuningRequest())
     return service.tuner.state
 
@@ -210,7 +262,9 @@ def stop_tuning(service: Served) -> schemas.TuningState:
 
 def _health_of(index: fewvit.Index) -> Json:
     facts = index.info()
-    return {key: facts[key] for key in schemas.Health.model_fields}
+    if (backbone := PurePath(facts["backbone"])).is_absolute():
+        facts["backbone"] = backbone.name
+    return {key: facts[key] for key in schemas.Health.model_fields if key in facts}
 
 
 @router.head("/", include_in_schema=False)

@@ -19,6 +19,10 @@ class Label(Taken):
     label: str
 
 
+class Labels(Taken):
+    labels: list[str]
+
+
 class Selection(Taken):
     ids: Ids
 
@@ -73,7 +77,7 @@ class Answer(BaseModel):
     confidence: float
     top: list[Candidate]
     unknown: bool | None = Field(description="Null if the index is uncalibrated.")
-    nearest: str
+    nearest: str = Field("", description="Left out for FEWVIT_PREDICT_TOKEN, as are neighbours.")
     shortlist: list[str] = []
     data: dict[str, str] = {}
     neighbours: list[Neighbour] = []
@@ -118,6 +122,10 @@ class Added(Done):
     added: int = Field(description="How many the class did not have yet.")
 
 
+class Begun(Done):
+    upload: str
+
+
 class Moved(Done):
     moved: int
 
@@ -151,6 +159,7 @@ class Status(BaseModel):
 class Group(BaseModel):
     ids: list[int]
     paths: list[str]
+    seen: list[int] = Field(description="How many frames each photo stands for.")
     suggestion: str | None = Field(description="Null for a likely new class.")
     confidence: float | None
 
@@ -167,6 +176,7 @@ class Health(BaseModel):
     why_no_estimate: str | None
     why_uncalibrated: str | None
     tuning: dict[str, Any] | None
+    advice: str = Field(description="`next_step` or `why_no_estimate`, in the page's words.")
 
 
 class Suspect(Neighbour):

@@ -1,6 +1,7 @@
 """The open index, and the threads and processes that work on it."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,15 +9,17 @@ from functools import partial
 from operator import methodcaller
 from typing import Annotated, Any
 
-from fastapi import Depends, Request
+from fastapi import Depends, HTTPException, Request
 
 import fewvit
+from fewvit.server import batches
 from fewvit.server.admission import Admission
 from fewvit.server.metrics import Metrics
 from fewvit.server.settings import Settings
 from fewvit.server.tuning import Tuner
-from fewvit.server.uploads import UNNAMED, Problem, Upload, problem_with, refusal_of
-from fewvit.server.worker import Outcome, Worker, again_if_stale, open_index
+from fewvit.server.uploads import UNNAMED, Inspection, Problem, Upload, inspect
+from fewvit.server.wording import for_client
+from fewvit.server.worker import Outcome, Result, Worker, again_if_stale, open_index
 
 ONE_PIXEL = b"P5 1 1 255 \0"
 
@@ -28,61 +31,75 @@ class Service:
         self.metrics = Metrics(self.admission)
         self._predicting = ThreadPoolExecutor(settings.cores + 1)  # One may wait for a lock.
         self._editing, self._editor = ThreadPoolExecutor(1), Worker(settings)
+        # Requests with a large image take turns, predictions and edits alike.
+        self._predicting_large, self._large_turn = ThreadPoolExecutor(1), threading.Lock()
         if self.index.status()["classes"]:  # So that the first client waits for no loading.
             self.index.predict(ONE_PIXEL)
 
     async def predict(
         self, uploads: list[Upload], top: int, neighbours: int, together: bool
     ) -> list[fewvit.Prediction]:
+        found = await asyncio.to_thread(inspect, uploads, self.settings.limits)
         how = {"top": top, "neighbours": neighbours, "together": together}
-        work = partial(self._predict, uploads, collect=self.settings.collect, **how)
-        return await asyncio.wrap_future(self._predicting.submit(again_if_stale, work))
+        work = partial(self._predict, uploads, found, collect=self.settings.collect, **how)
+        if not found.is_large:
+            return await _done_by(self._predicting, work)
+        with self.admission.large.holding(sum(len(upload.content) for upload in uploads)):
+            return await _done_by(self._predicting_large, partial(self._in_turn, work))
 
-    async def add(self, label: str, uploads: list[Upload]) -> Outcome:
-        """An upload has no original here to go back to, so its copy is always kept."""
-        problems = await asyncio.to_thread(self._problems, uploads)
-        if len(problems) == len(uploads):
-            raise refusal_of(list(problems.values()))
-        usable = [upload for place, upload in enumerate(uploads) if place not in problems]
-        added, warnings = await self.in_worker(partial(_add, label, usable))
-        return Outcome(added, [*map(str, problems.values()), *warnings])
+    async def add(self, label: str, uploads: list[Upload], batch: str | None) -> Outcome:
+        problems, usable, is_large = await asyncio.to_thread(inspect, uploads, self.settings.limits)
+        if not usable:
+            raise self._refusal(problems)
+        work = partial(self._editor.call, partial(batches.add, batch, label, [*usable.values()]))
+        done = await _done_by(self._editing, partial(self._in_turn, work) if is_large else work)
+        unread = [self.worded(str(problem)) for problem in problems.values()]
+        return done._replace(warnings=unread + done.warnings)
 
     async def call(self, method: str, *arguments: Any, **options: Any) -> Outcome:
         """Call a method of the index in the worker, after the calls that came earlier."""
         return await self.in_worker(methodcaller(method, *arguments, **options))
 
     async def in_worker(self, call: Callable[[fewvit.Index], Any]) -> Outcome:
-        done = self._editing.submit(again_if_stale, partial(self._editor.call, call))
-        return await asyncio.wrap_future(done)
+        return await _done_by(self._editing, partial(self._editor.call, call))
+
+    def worded(self, message: str) -> str:
+        return for_client(message, self.settings.index)
 
     def close(self) -> None:
         self.tuner.stop()
-        self._predicting.shutdown(cancel_futures=True)
-        self._editing.shutdown(cancel_futures=True)
+        for threads in (self._predicting, self._predicting_large, self._editing):
+            threads.shutdown(cancel_futures=True)
         self._editor.close()
 
-    def _predict(self, uploads: list[Upload], **how: Any) -> list[fewvit.Prediction]:
-        problems, answers = self._problems(uploads), {}
-        if places := [place for place in range(len(uploads)) if place not in problems]:
-            found = self.index.predict_many([uploads[place].open() for place in places], **how)
-            answers = dict(zip(places, found, strict=True))
+    def _in_turn(self, work: Callable[[], Result]) -> Result:
+        with self._large_turn:
+            return work()
+
+    def _predict(
+        self, uploads: list[Upload], found: Inspection, **how: Any
+    ) -> list[fewvit.Prediction]:
+        problems, answers = dict(found.problems), {}
+        if files := [upload.open() for upload in found.usable.values()]:
+            answers = dict(zip(found.usable, self.index.predict_many(files, **how), strict=True))
         for place, answer in answers.items():
             if answer.error:
                 problems[place] = Problem(uploads[place].name, answer.error)
         for place, problem in problems.items():
-            answers[place] = fewvit.Prediction(path=None, error=problem.cause)
+            answers[place] = fewvit.Prediction(path=None, error=self.worded(problem.cause))
         self.metrics.count_predictions(answers.values())
         if len(problems) == len(uploads):
-            raise refusal_of(list(problems.values()))
+            raise self._refusal(problems)
         return [replace(answers[n], path=each.name or UNNAMED) for n, each in enumerate(uploads)]
 
-    def _problems(self, uploads: list[Upload]) -> dict[int, Problem]:
-        found = (problem_with(upload, self.settings.limits) for upload in uploads)
-        return {place: problem for place, problem in enumerate(found) if problem}
+    def _refusal(self, problems: dict[int, Problem]) -> HTTPException:
+        """For a request in which no image can be used."""
+        causes = "\n".join(map(str, problems.values()))
+        return HTTPException(min(each.status for each in problems.values()), self.worded(causes))
 
 
-def _add(label: str, uploads: list[Upload], index: fewvit.Index) -> int:
-    return index.add(label, [upload.open() for upload in uploads], keep_photos=True)
+async def _done_by(threads: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+    return await asyncio.wrap_future(threads.submit(again_if_stale, work))
 
 
 async def _service_of(request: Request) -> Service:

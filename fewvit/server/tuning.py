@@ -7,9 +7,9 @@ from operator import methodcaller
 from fastapi import HTTPException
 
 from fewvit import FewvitError
-from fewvit.server.errors import without_folder
 from fewvit.server.schemas import TuningRequest, TuningState
 from fewvit.server.settings import Settings
+from fewvit.server.wording import for_client
 from fewvit.server.worker import Progress, Worker
 
 
@@ -49,7 +49,7 @@ class Tuner:
             warnings = self._worker.call(rebuild, self._note).warnings
             ended = TuningState(state="done", warnings=warnings)
         except FewvitError as error:
-            cause = without_folder(str(error), self._settings.index)
+            cause = for_client(str(error), self._settings.index)
             ended = TuningState(state="failed", error=cause)
         except HTTPException as error:
             failed = TuningState(state="failed", error=error.detail)
@@ -58,7 +58,7 @@ class Tuner:
         self._state = ended.model_copy(update={"seconds": self._timed().seconds})
 
     def _note(self, progress: Progress) -> None:
-        self._state = TuningState(state="running", stage=progress.stage, share=progress.share)
+        self._state = TuningState(state="running", **progress._asdict())
 
     def _timed(self) -> TuningState:
         return self._state.model_copy(update={"seconds": time.monotonic() - self._began})

@@ -9,11 +9,12 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 import fewvit
-from fewvit.server.errors import status_of
+from fewvit.server.errors import refusal, status_of
 from fewvit.server.settings import Limits
 
 UNNAMED = "-"  # As the command line calls standard input.
 LONGEST_NAME = 255
+LARGEST_SIDE = 768  # That an image is decoded for: its kept copy's.
 HOW = "Send one image as the body, or several as multipart files named `images`."
 
 _FILE = {"type": "string", "format": "binary"}
@@ -50,21 +51,32 @@ class Problem(NamedTuple):
         return f"Cannot read {self.name or 'the image'}: {self.cause}."
 
 
-def problem_with(upload: Upload, limits: Limits) -> Problem | None:
-    """Judge it by its header, without decoding it."""
-    try:
-        pixels = fewvit.count_pixels(upload.content)
-    except fewvit.FewvitError as error:
-        return Problem(upload.name, str(error), status_of(error))
-    if pixels > limits.pixels:
-        cause = f"over the limit of {limits.pixels / 1e6:g} megapixels. Send a smaller copy"
-        return Problem(upload.name, cause, 413)
-    return None
+class Inspection(NamedTuple):
+    """What the headers of a request's images say, before any is decoded."""
+
+    problems: dict[int, Problem]  # By place.
+    usable: dict[int, Upload]
+    is_large: bool  # Whether one of those must wait its turn.
 
 
-def refusal_of(problems: list[Problem]) -> HTTPException:
-    """For a request in which no image can be used."""
-    return HTTPException(min(each.status for each in problems), "\n".join(map(str, problems)))
+def inspect(uploads: list[Upload], limits: Limits) -> Inspection:
+    problems, usable, largest = {}, {}, 0
+    for place, upload in enumerate(uploads):
+        try:
+            largest = max(largest, _decoded_pixels(upload, limits))
+            usable[place] = upload
+        except fewvit.FewvitError as error:
+            problems[place] = Problem(upload.name, str(error), status_of(error))
+    return Inspection(problems, usable, largest > limits.shared_pixels)
+
+
+def _decoded_pixels(upload: Upload, limits: Limits) -> int:
+    decoded = fewvit.count_pixels(upload.content, at_least=LARGEST_SIDE)
+    if decoded > limits.decoded_pixels or fewvit.count_pixels(upload.content) > limits.pixels:
+        any_kind, jpeg = min(limits.decoded_pixels, limits.pixels) / 1e6, limits.pixels / 1e6
+        limit = f"{any_kind:g} megapixels, or {jpeg:g} for a JPEG of usual shape"
+        raise refusal("too large", f"over the limit of {limit}. Send a smaller copy")
+    return decoded
 
 
 async def _uploads_of(request: Request) -> list[Upload]:

@@ -14,13 +14,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from fastapi import HTTPException
 
 import fewvit
-from fewvit.server.errors import without_folder
+from fewvit.server.errors import refusal
 from fewvit.server.settings import Settings
+from fewvit.server.wording import for_client
 
 Result = TypeVar("Result")
 BACKGROUND_NICENESS = 10
@@ -31,11 +33,13 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 class Progress(NamedTuple):
     stage: str
     share: float | None  # Of that stage.
+    warnings: list[str]  # So far.
 
 
 class Outcome(NamedTuple):
     value: Any
     warnings: list[str]
+    edit: int | None = None  # The id of the one that it made.
 
 
 class Worker:
@@ -76,8 +80,7 @@ class Worker:
             ) from None
         if isinstance(reply, fewvit.FewvitError):
             raise reply
-        warnings = [without_folder(text, self._settings.index) for text in reply.warnings]
-        return Outcome(reply.value, warnings)
+        return reply
 
     def interrupt(self) -> None:
         if process := self._process:
@@ -104,20 +107,21 @@ def again_if_stale(work: Callable[[], Result]) -> Result:
 class _Relay(logging.Handler):
     """It keeps warnings for the outcome, and passes the rest on as progress."""
 
-    def __init__(self, pipe: Connection) -> None:
+    def __init__(self, pipe: Connection, index: Path) -> None:
         super().__init__()
-        self._pipe = pipe
+        self._pipe, self._index = pipe, index
         self.warnings: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            self.warnings.append(record.getMessage())
+            self.warnings.append(for_client(record.getMessage(), self._index))
         else:
-            self._pipe.send(Progress(record.getMessage(), getattr(record, "share", None)))
+            share = getattr(record, "share", None)
+            self._pipe.send(Progress(record.getMessage(), share, self.warnings))
 
 
 def _work(pipe: Connection, settings: Settings, background: bool) -> None:
-    relay = _Relay(pipe)
+    relay = _Relay(pipe, settings.index)
     for name in ("fewvit", "fewvit.progress"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [relay], False
@@ -129,9 +133,14 @@ def _work(pipe: Connection, settings: Settings, background: bool) -> None:
             relay.warnings = []
             try:
                 index = index or open_index(settings)
-                pipe.send(Outcome(call(index), relay.warnings))
+                with index.recording() as edits:
+                    value = call(index)
+                pipe.send(Outcome(value, relay.warnings, *edits[-1:]))
             except fewvit.FewvitError as error:
                 pipe.send(error)
+            except OSError as error:
+                pipe.send(refusal("state", f"Nothing was changed: {error.strerror or error}."))
+            del call  # It may hold a request's images.
 
 
 @contextmanager
@@ -162,4 +171,5 @@ def _leave(number: int, frame: object) -> None:
 
 
 def open_index(settings: Settings) -> fewvit.Index:
+    fewvit.limit_decoding(settings.limits.shared_pixels)
     return fewvit.Index(settings.index, head=settings.head, device=settings.device)

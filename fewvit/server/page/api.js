@@ -29,13 +29,21 @@ export async function send(method, path, { query = {}, json, files, signal } = {
       },
     );
     if (response.ok) return response;
-    if (response.status === 401) update({ locked: true });
+    const onlyGetsAnswers = response.status === 403 && path === "status" && hasToken();
+    if (response.status === 401 || onlyGetsAnswers) update({ locked: true });
     if (response.status !== 429 || tries === BUSY_TRIES) throw await failureOf(response);
     await new Promise((resolve) => setTimeout(resolve, 1000));
   }
 }
 
 export const call = async (...request) => (await send(...request)).json();
+
+// Return the reply, and as `undo` the edit that this very request made, if any.
+export async function callEdit(...request) {
+  const response = await send(...request);
+  const id = response.headers.get("Fewvit-Edit");
+  return { ...(await response.json()), undo: id && { id: Number(id) } };
+}
 
 async function failureOf(response) {
   const fromProxy = `The request failed with status ${response.status}. Try again.`;

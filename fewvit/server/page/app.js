@@ -107,7 +107,7 @@ function Unlock() {
       <label class="field"
         >Token<input name="token" type="password" pattern="[ -~]+" required autofocus
       /></label>
-      ${hasToken() && html`<p class="warning" role="alert">That token is wrong. Check it, and try again.</p>`}
+      ${hasToken() && html`<p class="warning" role="alert">That token is wrong, or only gets answers. Check it, and try again.</p>`}
       <button class="primary">Open</button>
     </form>
   </main>`;

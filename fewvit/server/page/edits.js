@@ -1,5 +1,5 @@
 // Making an edit, and telling the user how it went.
-import { call, refreshStatus } from "./api.js";
+import { callEdit, refreshStatus } from "./api.js";
 import { state, update } from "./store.js";
 
 const afterUndoing = new Map(); // What the page must put back, by the id of the edit.
@@ -7,15 +7,13 @@ const afterUndoing = new Map(); // What the page must put back, by the id of the
 // `news` words the server's reply. Return whether the edit was made.
 export async function edit(method, path, request, news, afterUndo) {
   if (state.editing) return false;
-  const before = state.status.revision;
   update({ editing: true, notice: { text: "Saving…", busy: true } });
   try {
-    const reply = await call(method, path, request);
+    const reply = await callEdit(method, path, request);
     await refreshStatus();
-    const undoable = path !== "undo" && state.status.revision !== before;
-    const undo = undoable && state.status.last_edit;
+    const { undo, warnings } = reply;
     if (undo) afterUndoing.set(undo.id, afterUndo);
-    update({ editing: false, notice: { text: news(reply), warnings: reply.warnings, undo } });
+    update({ editing: false, notice: { text: news(reply), warnings, undo } });
     return true;
   } catch (error) {
     await refreshStatus();

@@ -41,12 +41,7 @@ function Findings() {
     </div>`;
 }
 
-// The index's advice may name commands, for which this view has buttons.
-const isForTerminal = (advice) => /`|--\w/.test(advice);
-
-function Estimate({ estimate, why_no_estimate, why_uncalibrated }) {
-  const fewPhotos = "Add more photos to each class. Each one is judged by the others.";
-  const needsPhotos = why_no_estimate?.includes("several photos");
+function Estimate({ estimate, advice, why_uncalibrated }) {
   return html`
     ${
       estimate
@@ -56,8 +51,8 @@ function Estimate({ estimate, why_no_estimate, why_uncalibrated }) {
               ${percent(estimate.interval[0])} and ${percent(estimate.interval[1])}, judging by
               ${plural(estimate.images, "photo")}.
             </p>
-            ${!isForTerminal(estimate.next_step) && html`<p class="muted">${estimate.next_step}</p>`}`
-        : html`<p>There is no estimate yet. ${needsPhotos ? fewPhotos : why_no_estimate}</p>`
+            <p class="muted">${advice}</p>`
+        : html`<p>There is no estimate yet. ${advice}</p>`
     }
     ${why_uncalibrated && html`<p class="warning">Until then, no answer is “unknown”, and confidence is a guess.</p>`}
   `;

@@ -20,8 +20,8 @@ export function Inbox() {
               back.
             </p>`
           : html`<p>
-              This server keeps no photo that it is shown. To gather the unknown and doubtful ones
-              here, start it with <code>--collect</code>.
+              This server keeps no photo that it is shown. Whoever runs it can have it collect the
+              unknown and doubtful ones here.
             </p>`
       }
     <//>`;
@@ -61,7 +61,7 @@ function Groups() {
   <//>`;
 }
 
-function Group({ ids: all, paths, suggestion, confidence, unticked, setUnticked }) {
+function Group({ ids: all, paths, seen, suggestion, confidence, unticked, setUnticked }) {
   const ids = all.filter((id) => !unticked.includes(id));
   const toggle = (id) =>
     setUnticked(ids.includes(id) ? [...unticked, id] : unticked.filter((each) => each !== id));
@@ -102,6 +102,7 @@ function Group({ ids: all, paths, suggestion, confidence, unticked, setUnticked 
               onChange=${() => toggle(id)}
             />
             <${PhotoName} id=${id} path=${paths[number]} />
+            ${seen[number] > 1 && html`<small>Seen ${plural(seen[number], "time")}</small>`}
           </li>`,
       )}
     </ul>

@@ -22,7 +22,10 @@ export function Tuning({ tuning, backbone }) {
   const stop = () => call("DELETE", "tuning").then(setJob, failed);
   async function start() {
     const json = { minutes: 5, accurate: false };
+    const found = await call("GET", "tuning/check").catch(failed);
+    if (!found) return;
     const options = html`<${Options}
+      warnings=${found.warnings}
       chosen=${json}
       offerAccurate=${!backbone.includes("siglip")}
     />`;
@@ -38,6 +41,7 @@ export function Tuning({ tuning, backbone }) {
         ${job.share === null ? html`<progress key="unknown" />` : html`<progress value=${job.share} />`}
       </label>
       <p class="muted">You can go on working, or close this page. No edit is lost.</p>
+      <${Warnings} warnings=${job.warnings} />
       ${canEdit() && html`<button onClick=${stop}>Stop tuning</button>`}`;
   }
   return html`
@@ -61,10 +65,9 @@ function verdictOn(found) {
 }
 
 // The fields write into `chosen`.
-function Options({ chosen, offerAccurate }) {
-  return html`<p>
-      Answers and edits go on meanwhile. Once it has finished, earlier edits cannot be undone.
-    </p>
+function Options({ chosen, offerAccurate, warnings }) {
+  return html`<p>Answers and edits go on meanwhile, and earlier edits can still be undone.</p>
+    <${Warnings} warnings=${warnings} />
     <label class="field">
       Minutes to learn for
       <input

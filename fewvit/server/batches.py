@@ -1,0 +1,51 @@
+"""Uploads that take several requests, and are one edit. These functions run in the worker."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import fewvit
+from fewvit.server.errors import refusal
+from fewvit.server.uploads import Upload
+
+IDLE_SECONDS = 3600
+MOST_OPEN = 16  # Past this, the one that has been idle longest is dropped.
+
+_open: dict[str, tuple[Any, float]] = {}  # Each batch and when it was last used, in that order.
+
+
+def begin(labels: Sequence[str], index: fewvit.Index) -> str:
+    for key, (_, used) in list(_open.items()):
+        if len(_open) >= MOST_OPEN or time.monotonic() - used > IDLE_SECONDS:
+            cancel(key, index)
+    _open[key := secrets.token_hex(16)] = index.batch(labels), time.monotonic()
+    return key
+
+
+def add(key: str | None, label: str, uploads: Sequence[Upload], index: fewvit.Index) -> int:
+    """An upload has no original here to go back to, so its copy is always kept."""
+    files = [upload.open() for upload in uploads]
+    if key is None:
+        return index.add(label, files, keep_photos=True)
+    _batch(key).add(label, files)
+    return 0
+
+
+def finish(key: str, index: fewvit.Index) -> int:
+    added = _batch(key).finish()
+    del _open[key]
+    return added
+
+
+def cancel(key: str, index: fewvit.Index) -> None:
+    _batch(key).close()
+    del _open[key]
+
+
+def _batch(key: str) -> Any:
+    if key not in _open:
+        raise refusal("missing", "This upload is over, or was cut short. Add the photos again.")
+    batch, _ = _open.pop(key)
+    _open[key] = batch, time.monotonic()
+    return batch
