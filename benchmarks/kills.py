@@ -34,7 +34,8 @@ FOLDER = WORK / "kills"
 INDEX, MODEL = FOLDER / "index.fv", FOLDER / "model"
 JOURNAL = FOLDER / "index.fv-journal"
 FORMATS = Path(__file__).parent.parent / "tests/formats"
-RELEASED = [FORMATS / name for name in ("1/index.fv", "1/compressed.fv", "2/tuned-shared.fv")]
+NAMES = ("1/index.fv", "1/compressed.fv", "2/tuned-shared.fv", "2/private.fv")
+RELEASED = [FORMATS / name for name in NAMES]
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # With a GPU in sight, torch cannot train after a fork.
 TINY_MODEL: dict[str, Any] = {"backbone": "scratch-vit", "size": 16, "width": 32, "depth": 1}
 TINY: dict[str, Any] = TINY_MODEL | {"device": "cpu"}
@@ -98,18 +99,37 @@ def kill_a_migration(delay: float, outcomes: Counter[str]) -> None:
     found, state = contents(path)
     assert state == contents(original)[1]
     assert found == FORMAT or path.read_bytes() == original.read_bytes()
+    assert found != FORMAT or b"Exif\0" not in path.read_bytes()
     assert all(contents(FOLDER / f"old-{step}.fv")[0] == FORMAT for step in done[-1:])
     outcomes[f"migration left format {found}"] += 1
     for leftover in FOLDER.glob("old-*"):
         leftover.unlink()
 
 
+def upload(index: fewvit.Index) -> None:
+    batch = index.batch(["c4"])
+    for seed, label in enumerate(["c4", "new", "c4"], 100):
+        batch.add(label, images(seed))
+    batch.finish()
+
+
+def collect_again(index: fewvit.Index) -> None:
+    index.predict(STRANGER, collect=True)
+
+
+STRANGER = np.zeros((16, 16, 3), np.uint8)
+SYNCED = classes(0, 3) | classes(10, 30) | {"moved": images(7)}
 UPKEEP: dict[str, Callable[[fewvit.Index], object]] = {
     "drop": lambda index: index.drop(range(10, 40)),
     "move": lambda index: index.move("new", range(10, 40)),
+    "add as a move": lambda index: index.add("c4", images(5) + images(100)),
+    "upload": upload,
+    "collect again": collect_again,
+    "accept": lambda index: index.accept("new", index.inbox()[0]["ids"]),
+    "rename": lambda index: index.rename("c4", "new"),
     "merge": lambda index: index.merge("c4", "c5"),
     "set": lambda index: index.set("c4", {"sku": "007"}),
-    "sync": lambda index: index.sync(classes(20, 20) | {"moved": images(7)}, prune=True),
+    "sync": lambda index: index.sync(SYNCED, prune=True),
     "undo": lambda index: index.undo(),
     "forget": lambda index: index.forget(),
     "rebuild": lambda index: index.rebuild(fit="crop", head="matching", **TINY_MODEL),
@@ -117,12 +137,14 @@ UPKEEP: dict[str, Callable[[fewvit.Index], object]] = {
 
 
 def all_of(path: Path) -> list[Any]:
-    """Return what a user sees, the kept photos, and then what each undo brings back."""
+    """Return what a user sees, the copies and corrections, and what each undo brings back."""
     index, seen = fewvit.Index(path), []
     while True:
         with reading(path) as reader:
             copies, edits = [reader.copy(photo) for photo in reader.photos()], reader.edit_ids()
-        seen.append([index.list(), index.info(), list(index.predict_many(images(0))), copies])
+            corrections = list(reader.corrections())
+        answers = list(index.predict_many(images(0)))
+        seen.append([index.list(), index.info(), index.inbox(), answers, copies, corrections])
         if not edits:
             return seen
         index.undo()
@@ -230,8 +252,12 @@ def main(kills: int) -> None:
     show("kill -9, nothing lost", kills=kills, **outcomes)
     lived_in = fewvit.Index.build(classes(0, 30), FOLDER / "lived-in.fv", keep_photos=True, **TINY)
     lived_in.remove("c0")
+    lived_in.rename("c1", "renamed")
+    lived_in.set("c3", {"sku": "003"})
+    lived_in.move("c2", images(3)[0])
+    lived_in.predict(STRANGER, collect=True)
     for name in UPKEEP:
-        kill_upkeep(name, lived_in.path, kills // len(UPKEEP), rng)
+        kill_upkeep(name, lived_in.path, kills // 8, rng)
 
 
 if __name__ == "__main__":

@@ -1,32 +1,39 @@
 """`fewvit serve`: python benchmarks/server.py [throughput] [overhead] [editing] [memory] [page]
+[bombs]
 
 The clients run on the same cores as the server.
 """
 
 import http.client
+import os
 import re
 import shutil
 import subprocess
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
+from PIL import ExifTags, Image
 
 import fewvit
 import synthetic
 from common import FAST, FEWVIT, GROCERY, WORK, indexed, main, run, show
-from fewvit.images.decoding import open_image, thumbnail
+from fewvit.images.decoding import encoded, open_image, thumbnail
+from fewvit.server.settings import Limits
 
 PHOTOS = sorted(GROCERY.glob("test/*/*/*.jpg"))
 CLIENTS, ROUNDS = 8, 5
+PADDED = 4 * 2**20  # Bytes.
 ALL_IN_VIEW_SHOWN = """() => {
     const frames = [...document.querySelectorAll(".thumbnail")];
     const inView = frames.filter((frame) => frame.getBoundingClientRect().top < innerHeight);
@@ -147,6 +154,70 @@ def memory() -> None:
     show("memory", megabytes=sizes, ratio=sizes[1] / sizes[0])
 
 
+def large_images() -> Iterator[tuple[str, bytes]]:
+    """Small files that decode as large as the server allows, in the kinds that cost the most."""
+    largest, shared = (int(n**0.5) for n in (Limits.decoded_pixels, Limits.shared_pixels))
+    turned, jpeg = Image.Exif(), int(Limits.pixels**0.5)
+    turned[ExifTags.Base.Orientation] = 6
+    kinds: list[tuple[str, str, tuple[int, int], dict[str, Any]]] = [
+        ("JPEG", "RGB", (jpeg, jpeg), {"progressive": True, "subsampling": 0}),
+        ("JPEG", "CMYK", (Limits.decoded_pixels // 1500, 1500), {"progressive": True}),
+        ("PNG", "RGB", (500_000, 50), {}),
+    ]
+    for side in (largest, shared):
+        kinds += [
+            ("PNG", "RGBA", (side, side), {"exif": turned}),
+            ("PNG", "I;16", (side, side), {}),
+            ("TIFF", "F", (side, side), {"compression": "tiff_deflate"}),
+            ("WEBP", "RGBA", (side, side), {"method": 0}),
+            ("AVIF", "RGBA", (side, side), {"speed": 10, "subsampling": "4:4:4"}),
+            ("JPEG2000", "RGBA", (side, side), {}),
+        ]
+    for kind, mode, size, options in kinds:
+        picture = Image.linear_gradient("L").resize(size).convert(mode)
+        if mode == "RGBA":
+            picture.putalpha(200)
+        yield f"{kind} {mode} {size[0]} x {size[1]}", encoded(picture, kind, **options)
+
+
+def megabytes_of(server: int) -> float:
+    """Return the resident memory of the server and its workers."""
+    listed = ["ps", "-o", "rss=", "--pid", str(server), "--ppid", str(server)]
+    return sum(map(int, subprocess.check_output(listed).split())) / 1024
+
+
+def bombs() -> None:
+    """Twelve clients send each kind of large image to one server, and one sends a small photo."""
+
+    def send(route: str, image: bytes) -> int:
+        with connected(port) as connection:
+            connection.request("POST", route, image)
+            return connection.getresponse().status
+
+    def watch(work: Sequence[Future[int]]) -> float:
+        peak = 0.0
+        while not all(each.done() for each in work):
+            peak = max(peak, megabytes_of(server))
+            time.sleep(0.02)
+        return peak
+
+    routes = ["/v1/predict"] * 8 + ["/v1/photos?label=large"] * 4
+    with serving(grocery(), "--collect") as port, ThreadPoolExecutor(len(routes) + 1) as pool:
+        server = int(subprocess.check_output(["pgrep", "-f", f"serve {WORK}/served.fv"]))
+        client(port, PHOTOS[:1])
+        idle = megabytes_of(server)
+        for name, image in large_images():
+            padded = (image.ljust(PADDED, b"\0") + os.urandom(8) for _ in routes)
+            work = [pool.submit(send, *each) for each in zip(routes, padded, strict=True)]
+            peak, waits = pool.submit(watch, work), []
+            while not peak.done():
+                waits += client(port, PHOTOS[:1])
+                time.sleep(0.2)
+            statuses = Counter(each.result() for each in work)
+            figures = {"over_idle_mb": peak.result() - idle, "small_photo_seconds": max(waits)}
+            show(name, **figures, statuses=statuses)
+
+
 def page() -> None:
     """From opening the address until each thumbnail in view shows. Five photos per class."""
     from playwright.sync_api import sync_playwright
@@ -173,4 +244,4 @@ def page() -> None:
 
 
 if __name__ == "__main__":
-    main(throughput, overhead, editing, memory, page)
+    main(throughput, overhead, editing, memory, page, bombs)

@@ -67,6 +67,7 @@ class Server(httpx.Client):
 def require_as_described(response):
     response.read()
     path = re.sub(r"/-?\d+(?=/|$)", "/{id}", response.request.url.path)
+    path = re.sub(r"(?<=^/v1/uploads/).+", "{upload}", path)
     if operation := SCHEMA["paths"].get(path, {}).get(response.request.method.lower()):
         status = "4XX" if response.is_client_error else str(response.status_code)
         kind = response.headers["content-type"].partition(";")[0]
@@ -81,7 +82,8 @@ def serving(index, *flags, token="", limits=None, program=FEWVIT, **environment)
     command = [*program, "serve", index, "--port", 0, *flags]
     if limits:
         command = [sys.executable, "-c", WITH_LIMITS, index, json.dumps(limits)]
-    variables = os.environ | {"FEWVIT_TOKEN": token, "CUDA_VISIBLE_DEVICES": ""} | environment
+    variables = os.environ | {"FEWVIT_TOKEN": token, "FEWVIT_PREDICT_TOKEN": ""}
+    variables |= {"CUDA_VISIBLE_DEVICES": ""} | environment
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             list(map(str, command)), stdout=log, stderr=log, env=variables, start_new_session=True

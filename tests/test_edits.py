@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -34,7 +35,18 @@ def test_any_edits_and_reopenings_equal_a_fresh_build(
                 if compressed:  # There, a fit and a query round differently.
                     assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-4)
                     ours = replace(ours, top=theirs.top, confidence=theirs.confidence)
-                assert ours == theirs
+                assert replace(ours, nearest=Path(ours.nearest).name) == replace(
+                    theirs, nearest=Path(theirs.nearest).name
+                )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_index_holds_what_its_user_meant(seed, tmp_path):
+    walk, steps = Walk(seed, tmp_path, **TINY), set()
+    for _ in range(120):
+        steps.add(walk.step())
+        walk.check()
+    assert {"sync", "undo", "drop", "move_file"} <= steps
 
 
 def test_ids_are_never_used_twice(index):

@@ -74,7 +74,7 @@ def test_near_copies_are_noticed_and_the_interval_still_holds_the_truth(copies, 
     named = [int(a.label) for a in answers(index, shoot(centres.repeat(20, axis=0), 1.5))]
     estimate = index.info()["estimate"]
     assert estimate["interval"][0] < np.mean(named == classes.repeat(20)) < 0.7
-    assert "near-copies" in estimate["next_step"]
+    assert "much alike" in estimate["next_step"]
 
 
 def test_calibration_photos_give_their_own_accuracy(tmp_path):

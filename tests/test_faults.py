@@ -26,7 +26,7 @@ def test_kills_leave_the_old_state_or_the_new(tmp_path):
         18,
         env=os.environ | {"FEWVIT_WORK": str(tmp_path)},
     )
-    assert [json.loads(line)["kills"] for line in printed.stdout.splitlines()] == [18] + [2] * 8
+    assert [json.loads(line)["kills"] for line in printed.stdout.splitlines()] == [18] + [2] * 13
 
 
 @linux_only

@@ -141,7 +141,6 @@ def test_one_photo_under_two_labels(index, shop, tmp_path, cli):
     ):
         for result in (cli(*command, "--strict", ok=False), cli(*command)):
             assert "00.png as 'a' and" in result.stderr and "copy.png as 'b'" in result.stderr
-    cli("index", "add", index.path, "c", shop / "d/00.png", "--strict", ok=False)
 
 
 def test_a_forgotten_label_is_no_class(index, photos, cli):

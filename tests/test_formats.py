@@ -34,7 +34,8 @@ def require_answers(source, images, expected, within=1e-3):
     for answer, then in zip(source.predict_many(images), expected, strict=True):
         top = {each["label"]: each["probability"] for each in then["top"]}
         assert dict(answer.top) == pytest.approx(top, abs=within)
-        keys = then.keys() & {"label", "unknown", "nearest", "shortlist", "data"}
+        keys = then.keys() & {"label", "unknown", "nearest", "shortlist"}
+        assert answer.data == (None if answer.unknown else then.get("data"))
         assert {key: answer.to_json()[key] for key in keys} == {key: then[key] for key in keys}
 
 

@@ -12,12 +12,12 @@ from walk import QUERIES
 
 
 def id_of(index, file):
-    return next(photo["id"] for photo in index.list() if photo["path"] == str(file))
+    return next(photo["id"] for photo in index.list() if photo["path"] == file.name)
 
 
 def test_the_commands_edit_by_id_and_by_content_and_undo_in_turn(index, photos, tmp_path, cli):
     listed = cli("index", "list", index.path, "b", "--json").records
-    assert listed[0] == {"id": 9, "label": "b", "path": str(photos / "b/00.png"), "group": None}
+    assert listed[0] == {"id": 9, "label": "b", "path": "b/00.png", "group": None}
     elsewhere = shutil.copy(photos / "a/03.png", tmp_path / "renamed.png")
     states = []
     for *edit, sizes in [
@@ -40,10 +40,10 @@ def test_the_commands_edit_by_id_and_by_content_and_undo_in_turn(index, photos, 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (["drop", 1, 490], "no photo 490. The nearest by id is photo 48 (PHOTOS/f/07.png, in 'f')"),
+        (["drop", 1, 490], "no photo 490. The nearest by id is photo 48 (f/07.png, in 'f')"),
         (["drop", 1, "9" * 30], "is not an id, and cannot be read"),
-        (["move", "a", 9, "LATER/b/01.png"], "by path is photo 10 (PHOTOS/b/01.png"),
-        (["drop", "PHOTOS/c/01.pgn"], "by path is photo 18 (PHOTOS/c/01.png"),
+        (["move", "a", 9, "LATER/b/01.png"], "by path is photo 10 (b/01.png"),
+        (["drop", "PHOTOS/c/01.pgn"], "by path is photo 18 (c/01.png"),
         (["drop", "a"], "'a' is a class"),
         (["move", "PHOTOS/a/00.png", 9], "Give the label first"),
         (["merge", "aa", "b"], "Did you mean 'a'?"),
@@ -67,7 +67,7 @@ def test_a_bad_name_stops_the_whole_edit(edit, message, index, photos, later, cl
 
 
 def test_a_name_that_could_mean_two_photos_is_refused(index, photos, tmp_path, monkeypatch):
-    index.add("b", photos / "a/00.png")
+    index.sync(dict.fromkeys("ab", photos / "a/00.png"))
     with pytest.raises(fewvit.FewvitError, match=r"more than once, as photo 1 .* and photo 49"):
         index.drop(photos / "a/00.png")
     monkeypatch.chdir(tmp_path)
@@ -94,17 +94,17 @@ def test_a_move_to_a_near_miss_says_so(index, caplog):
     assert "If you meant 'a'" in caplog.text
 
 
-def test_a_merge_joins_data_and_holds_a_shared_photo_once(index, photos, caplog):
-    index.add("a", photos / "b/00.png")
+def test_a_merge_joins_data_and_holds_a_shared_photo_once(shop, tmp_path, caplog):
+    shutil.copy(shop / "b/00.png", shop / "a/twin.png")
+    index = fewvit.Index.build(shop, tmp_path / "i.fv", **TINY)
     index.set("a", {"sku": "1", "shelf": "top"})
     index.set("b", {"sku": "2"})
     before = state_of(index, QUERIES)
     index.merge("a", "b")
     assert index.info()["data"] == {"b": {"sku": "2", "shelf": "top"}} and "sku=1" in caplog.text
-    assert index.info()["classes"]["b"] == 16
-    index.sync({"c": photos / "c"}, prune=True)
-    assert [photo["id"] for photo in index.list("b")] == [9]  # Its twin was added by hand.
-    index.undo(), index.undo()
+    assert index.info()["classes"]["b"] == 16 and index.sync(shop, prune=True)["plan"] == []
+    while index.status()["last_edit"]["summary"] != "set sku of 'b'":
+        index.undo()
     assert state_of(index, QUERIES) == before
 
 

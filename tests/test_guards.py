@@ -1,18 +1,24 @@
 """Who a server turns away, and what: the token, other sites, --read-only and the limits."""
 
+import re
 import shutil
 import socket
 import struct
+import sys
 import urllib.error
 import urllib.request
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
+from fewvit.store.connection import write_lock
+from helpers import FEWVIT
 from serving import SCHEMA, png, serving, until, uploads
 
-TOKEN = "a-long-token-for-tests"
+TOKEN, TILL = "a-long-token-for-tests", "another-for-a-till"
 ROUTES = [
     (method.upper(), path.replace("{id}", "1"))
     for path, methods in SCHEMA["paths"].items()
@@ -24,15 +30,18 @@ LIMITS = {"body_bytes": 2**18, "held_bytes": 2**19, "images": 3, "queue": 3, "bo
 
 @pytest.fixture(scope="module")
 def guarded(saved_index):
-    with serving(saved_index, "--read-only", token=TOKEN) as server:
+    with serving(saved_index, "--read-only", token=TOKEN, FEWVIT_PREDICT_TOKEN=TILL) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def limited(saved_index, tmp_path_factory):
-    with serving(
-        shutil.copy(saved_index, tmp_path_factory.mktemp("limited")), limits=LIMITS
-    ) as own:
+def limited_index(saved_index, tmp_path_factory):
+    return Path(shutil.copy(saved_index, tmp_path_factory.mktemp("limited")))
+
+
+@pytest.fixture(scope="module")
+def limited(limited_index):
+    with serving(limited_index, limits=LIMITS) as own:
         yield own
 
 
@@ -46,6 +55,15 @@ def test_every_route_but_the_shell_needs_the_token(guarded):
         assert response.is_success and "shop" not in response.text
     assert guarded.ok("GET", "/openapi.json")["security"] == [{"token": []}]
     assert guarded.get("/v1/photos/1/thumbnail").is_success and TOKEN not in guarded.log
+
+
+def test_the_predict_token_gets_answers_and_no_enrolled_photo(guarded):
+    till = {"Authorization": f"Bearer {TILL}"}
+    for method, path in set(ROUTES) - {("POST", "/v1/predict")}:
+        assert "only gets answers" in guarded.refusal(403, method, path, headers=till)
+    ask = {"method": "POST", "path": "/v1/predict?neighbours=3", "content": png("a")}
+    (whole,), (answer,) = (guarded.ok(**ask, headers=given)["results"] for given in ({}, till))
+    assert whole.pop("nearest") and whole.pop("neighbours") and answer == whole
 
 
 def test_behind_a_proxy_it_takes_its_public_name(guarded):
@@ -97,10 +115,12 @@ def test_its_own_page_may_use_any_loopback_name(server):
         (["--read-only"], "", "no index file"),
         (["--read-only", "--collect"], "", "cannot go with"),
         ([], "two words", "ASCII"),
+        ([], TILL, "are the same"),
     ],
 )
 def test_it_refuses_to_start_unsafely(flags, token, words, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("FEWVIT_TOKEN", token)
+    monkeypatch.setenv("FEWVIT_PREDICT_TOKEN", TILL if token == TILL else "")
     assert words in cli("serve", tmp_path / "new.fv", "--port", 0, *flags, ok=False).output
     assert not list(tmp_path.iterdir())
 
@@ -132,7 +152,7 @@ def test_too_much_gets_413(limited):
     )
     assert "1 MB" in limited.refusal(413, "POST", "/v1/photos/drop", json={"ids": [1] * 10**6})
     assert "3 images" in limited.refusal(413, "POST", "/v1/predict", files=uploads("a", 4))
-    for side in (9000, 20_000, 100_000):
+    for side in (5001, 9000, 20_000, 100_000):
         large = [("images", ("large.png", claiming(side)))]
         for route in ("/v1/predict", "/v1/photos?label=a"):
             assert "large.png" in limited.refusal(413, "POST", route, files=large)
@@ -147,13 +167,37 @@ def test_a_client_that_sends_everything_first_still_sees_the_refusal(limited):
     refusal.value.close()
 
 
-@pytest.mark.parametrize("lengths", [[1, 1, 1], [2**18, 2**18]], ids=["requests", "bytes"])
-def test_a_full_queue_gets_429_until_stalled_clients_time_out(limited, lengths):
+def test_stalled_clients_hold_up_nobody(limited):
     with ExitStack() as stack:
-        stalled = [stack.enter_context(begun(limited, length)) for length in lengths]
-        until(lambda: f'"predictions"}} {len(lengths)}.0' in limited.get("/metrics").text)
-        refused = limited.post("/v1/predict", content=png("a"))
+        silent = [stack.enter_context(begun(limited, 2**18)) for _ in range(20)]
+        assert limited.ok("POST", "/v1/predict", content=png("a"))
+        for client in silent[:2]:  # These take all the room, and must give it up.
+            client.sendall(bytes(2**18 - 1))
+        until(lambda: limited.post("/v1/predict", content=png("a")).is_success, seconds=60)
+        assert all(b" 408 " in client.recv(100) for client in silent)
+
+
+def test_a_backlog_of_edits_gets_429_and_holds_up_no_answer(limited, limited_index):
+    def edit(number):
+        return limited.patch("/v1/classes?label=a", json={"data": {"n": str(number)}})
+
+    with ThreadPoolExecutor(3) as pool, write_lock(limited_index):
+        waiting = pool.map(edit, range(3))
+        until(lambda: '"edits"} 3.0' in limited.get("/metrics").text)
+        refused = edit(3)
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
-        limited.refusal(400, "POST", "/v1/photos?label=a")  # Edits have a queue of their own.
-        assert all(b" 408 " in client.recv(100) for client in stalled)
-    until(lambda: limited.post("/v1/predict", content=png("a")).is_success)
+        assert limited.ok("POST", "/v1/predict", content=png("a"))
+    assert all(response.is_success for response in waiting)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it caps the size of files with ulimit")
+def test_with_a_full_disk_answers_go_on_and_an_edit_says_why_not(saved_index, tmp_path):
+    capped = ["sh", "-c", 'ulimit -f 8 && exec "$@"', "sh", *FEWVIT]
+    path = Path(shutil.copy(saved_index, tmp_path))
+    with serving(path, "--collect", program=capped) as server:
+        for _ in range(2):
+            assert server.ok("POST", "/v1/predict", content=png("w"))["results"][0]["unknown"]
+            added = server.post("/v1/photos?label=w", files=uploads("w", 9))
+            for edit in (added, server.delete("/v1/photos/1")):
+                assert edit.is_client_error and re.search("full|space", edit.text), edit.text
+    assert path.read_bytes() == saved_index.read_bytes()

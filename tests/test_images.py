@@ -4,6 +4,8 @@ import io
 import shutil
 import struct
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 
 import fewvit
+from fewvit.images.budget import Budget
 from fewvit.images.decoding import UnreadableError, open_image
 from fewvit.images.resizing import PADDING, Preprocess
 from fewvit.options import Size
@@ -232,3 +235,19 @@ def test_a_photo_with_malformed_exif_is_read_upright(tmp_path):
     assert np.abs(np.asarray(open_image(path), int) - reference()).mean() < 3
     reference().save(path, exif=b"Exif\0\0no header")
     assert np.abs(np.asarray(open_image(path), int) - reference()).mean() < 3
+
+
+def test_threads_decode_no_more_at_once_than_the_budget_and_one_larger_image():
+    budget, held, peaks = Budget(10), [], []
+
+    def decode(pixels):
+        with budget.holding(pixels):
+            held.append(pixels)
+            peaks.append(list(held))
+            time.sleep(0.001)
+            held.remove(pixels)
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(decode, np.random.default_rng(0).integers(1, 15, 300)))
+    assert max(sum(each for each in peak if each <= 10) for peak in peaks) <= 10
+    assert max(sum(each > 10 for each in peak) for peak in peaks) == 1

@@ -4,6 +4,7 @@ import io
 import random
 import shutil
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from PIL import Image
 
 import fewvit
 from fewvit.gallery import changes
+from fewvit.gallery.photos import file_at
 from fewvit.images.decoding import encoded
 from fewvit.store.connection import reading, write_lock
-from helpers import ROOT, TINY, cells, picture
+from helpers import ROOT, TINY, cells, picture, probabilities
 
 
 @pytest.fixture
@@ -26,7 +28,14 @@ def collect(index, images):
 
 
 def waiting(index):
-    return {p: i for g in index.inbox() for i, p in zip(g["ids"], g["paths"], strict=True)}
+    """Return the id of each collected photo, by its file."""
+    with reading(index.path) as reader:
+        files = {photo.id: file_at(photo.location or "") for photo in reader.photos("inbox")}
+    return {files[number]: number for group in index.inbox() for number in group["ids"]}
+
+
+def shown(groups):
+    return [([Path(p).name for p in g["paths"]], g["suggestion"], g["confidence"]) for g in groups]
 
 
 def test_it_collects_just_the_doubtful_once_and_groups_them_as_review(index, later, strangers):
@@ -40,9 +49,6 @@ def test_it_collects_just_the_doubtful_once_and_groups_them_as_review(index, lat
     doubtful = [a.path for a in answers if a.unknown or a.confidence < 0.7]
     assert 0 < len(doubtful) < len(answers)
     assert index.status() == before | {"inbox": len(doubtful)}
-
-    def shown(groups):
-        return [(g["paths"], g["suggestion"], g["confidence"]) for g in groups]
 
     assert shown(index.inbox()) == shown(index.review(doubtful))
 
@@ -76,7 +82,7 @@ def test_accepting_is_adding_and_can_be_undone(views, photos, strangers, tmp_pat
     collect(index, strangers / "w")
     before = waiting(index)
     assert index.accept("w", before.values()) == twin.add("w", list(before)) > 0
-    assert list(index.predict_many(strangers)) == list(twin.predict_many(strangers))
+    assert np.array_equal(probabilities(index, strangers), probabilities(twin, strangers))
     assert not index.inbox() and index.thumbnail(index.list("w")[0]["id"])
     index.undo()
     assert waiting(index) == before and "w" not in index.info()["classes"]
@@ -126,10 +132,12 @@ def test_the_inbox_outlives_a_change_of_model(late, index, strangers):
     list(stream)
     paths = list(waiting(index))
     assert before.items() <= waiting(index).items() and (len(paths) > len(before)) == late
-    assert [g["paths"] for g in index.inbox()] == [g["paths"] for g in index.review(paths)]
+    assert [names for names, *_ in shown(index.inbox())] == [
+        names for names, *_ in shown(index.review(paths))
+    ]
     assert cells(index.path, "SELECT DISTINCT length(data) / 4 FROM vectors") == [64]
     index.accept("w", [waiting(index)[paths[0]]])
-    assert index.predict(paths[0]).nearest == paths[0]
+    assert index.predict(paths[0]).nearest == paths[0].name
 
 
 @pytest.mark.parametrize("name", ["index.fv", "compressed.fv"])
@@ -204,6 +212,16 @@ def test_a_moved_photo_is_the_first_suspect(index):
     index.move("b", photo["id"])
     first = index.suspects()[0]
     assert (first["id"], first["label"], first["likely"]) == (photo["id"], "b", "a")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_wrong_label_is_found_among_two_classes_of_five(seed, tmp_path):
+    data = {label: [picture(label, n, seed) for n in range(5)] for label in "ab"}
+    index = fewvit.Index.build(data, tmp_path / "i.fv", **TINY)
+    assert index.suspects() == []
+    index.drop(data["b"][0])
+    index.add("b", picture("a", 5, seed))
+    assert [(each["id"], each["likely"]) for each in index.suspects()][:1] == [(11, "a")]
 
 
 def test_an_empty_index_grows_into_what_a_build_makes(index, photos, later, tmp_path):

@@ -53,7 +53,7 @@ def test_one_class_one_image_and_a_large_top(tmp_path, caplog):
 def test_shots_take_the_first_by_name_and_nearest_is_an_enrolled_image(photos, tmp_path):
     index = fewvit.Index.build(photos, tmp_path / "i.fv", shots=2, **TINY)
     assert {answer.nearest[-6:] for answer in index.predict_many(photos)} == {"00.png", "01.png"}
-    assert index.predict(photos / "c/01.png").nearest == str(photos / "c/01.png")
+    assert index.predict(photos / "c/01.png").nearest == "c/01.png"
 
 
 def test_mistaken_edits_change_nothing(index, tmp_path):

@@ -228,7 +228,8 @@ def test_boxes_live_in_an_index_as_their_pictures_would(keep_photos, later, tmp_
     require_same()
     assert index.list()[0]["box"] == [7, 7, 31, 31] and index.thumbnail(1) == plain.thumbnail(1)
     assert index.sync(data, prune=True)["plan"] == []
-    assert index.drop(2) == index.sync(data)["added"] == 1
+    assert index.drop(2) == 1 and index.sync(data)["added"] == 0
+    index.undo()
     if keep_photos:
         shutil.rmtree(data)
     index.rebuild()

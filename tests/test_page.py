@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -25,7 +26,7 @@ SEND_FILE = """([kind, bytes]) => {
 pytestmark = pytest.mark.skipif(
     not CHROMIUM and not os.environ.get("CI"), reason="install chromium to test the page"
 )
-expect.set_options(timeout=300_000)
+expect.set_options(timeout=120_000)
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +120,74 @@ def test_an_empty_index_is_filled_from_a_folder(page, server, tmp_path):
     told(page, "Added 34 photos. w: Cannot read broken.png")
     expect(page.get_by_role("list", name="Classes").locator("img")).to_have_count(2)
     assert server.counts() == {"fruit/x": 17, "w": 17}
+
+
+def test_an_upload_is_one_edit(page, server, tmp_path):
+    folder = write_classes(tmp_path / "piles", ["a", "w%3Ax", "_unknown"], 17, seed=3)
+    before = server.counts()
+    page.goto(f"{server.url}/#view=gallery")
+    choose(page, "Add a folder", folder)
+    click(page, "Add")
+    told(page, "Added 34 photos.")
+    assert server.counts() == before | {"a": 25, "w:x": 17}
+    click(page.locator(".notices"), "Undo")
+    told(page, "Took back: add 34 photos to 2 classes.")
+    assert server.counts() == before
+
+
+def test_a_class_that_changes_during_its_upload_does_not_come_back(page, server, tmp_path):
+    def meanwhile(route):
+        if "label=a" in route.request.url and "a" in server.counts():
+            server.index.rename("a", "apple")
+            server.index.remove("b")
+            server.index.merge("c", "d")
+        route.continue_()
+
+    page.goto(f"{server.url}/#view=gallery")
+    page.route("**/v1/photos?*upload=*", meanwhile)
+    choose(page, "Add a folder", write_classes(tmp_path / "more", "abc", 17, seed=3))
+    click(page, "Add")
+    told(page, "Added 34 photos. Left out the photos for 'b'")
+    assert server.counts() == {"apple": 25, "d": 33, "e": 8, "f": 8}
+
+
+def test_a_notice_undoes_its_own_edit_or_none(page, browser, server):
+    def drop_one(tab, label):
+        tab.goto(f"{server.url}/#view=gallery&label={label}")
+        tab.get_by_role("checkbox").first.check()
+        click(tab, "Drop")
+
+    def overtaken(route):
+        """The other tab's edit lands before this one has heard of its own."""
+        reply = route.fetch()
+        drop_one(other, "b")
+        told(other, "Dropped 1 photo.")
+        route.fulfill(response=reply)
+
+    with closing(browser.new_page()) as other:
+        page.route("**/v1/photos/drop*", overtaken)
+        drop_one(page, "a")
+        told(page, "Dropped 1 photo.")
+        click(page.locator(".notices"), "Undo")
+        told(page, "Nothing was undone, because the last edit is now another")
+        assert [server.counts()[label] for label in "ab"] == [7, 7]
+        click(other.locator(".notices"), "Undo")
+        told(other, "Took back")
+        assert [server.counts()[label] for label in "ab"] == [7, 8]
+
+
+def test_a_correction_moves_an_enrolled_photo_and_a_stranger_has_no_price(page, server, photos):
+    for label in "abcdef":
+        server.index.set(label, {"price": "9.99"})
+    page.goto(server.url)
+    own = file("own.png", (photos / "a/00.png").read_bytes())
+    choose(page, "Choose photos", [own, file("w.png", png("w"))])
+    expect(stranger := page.get_by_role("article", name="w.png")).to_contain_text("Unknown")
+    expect(stranger).not_to_contain_text("9.99")
+    click(page.get_by_role("article", name="own.png"), "Another or a new class…")
+    answer(page, "b")
+    told(page, "to b.")
+    assert [server.counts()[label] for label in "ab"] == [7, 9]
 
 
 def test_search_page_select_move_and_drop(page, server, later):

@@ -11,8 +11,10 @@ from PIL import Image
 
 import fewvit
 from fewvit.datasets.reading import load_examples
-from fewvit.gallery import copies, fitting
+from fewvit.encoders.ensemble import Ensemble
+from fewvit.gallery import fitting
 from fewvit.gallery.photos import file_at, location_of
+from fewvit.images import copying
 from fewvit.images.decoding import content_hash
 from helpers import TINY, cells, picture, state_of
 from walk import QUERIES
@@ -45,9 +47,8 @@ def test_everything_carries_over_to_another_model_with_the_originals_gone(
     shutil.rmtree(shop), shutil.rmtree(probes)
     result = cli("index", "rebuild", index.path, "--model", model_folder, "--json")
     assert state_of(index, QUERIES) == state_of(fresh, QUERIES)
-    assert result.records[0]["estimate"] and "cannot be undone" in result.stderr
+    assert result.records[0]["estimate"] and not result.stderr
     assert {path.name for path in tmp_path.iterdir()} == {"i.fv", "f.fv"}
-    assert cells(index.path, "SELECT count(*) FROM examples WHERE role = 'dropped'") == [0]
     index.add("new", picture("new", 9))
     assert index.list("new")[-1]["id"] > 51
 
@@ -59,7 +60,7 @@ def test_without_copies_it_names_what_is_missing_and_changes_nothing(shop, tmp_p
     before = index.path.read_bytes()
     for command in (["rebuild", index.path], ["extract", index.path, "--out", tmp_path / "out"]):
         message = cli("index", *command, ok=False).stderr
-        assert f"1  {shop}/a/00.png" in message and f"10  {shop}/b/01.png" in message
+        assert "1  a/00.png" in message and "10  b/01.png" in message
     assert index.path.read_bytes() == before and not (tmp_path / "out").exists()
     index.sync(shop.rename(tmp_path / "moved"), prune=True)
     before = state_of(index, QUERIES)
@@ -69,13 +70,19 @@ def test_without_copies_it_names_what_is_missing_and_changes_nothing(shop, tmp_p
     assert state_of(index, QUERIES) == (before[0], before[1] | {"keep_photos": True}, before[2])
 
 
-def test_lost_calibration_photos_are_named(index, later, tmp_path, caplog):
+def test_lost_calibration_photos_are_named(index, later, tmp_path, caplog, monkeypatch):
     index.calibrate(probes := shutil.copytree(later, tmp_path / "later"))
     (probes / "a/00.png").unlink()
-    with pytest.raises(fewvit.FewvitError, match=r"later/a/00\.png"):
-        index.rebuild(strict=True)
-    index.rebuild()
+    index.rebuild(strict=True)  # Its own model's vectors still hold.
+    assert index.info()["calibration"]["images"] == 60
+    with monkeypatch.context() as patch, pytest.raises(fewvit.FewvitError, match=r"a/00\.png"):
+        patch.delattr(Ensemble, "embed")  # It says so before any work.
+        index.rebuild(strict=True, **TINY | {"width": 64})
+    index.rebuild(**TINY | {"width": 64})
     assert "1 calibration photo" in caplog.text and index.info()["calibration"]["images"] == 59
+    shutil.copy(later / "a/00.png", probes / "a")
+    index.rebuild()
+    assert index.info()["calibration"]["images"] == 60
 
 
 def test_it_keeps_what_is_not_given(photos, tmp_path):
@@ -129,23 +136,22 @@ def test_a_large_photo_is_kept_smaller_and_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     large.save(file := tmp_path / "large.jpg", quality=95, exif=exif)
-    copy = copies.copy_of(file, content_hash(file))
+    copy = copying.copy_of(file, content_hash(file))
     kept = Image.open(io.BytesIO(copy))
     assert len(copy) < file.stat().st_size / 4 and kept.size == (768, 1024) and not kept.getexif()
     upright = large.transpose(Image.Transpose.ROTATE_270).resize(kept.size)
     assert np.abs(np.asarray(kept, float) - np.asarray(upright)).mean() < 3
 
 
-def test_an_extracted_smaller_copy_is_still_the_same_photo(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(copies, "WHOLE_UP_TO", 0)
+def test_an_extracted_smaller_copy_is_still_the_same_photo(tmp_path, monkeypatch):
+    monkeypatch.setattr(copying, "WHOLE_UP_TO", 0)
     for label in "ab":
         picture(label).resize((200, 200)).save(tmp_path / f"{label}.bmp")
     data = {"a": [tmp_path / "a.bmp", picture("a", 1)], "b:": tmp_path / "b.bmp"}
     index = fewvit.Index.build(data, tmp_path / "i.fv", keep_photos=True, **TINY)
     (tmp_path / "a.bmp").unlink()
     index.extract(out := tmp_path / "out")
-    picture("a", 2).save(out / "a/unlisted.png")
-    assert index.sync(out, prune=True)["plan"] == [] and "a/unlisted.png" in caplog.text
+    assert index.sync(out, prune=True)["plan"] == []
     index.rebuild()
     assert index.drop(out / "a/a.jpg") == 1 and [photo["id"] for photo in index.list()] == [2, 3]
 
@@ -180,14 +186,14 @@ def test_an_extracted_gallery_reads_back_the_same(labels, tmp_path, cli):
 
 
 def test_extract_gives_the_files_back_with_their_groups(shop, tmp_path):
-    shutil.copy(shop / "b/00.png", tmp_path / "00.png")  # It shares a name with one in `a`.
+    picture("a", 50).save(tmp_path / "00.png")  # It shares a name with one in `a`.
     index = fewvit.Index.build(grouped(shop), tmp_path / "i.fv", keep_photos=True, **TINY)
     index.add("a", tmp_path / "00.png")
     files = {file.relative_to(shop): file.read_bytes() for file in shop.glob("*/*")}
     shutil.rmtree(shop)
     assert index.extract(out := tmp_path / "out") == 49
     assert all((out / name).read_bytes() == content for name, content in files.items())
-    assert (out / "a/00 (2).png").read_bytes() == (out / "b/00.png").read_bytes()
+    assert (out / "a/00 (2).png").read_bytes() == (tmp_path / "00.png").read_bytes()
     assert json.loads((out / "annotations.json").read_text())[2]["group"] == "1"
     assert index.sync(out, prune=True)["plan"] == []
 

@@ -1,20 +1,25 @@
 """The routes of a running server. `serving.Server` checks each answer against /openapi.json."""
 
+import ast
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import socket
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import product
 
 import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import fewvit
+from fewvit.server.wording import for_client
+from helpers import ROOT
 from serving import SCHEMA, png, serving, until, uploads
 
 ODD_LABELS = ["a/b?c=d&e#f", "<b>x</b> 100%", "Größe 茶+'\"", "../..", "/etc/passwd", "007"]
@@ -132,6 +137,40 @@ def test_a_mistake_is_explained_and_changes_nothing(server, status, method, path
     assert server.index.status() == before
 
 
+def test_no_message_of_the_library_sends_a_client_to_a_shell():
+    packages = ("answering", "building", "encoders", "gallery", "images", "store")
+    files = [file for name in packages for file in (ROOT / "fewvit" / name).glob("*.py")]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant)]
+    commands = [text for text in texts if re.search("`fewvit |pip install", str(text))]
+    assert len(commands) > 20
+    for text in commands:
+        assert not re.search(r"`fewvit|pip install", for_client(text, ROOT / "shop.fv")), text
+
+
+def test_a_refusal_says_what_to_do_on_the_page(server):
+    taken = server.refusal(400, "PATCH", "/v1/classes?label=a", json={"label": "b"})
+    assert taken.endswith("use Merge on the class's page.")
+    for label in "abcdef":
+        server.index.remove(label)
+    empty = server.refusal(409, "POST", "/v1/predict", content=png("a"))
+    assert empty.endswith("Add photos in the Gallery.") and "/" not in empty
+
+
+def test_an_upload_shows_only_when_it_is_finished(server):
+    before = server.counts()
+    kept, cancelled = (server.ok("POST", "/v1/uploads", json={"labels": ["a"]}) for _ in range(2))
+    for upload, label in product((kept, cancelled), "aw"):
+        server.ok("POST", "/v1/photos", params=upload | {"label": label}, files=uploads(label, 2))
+    server.ok("DELETE", f"/v1/uploads/{cancelled['upload']}")
+    assert "is over" in server.refusal(404, "POST", f"/v1/uploads/{cancelled['upload']}")
+    assert server.counts() == before
+    reply = server.post(f"/v1/uploads/{kept['upload']}")
+    assert reply.json() == {"added": 4} and server.counts() == before | {"a": 10, "w": 2}
+    server.ok("POST", "/v1/undo", json={"edit": int(reply.headers["Fewvit-Edit"])})
+    assert server.counts() == before
+
+
 def test_the_inbox_is_labelled_and_discarded_by_group(server):
     for _ in range(2):
         server.ok("POST", "/v1/predict", files=uploads("w", 4) + uploads("x", 4))
@@ -168,7 +207,8 @@ def test_health_metrics_and_the_schema_are_true(server):
     )
     assert "made" not in str(after)
     assert server.ok("GET", "/openapi.json") == SCHEMA
-    assert server.ok("GET", "/v1/health").items() <= server.index.info().items()
+    health = server.ok("GET", "/v1/health")
+    assert "`" not in health.pop("advice") and health.items() <= server.index.info().items()
     server.index.move("b", 1)
     assert server.ok("GET", "/v1/suspects") == {"suspects": server.index.suspects()}
 

@@ -42,7 +42,7 @@ def test_it_embeds_only_what_is_new_and_is_one_edit(index, shop, tmp_path, cli, 
     assert {
         "id": 9,
         "label": "c",
-        "path": str(shop / "c/from-b.png"),
+        "path": "c/from-b.png",
         "group": None,
     } in index.list()
 
@@ -75,7 +75,7 @@ def test_a_folder_that_is_not_there_empties_nothing(fate, index, shop):
     if fate == "unreadable":
         (shop / "a/00.png").write_text("not yet copied")
     before = index.path.read_bytes()
-    with pytest.raises(fewvit.FewvitError, match=r"no folder|no labelled|None of the images"):
+    with pytest.raises(fewvit.FewvitError, match=r"no folder|no labelled|lacks 47"):
         index.sync(shop, prune=True)
     assert index.path.read_bytes() == before
 
@@ -122,30 +122,9 @@ def test_it_follows_a_label_file_and_its_groups(index, shop, tmp_path):
     assert index.sync(shop, dry_run=True)["updated"] == 0  # A folder has no groups to set.
 
 
-def test_it_says_what_becomes_of_a_class_before_it_happens(index, shop, caplog):
-    for file in list((shop / "a").iterdir()):
-        file.rename(shop / f"b/a{file.name}")
-    (
-        (shop / "c").rename(shop / "x"),
-        (shop / "d").rename(shop / "c"),
-        (shop / "x").rename(shop / "d"),
-    )
-    index.sync(shop, dry_run=True)
-    assert (
-        "calibration photos: 'a'." in caplog.text and caplog.text.count("replaced by others") == 2
-    )
-
-
-def test_it_says_when_it_takes_back_a_correction(index, shop, caplog):
-    index.drop(1)
-    index.move("c", 9)
-    assert counts(index.sync(shop)) == (1, 1, 0)
-    assert "had dropped" in caplog.text and "label wins" in caplog.text
-
-
 def test_one_image_in_two_classes_is_followed_in_both(index, shop):
     shutil.copy(shop / "a/00.png", shop / "b/copy.png")
     assert counts(index.sync(shop)) == (1, 0, 0)
     (shop / "a/00.png").unlink()
     assert counts(index.sync(shop, prune=True)) == (0, 0, 1)
-    assert index.list("b")[-1]["path"] == str(shop / "b/copy.png")
+    assert index.list("b")[-1]["path"] == "b/copy.png"

@@ -373,10 +373,11 @@ def test_a_rebuild_keeps_the_tuning_or_says_that_it_does_not(tuned, data, model_
 
 
 def test_tuning_again_starts_from_the_untuned_weights(tuned, data, always_helps, tmp_path):
+    before = tuned.list()
     tuned.drop(data[0] / "a/00.png")
     tuned.add("d", data[1] / "d/00.png")
     tuned.rebuild(tune=True, crop=1, jitter=0)
-    photos = [(photo["path"], photo["label"]) for photo in tuned.list()]
+    photos = [(data[p["id"] > len(before)] / p["path"], p["label"]) for p in tuned.list()]
     fresh = fewvit.Index.build(photos, tmp_path / "f.fv", tune=True, **QUICK, head="protonet")
     assert tuned.info() == fresh.info() and tuned.info()["tuning"]["added_since"] == 0
     assert probabilities(tuned, data[1]) == pytest.approx(probabilities(fresh, data[1]), abs=1e-5)

@@ -178,7 +178,8 @@ def _names_matter(reader: Reader, change: Change) -> bool:
     if {(row.id, row.name_vector) for row in old} != {(row.id, row.name_vector) for row in new}:
         return True
     labels = {row.label for row in old} ^ {row.label for row in new}
-    return bool(labels) and any(probe.label in labels for probe in reader.photos("calibration"))
+    strangers = (probe for probe in reader.photos("calibration") if probe.class_id is None)
+    return bool(labels) and any(probe.label in labels for probe in strangers)
 
 
 def _after(

@@ -114,6 +114,8 @@ class SyncPlan:
         for label, row in rows.items():
             if label != row.label:
                 draft.put_class(namer.named(reader, row, row._replace(label=label)))
+                for other in {p.source for p in reader.photos_of(row) if not found.is_own(p)}:
+                    draft.correct(other, row.label, None, row.id)
         for label in sorted(self.new_labels() - rows.keys()):
             rows[label] = draft.new_class(label, namer.vector(reader, label))
         for class_id, label in self._merged.items():
@@ -192,7 +194,7 @@ class SyncPlan:
         found, pruned = self.found, Counter(photo.class_id for photo in self._pruned)
         filled = {placing.label for placing in found.placings}
         destinations: dict[int, list[str]] = defaultdict(list)
-        for match in self._moving:
+        for match in (each for each in self._moving if not found.is_by_hand(each.photo)):
             destinations[match.photo.class_id or 0].append(match.label)
         for class_id, labels in destinations.items():
             is_emptied = len(labels) + pruned[class_id] == found.classes[class_id].photos

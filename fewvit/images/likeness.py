@@ -17,7 +17,7 @@ FINE, COARSE = 0.7, 3.0  # The outlines are what lies between these two blurs.
 TILE, REACH = 14, 3  # Each tile may shift so far, which allows for a hand that shakes.
 STEEP, DETAILED = 2, 0.55  # A picture is detailed if this share of it has such a gradient.
 MOST_GAIN = 1.18  # Of brightness, from frame to frame.
-NOISE = 18  # Of 255.
+NOISE = 20  # Of 255, over four pixels.
 
 
 def sketch(image: bytes) -> np.ndarray:
@@ -30,14 +30,14 @@ def is_same_frame(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether nothing came, went or moved between two sketches, however small a part it takes."""
     gain = np.clip((second.mean() + 1) / (first.mean() + 1), 1 / MOST_GAIN, MOST_GAIN)
     first = (gain * first).clip(max=255)
-    return _lies_within(first, second) and _lies_within(second, first)
+    strays = np.maximum(_beyond(first, second), _beyond(second, first))
+    return bool(sliding_window_view(strays, (2, 2)).mean((2, 3)).max() <= NOISE)
 
 
-def _lies_within(picture: np.ndarray, other: np.ndarray) -> bool:
-    """Whether each pixel has about a colour that the other picture has next to that place."""
+def _beyond(picture: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return how far each pixel lies from the colours that the other picture has next to it."""
     around = sliding_window_view(np.pad(other, [(1, 1), (1, 1), (0, 0)], "edge"), (3, 3), (0, 1))
-    low, high = around.min((3, 4)) - NOISE, around.max((3, 4)) + NOISE
-    return bool(((low <= picture) & (picture <= high)).all())
+    return np.maximum(around.min((3, 4)) - picture, picture - around.max((3, 4))).max(2).clip(0)
 
 
 def _blur(sigma: float) -> np.ndarray:

@@ -75,8 +75,17 @@ class Reader:
     def require_intact(self) -> None:
         """Before an edit, check SQLite's lookup trees. A row that one lost passes for absent."""
         for table in ("classes", "examples") if self.is_small or not self.manifest.rule else ():
+            self._check(table)
+
+    def _check(self, table: str) -> None:
+        if table not in self._checked:
             if (verdict := self._one(f"PRAGMA integrity_check({table})")) != "ok":
                 raise DamageError(" ".join(str(verdict).split())[:200])
+            self._checked.add(table)
+
+    @cached_property
+    def _checked(self) -> set[str]:
+        return set()
 
     def count(self, table: str) -> int:
         return self.manifest.ledger.rows.get(table, 0)
@@ -154,7 +163,10 @@ class Reader:
         return self._one(query, photo_id)
 
     def has_vectors(self, photo: Photo) -> bool:
-        return bool(self._one("SELECT 1 FROM vectors WHERE example = ?", photo.id))
+        """One that a rebuild could not find has none. Damage must not pass for that."""
+        if not (found := self._one("SELECT 1 FROM vectors WHERE example = ?", photo.id)):
+            self._check("vectors")
+        return bool(found)
 
     def all_views(self, photo: Photo) -> np.ndarray:
         """Return (1 + views, width), with as many views as are stored. There may be no vector."""
@@ -177,7 +189,9 @@ class Reader:
         return found
 
     def thumbnail(self, photo: Photo) -> bytes | None:
-        return self._picture(photo, "thumbnail")
+        if not (found := self._picture(photo, "thumbnail")) and self.manifest.build.thumbnails:
+            self._check("pictures")
+        return found
 
     def copy(self, photo: Photo) -> bytes | None:
         """Return the copy that is large enough to embed again, if one was kept."""
