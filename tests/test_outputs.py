@@ -3,11 +3,12 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 import fewvit
-from fewvit.encoders.engine import open_session
+from fewvit.encoders.engine import load_onnxruntime, open_session
 from helpers import HEADS, TINY
 
 
@@ -30,6 +31,19 @@ def test_an_export_answers_as_fewvit_does(head, photos, later, tmp_path):
         if source is index or head in ("transfg", "multidigit"):
             found = dict(zip(config["labels"], outputs[1][0, 0].tolist(), strict=True))
             assert found == pytest.approx(dict(source.predict(image, top=99).top), abs=1e-3)
+
+
+def test_an_int8_export_needs_no_session_option_on_any_cpu(photos, later, tmp_path):
+    """Products of unsigned with signed bytes are the ones that overflow without VNNI."""
+    index = fewvit.Index.build(photos, tmp_path / "i.fv", precision="int8", **TINY)
+    config, image = fewvit.export(index, tmp_path / "out"), Image.open(later / "c/00.png")
+    graph = onnx.load(path := tmp_path / "out/model.onnx").graph
+    kinds = {tensor.data_type for tensor in graph.initializer}
+    assert onnx.TensorProto.UINT8 in kinds and onnx.TensorProto.INT8 not in kinds
+    pixels = np.array(image.resize((config["width"], config["height"])))[None]
+    _, found = load_onnxruntime().InferenceSession(path).run(None, {"pixels": pixels})
+    expected = dict(index.predict(image, top=99).top)
+    assert found[0, 0] == pytest.approx([expected[label] for label in config["labels"]], abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,18 @@ def quantize(graph: bytes, scheme: Scheme) -> bytes:
     return remade(model, rewriter.nodes, constants)
 
 
+def with_unsigned_weights(graph: bytes) -> bytes:
+    """Return the same products, in a form that overflows on no CPU and needs no session option."""
+    model = onnx.load_from_string(graph)
+    products = (node for node in model.graph.node if node.op_type == "MatMulInteger")
+    weights_and_zeros = {name for node in products for name in node.input[1::2]}
+    for tensor in model.graph.initializer:
+        if tensor.name in weights_and_zeros and tensor.data_type == tensor.INT8:
+            shifted = onnx.numpy_helper.to_array(tensor).astype(np.int16) + 128
+            tensor.CopyFrom(onnx.numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
+    return model.SerializeToString()
+
+
 def _inputs(nodes: Iterable[Any]) -> Iterator[str]:
     """Yield what the nodes read, in the bodies of their branches and loops too."""
     for node in nodes:

@@ -18,6 +18,7 @@ from fewvit.encoders.engine import open_session, score_runner
 from fewvit.encoders.ensemble import Ensemble, vectors_of
 from fewvit.encoders.graphs import chained, side_by_side
 from fewvit.encoders.precision import MOST_BYTES
+from fewvit.encoders.quantization import with_unsigned_weights
 from fewvit.errors import FewvitError
 from fewvit.evaluation.subject import Source, open_either
 from fewvit.files import PathLike, write_together
@@ -100,7 +101,7 @@ def _of_index(index: LiveIndex) -> Export:
         raise FewvitError("This index's model does not export to ONNX: see `fewvit index info`.")
     if sum(map(len, graphs.values())) + len(score) + gallery.memory.references.nbytes > MOST_BYTES:
         raise FewvitError("This index is too large for one ONNX file. Deploy the index itself.")
-    graph = side_by_side(build.encoders, graphs)
+    graph = with_unsigned_weights(side_by_side(build.encoders, graphs))
     values = {"embedding": np.ones((1, build.dimensions), np.float32)}
     if score:
         values["logits"] = score_runner(score)(values["embedding"])
