@@ -33,7 +33,6 @@ from fewvit.server.settings import Limits
 
 PHOTOS = sorted(GROCERY.glob("test/*/*/*.jpg"))
 CLIENTS, ROUNDS = 8, 5
-PADDED = 4 * 2**20  # Bytes.
 ALL_IN_VIEW_SHOWN = """() => {
     const frames = [...document.querySelectorAll(".thumbnail")];
     const inView = frames.filter((frame) => frame.getBoundingClientRect().top < innerHeight);
@@ -162,16 +161,18 @@ def large_images() -> Iterator[tuple[str, bytes]]:
     kinds: list[tuple[str, str, tuple[int, int], dict[str, Any]]] = [
         ("JPEG", "RGB", (jpeg, jpeg), {"progressive": True, "subsampling": 0}),
         ("JPEG", "CMYK", (Limits.decoded_pixels // 1500, 1500), {"progressive": True}),
-        ("PNG", "RGB", (500_000, 50), {}),
+        ("PNG", "RGB", (Limits.decoded_pixels // 16, 16), {}),
+        ("PNG", "RGB", (16, Limits.decoded_pixels // 16), {}),
     ]
     for side in (largest, shared):
+        costly = (int(side / 2**0.5),) * 2
         kinds += [
             ("PNG", "RGBA", (side, side), {"exif": turned}),
             ("PNG", "I;16", (side, side), {}),
             ("TIFF", "F", (side, side), {"compression": "tiff_deflate"}),
-            ("WEBP", "RGBA", (side, side), {"method": 0}),
+            ("WEBP", "RGBA", costly, {"method": 0}),
             ("AVIF", "RGBA", (side, side), {"speed": 10, "subsampling": "4:4:4"}),
-            ("JPEG2000", "RGBA", (side, side), {}),
+            ("JPEG2000", "RGBA", costly, {}),
         ]
     for kind, mode, size, options in kinds:
         picture = Image.linear_gradient("L").resize(size).convert(mode)
@@ -202,12 +203,13 @@ def bombs() -> None:
         return peak
 
     routes = ["/v1/predict"] * 8 + ["/v1/photos?label=large"] * 4
+    sizes = [Limits.held_bytes // 17] * 8 + [Limits.body_bytes - 8] * 4  # Their queues are full.
     with serving(grocery(), "--collect") as port, ThreadPoolExecutor(len(routes) + 1) as pool:
         server = int(subprocess.check_output(["pgrep", "-f", f"serve {WORK}/served.fv"]))
         client(port, PHOTOS[:1])
         idle = megabytes_of(server)
         for name, image in large_images():
-            padded = (image.ljust(PADDED, b"\0") + os.urandom(8) for _ in routes)
+            padded = (image.ljust(size, b"\0") + os.urandom(8) for size in sizes)
             work = [pool.submit(send, *each) for each in zip(routes, padded, strict=True)]
             peak, waits = pool.submit(watch, work), []
             while not peak.done():

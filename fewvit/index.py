@@ -21,7 +21,7 @@ from fewvit.encoders.ensemble import all_readable, labelled, vectors_of
 from fewvit.errors import FewvitError, log, require_torch
 from fewvit.files import PathLike
 from fewvit.gallery import browsing, calibrating, changes, edits, health, inbox, sync
-from fewvit.gallery.batch import Batch
+from fewvit.gallery.batch import Batch, Prepared, prepare
 from fewvit.gallery.copies import intake
 from fewvit.gallery.extracting import extract
 from fewvit.gallery.forgetting import forget
@@ -211,6 +211,10 @@ class Index:
         The classes that have these `labels` now get their photos, even if they are renamed.
         """
         return Batch(self._live, labels)
+
+    def prepare(self, images: ImageLike | Iterable[ImageLike]) -> Prepared:
+        """Embed images for a batch's `add`. Pickle the result, and that process needs no model."""
+        return prepare(self._live, images)
 
     def list(self, label: str | None = None) -> builtins.list[dict[str, Any]]:
         """Return the `id`, `label`, `path` and `group` of every photo, or of one class's."""

@@ -1,5 +1,6 @@
 """What a person did by hand outlasts syncs, rebuilds and reopenings."""
 
+import pickle
 import shutil
 
 import pytest
@@ -235,3 +236,12 @@ def test_a_batch_follows_its_classes_and_is_one_edit(index, caplog):
     assert index.info()["classes"] == before | {"apple": 10, "d": 17, "new": 1}
     index.undo()
     assert index.info()["classes"] == before
+
+
+def test_prepared_photos_are_enrolled_without_the_model(index, monkeypatch, caplog):
+    sent = pickle.dumps(index.prepare([picture("w", 0), b"no image", picture("w", 1)]))
+    monkeypatch.setattr("fewvit.encoders.engine.open_session", None)
+    batch = fewvit.Index(index.path).batch()
+    batch.add("w", pickle.loads(sent))
+    assert batch.finish() == 2 and "image 1: not an image" in caplog.text
+    assert index.predict(picture("w", 2)).label == "w"

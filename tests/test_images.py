@@ -14,7 +14,7 @@ from PIL import Image, ImageCms, ImageOps
 
 import fewvit
 from fewvit.images.budget import Budget
-from fewvit.images.decoding import UnreadableError, open_image
+from fewvit.images.decoding import UnreadableError, encoded, open_image
 from fewvit.images.resizing import PADDING, Preprocess
 from fewvit.options import Size
 from helpers import picture
@@ -235,6 +235,21 @@ def test_a_photo_with_malformed_exif_is_read_upright(tmp_path):
     assert np.abs(np.asarray(open_image(path), int) - reference()).mean() < 3
     reference().save(path, exif=b"Exif\0\0no header")
     assert np.abs(np.asarray(open_image(path), int) - reference()).mean() < 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "cost"),
+    [
+        ("PNG", (400, 400), 160_000),
+        ("JPEG", (400, 400), 10_000),
+        ("WEBP", (400, 400), 320_000),
+        ("PNG", (1, 1000), 16_000),
+    ],
+)
+def test_the_cost_of_decoding_is_known_from_the_header(kind, size, cost):
+    file = encoded(Image.new("RGB", size), kind)
+    assert fewvit.count_pixels(file) == size[0] * size[1]
+    assert fewvit.count_pixels(file, at_least=100) == cost
 
 
 def test_threads_decode_no_more_at_once_than_the_budget_and_one_larger_image():

@@ -13,7 +13,7 @@ from PIL import Image, PngImagePlugin
 
 import fewvit
 from fewvit.images.copying import copy_of
-from fewvit.images.decoding import content_hash, open_image
+from fewvit.images.decoding import content_hash, encoded, open_image
 from helpers import ROOT, TINY, cells, picture, write_classes
 
 SECRET = b"SecretCam"
@@ -36,6 +36,11 @@ def test_a_copy_has_the_pixels_and_nothing_else(kind, orientation):
     copy = copy_of(file, content_hash(file))
     assert SECRET not in copy and not Image.open(io.BytesIO(copy)).getexif()
     assert np.array_equal(open_image(copy), open_image(file))
+
+
+def test_a_strip_too_long_for_a_jpeg_still_gets_a_copy():
+    file = encoded(Image.new("RGB", (100_000, 50)), "PNG")
+    assert open_image(copy_of(file, content_hash(file))).size == (65_500, 33)
 
 
 def test_no_way_into_an_index_keeps_metadata(later, tmp_path):

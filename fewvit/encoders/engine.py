@@ -65,7 +65,11 @@ def _open(graph: bytes, careful_int8: bool) -> Any:
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 3
     options.add_session_config_entry("session.x64quantprecision", str(int(careful_int8)))
-    return runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    session._model_bytes = (
+        None  # It keeps the graph only to change providers, which doubles its size.
+    )
+    return session
 
 
 def score_runner(graph: bytes) -> Callable[[np.ndarray], np.ndarray]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from fewvit.answering.live import LiveIndex
 from fewvit.datasets.examples import Example, clean_label
@@ -10,11 +10,24 @@ from fewvit.datasets.inputs import gather
 from fewvit.encoders.ensemble import Embedded, labelled
 from fewvit.errors import listing, log
 from fewvit.gallery import edits
-from fewvit.gallery.copies import embed_copies, intake
+from fewvit.gallery.copies import copying, embed_copies, ensemble_of, with_copies
 from fewvit.images.sources import ImageLike
 from fewvit.store.connection import reading
 from fewvit.store.reader import Reader
 from fewvit.store.schema import fingerprint
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Images, each embedded and with its copy. Another process can enrol them without a model."""
+
+    copied: list[tuple[Embedded, bytes]]
+
+
+def prepare(index: LiveIndex, images: ImageLike | Iterable[ImageLike]) -> Prepared:
+    gathered = gather(images)
+    results = ensemble_of(index, enrolling=True).embed(gathered)
+    return Prepared(list(with_copies(gathered, results)))
 
 
 class Batch:
@@ -30,11 +43,12 @@ class Batch:
             self._classes = {row.label: row.id for row in rows if row}
             self._first_correction = reader.next_id("corrections")
         self._stack = ExitStack()
-        self._take_in = self._stack.enter_context(intake(index, enrolling=True, keep_photos=True))
+        self._copier = self._stack.enter_context(copying(index.path, keep_photos=True))
 
-    def add(self, label: str, images: ImageLike | Iterable[ImageLike]) -> None:
-        examples = [Example(image, clean_label(label)) for image in gather(images)]
-        self._images += list(labelled(examples, self._take_in(examples), strict=False))
+    def add(self, label: str, images: Prepared | ImageLike | Iterable[ImageLike]) -> None:
+        copied = (images if isinstance(images, Prepared) else prepare(self._index, images)).copied
+        named = [Example(result.caption or b"", clean_label(label)) for result, _ in copied]
+        self._images += list(labelled(named, self._copier.hold(copied), strict=False))
 
     def finish(self) -> int:
         """Return how many photos their classes did not have yet."""

@@ -10,7 +10,7 @@ from typing import IO
 
 from fewvit.answering.live import LiveIndex
 from fewvit.datasets.examples import Example
-from fewvit.encoders.ensemble import Embedded, all_readable
+from fewvit.encoders.ensemble import Embedded, Ensemble, all_readable
 from fewvit.files import explaining_writes
 from fewvit.images.copying import copy_of
 from fewvit.images.decoding import UnreadableError
@@ -28,10 +28,12 @@ class Copier:
         self, images: Sequence[ImageLike], results: Iterable[Embedded]
     ) -> Iterator[Embedded]:
         """Give each image's result its `copy`, if copies are kept."""
-        if (spool := self._spool) is None:
-            yield from results
-            return
-        for result, copy in in_threads(_with_copy, zip(images, results, strict=True)):
+        return self.hold(with_copies(images, results)) if self._spool else iter(results)
+
+    def hold(self, copied: Iterable[tuple[Embedded, bytes]]) -> Iterator[Embedded]:
+        spool = self._spool
+        assert spool
+        for result, copy in copied:
             with explaining_writes(self._index):
                 result.copy = partial(_read, spool, spool.seek(0, os.SEEK_END), spool.write(copy))
                 spool.flush()
@@ -51,6 +53,12 @@ def copying(index: Path, keep_photos: bool) -> Iterator[Copier]:
     finally:
         with suppress(OSError):  # On a full disk, closing tries the failed write again.
             spool.close()
+
+
+def with_copies(
+    images: Sequence[ImageLike], results: Iterable[Embedded]
+) -> Iterator[tuple[Embedded, bytes]]:
+    return in_threads(_with_copy, zip(images, results, strict=True))
 
 
 def _with_copy(pair: tuple[ImageLike, Embedded]) -> tuple[Embedded, bytes]:
@@ -75,15 +83,16 @@ def intake(
 
     def take_in(examples: Sequence[Example]) -> Iterator[Embedded]:
         if images := [example.image for example in examples]:  # Or no model need be loaded.
-            build = index.manifest().build
-            ensemble = index.ensemble(build).with_views(build.extra_views * enrolling)
-            yield from copier.attach(images, ensemble.embed(images))
+            yield from copier.attach(images, ensemble_of(index, enrolling).embed(images))
 
     with copying(index.path, index.manifest().build.keep_photos or keep_photos) as copier:
         yield take_in
 
 
 def embed_copies(index: LiveIndex, copies: Iterable[bytes], enrolling: bool) -> Sequence[Embedded]:
+    return all_readable(list(ensemble_of(index, enrolling).embed(copies)))
+
+
+def ensemble_of(index: LiveIndex, enrolling: bool) -> Ensemble:
     build = index.manifest().build
-    ensemble = index.ensemble(build).with_views(build.extra_views * enrolling)
-    return all_readable(list(ensemble.embed(copies)))
+    return index.ensemble(build).with_views(build.extra_views * enrolling)

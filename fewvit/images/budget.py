@@ -1,5 +1,7 @@
 """A bound on the pixels that this process holds decoded, whatever its threads are doing."""
 
+import ctypes
+import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +9,9 @@ from contextlib import contextmanager
 from fewvit.images.decoding import MAX_PIXELS, count_pixels
 from fewvit.images.sources import Crop, ImageLike, path_of
 from fewvit.options import whole_number
+
+M_MMAP_THRESHOLD = -3  # As malloc.h numbers it.
+RETURNED_FROM = 2**21  # Bytes. A block of this size goes back to the system when it is freed.
 
 
 class Budget:
@@ -39,6 +44,8 @@ _budget = Budget(MAX_PIXELS)
 def limit_decoding(pixels: int) -> None:
     """Let this process decode only so many pixels at once, and one larger image beside them."""
     _budget.pixels = whole_number("pixels", pixels, 1)
+    if platform.libc_ver()[0] == "glibc":  # Each thread would keep the memory of its largest image.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, RETURNED_FROM)
 
 
 @contextmanager

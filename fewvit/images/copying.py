@@ -20,6 +20,7 @@ from fewvit.images.sources import ImageLike, path_of
 WHOLE_UP_TO = 512 * 2**10  # Bytes.
 MOST_PIXELS = 4_000_000
 SHORT_SIDE = 768  # Pixels. A model of 512 pixels reads a photo at this size.
+LONG_SIDE = 65_500  # The most that a JPEG can have.
 QUALITY = 90
 
 # What it takes to draw a picture in its right colours. All else may say where, when and by whom.
@@ -56,7 +57,8 @@ def without_metadata(file: bytes) -> bytes:
 def _smaller(file: bytes) -> bytes:
     picture = open_image(file, at_least=SHORT_SIDE)
     width, height = picture.size
-    if (scale := min(SHORT_SIDE / min(width, height), (MOST_PIXELS / width / height) ** 0.5)) < 1:
+    scale = min(SHORT_SIDE / min(width, height), (MOST_PIXELS / width / height) ** 0.5)
+    if (scale := min(scale, LONG_SIDE / max(width, height))) < 1:
         size = max(1, round(width * scale)), max(1, round(height * scale))
         picture = picture.resize(size, Image.Resampling.LANCZOS)
     return encoded(picture, "JPEG", quality=QUALITY, subsampling=0)

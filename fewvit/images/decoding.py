@@ -21,6 +21,8 @@ SUFFIXES = frozenset(
 MAX_PIXELS = 300_000_000
 # How much less a JPEG takes if it is decoded smaller. A progressive one holds all its coefficients.
 MOST_SAVING, PROGRESSIVE_SAVING = 16, 4
+COSTS = {"WEBP": 2, "JPEG2000": 2}  # Their decoders take so many times the usual memory.
+THINNEST = 16  # A row or a column costs about so many pixels by itself.
 THUMBNAIL = 96
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
@@ -134,10 +136,13 @@ def count_pixels(image: ImageLike, at_least: int | None = None) -> int:
     image = settled(image, copy=False)
     with opened(image) as picture:
         whole = picture.width * picture.height
-        if at_least and picture is not image:
+        if not at_least:
+            return whole
+        if picture is not image:
             picture.draft(None, (at_least, at_least))
         saving = PROGRESSIVE_SAVING if picture.info.get("progressive") else MOST_SAVING
-        return max(picture.width * picture.height, whole // saving)
+        decoded = max(picture.width, THINNEST) * max(picture.height, THINNEST)
+        return max(decoded, whole // saving) * COSTS.get(picture.format or "", 1)
 
 
 @contextmanager
@@ -244,15 +249,14 @@ def orientation(picture: Image.Image) -> int:
     return 1
 
 
-def _as_shown(picture: Image.Image) -> Image.Image:
-    picture.load()
+def _as_shown(given: Image.Image) -> Image.Image:
+    (picture := given).load()
     profile, is_jpeg = picture.info.get("icc_profile"), picture.format in ("JPEG", "MPO")
     turn = TURNS.get(orientation(picture))
-    picture = picture.copy() if turn is None else picture.transpose(turn)
     if picture.mode.startswith(("I", "F")):
         picture = Image.fromarray(eight_bits(np.asarray(picture)))
     if picture.has_transparency_data:
-        layer = picture.convert("RGBA")
+        layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")
         picture = Image.new("RGB", layer.size, "white")
         picture.paste(layer, mask=layer)
     if not is_jpeg and picture.mode in ("L", "RGB") and np.max(picture.getextrema()) == 1:
@@ -266,7 +270,9 @@ def _as_shown(picture: Image.Image) -> Image.Image:
                 picture, io.BytesIO(profile), srgb, outputMode="RGB"
             )
             picture = managed or picture
-    picture = picture if picture.mode == "RGB" else picture.convert("RGB")
+    picture = picture if turn is None else picture.transpose(turn)
+    if picture is given or picture.mode != "RGB":
+        picture = picture.convert("RGB")  # It copies.
     picture.info = {}
     return picture
 
@@ -282,8 +288,8 @@ def eight_bits(array: np.ndarray) -> np.ndarray:
     if array.shape[2:] == (4,):  # Alpha often has a range of its own.
         return np.dstack([eight_bits(array[..., :3]), eight_bits(array[..., 3])])
     values = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0, copy=False)
-    white = _white(values, is_integer=array.dtype.kind in "ui")
-    return (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    values *= 255 / _white(values, is_integer=array.dtype.kind in "ui")
+    return values.round(out=values).clip(0, 255, out=values).astype(np.uint8)
 
 
 def _white(values: np.ndarray, is_integer: bool) -> float:
@@ -291,10 +297,11 @@ def _white(values: np.ndarray, is_integer: bool) -> float:
     pixels = values.reshape(values.shape[0] * values.shape[1], -1).max(1)
     hot = min(max(FEWEST_HOT, HOT_SHARE * len(pixels)), MOST_HOT_SHARE * len(pixels))
     rank = len(pixels) - 1 - int(hot)
-    peak = float(np.partition(pixels, rank)[rank]) or float(pixels.max())
+    pixels.partition(rank)
+    peak = float(pixels[rank]) or float(pixels.max())
     if peak < 2:
         return 1.0
-    if is_integer and peak <= WHITES[-1] and not (values % WIDENED).any():
+    if is_integer and peak <= WHITES[-1] and not any((row % WIDENED).any() for row in values):
         return WHITES[-1]
     slack = INTEGER_SLACK if is_integer else FLOAT_SLACK
     return next((white for white in WHITES if peak <= white * slack), peak)

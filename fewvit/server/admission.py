@@ -1,7 +1,8 @@
 """Turning away what is too large or too many. A request takes its place once its body is here."""
 
 import asyncio
-from collections import Counter, deque
+import io
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -76,36 +77,39 @@ class Admission:
         """Read the body and hold a place for the request. Yield a way to read that body again."""
         _require_plain_query(request)
         queue = self._queue_of(request)
-        messages = await self._body_of(request, queue)
+        unread = [await self._whole_message(request, queue)]
 
         async def receive() -> Message:
-            return messages.popleft() if messages else await request.receive()
+            return unread.pop() if unread else await request.receive()
 
-        with queue.holding(sum(len(message.get("body", b"")) for message in messages)):
+        with queue.holding(len(unread[0]["body"])):
             yield receive
 
-    async def _body_of(self, request: Request, queue: Queue) -> deque[Message]:
-        limits, messages = self._limits, deque[Message]()
+    async def _whole_message(self, request: Request, queue: Queue) -> Message:
+        """One buffer goes back to the system when it is freed. Many small chunks would not."""
+        limits, body = self._limits, io.BytesIO()
         most = limits.body_bytes if request.scope["path"] in IMAGE_ROUTES else limits.json_bytes
         if (announced := int(request.headers.get("content-length", 0))) > most:
             raise _too_large(most)
         queue.require_room(announced)
-        deadline, size = asyncio.timeout(limits.body_seconds), 0
+        deadline = asyncio.timeout(limits.body_seconds)
+        message: Message = {"more_body": True}
         queue.arrivals.append(arrival := Arrival(deadline, asyncio.get_running_loop().time()))
         try:
             async with deadline:
-                while not messages or messages[-1].get("more_body"):
-                    messages.append(await request.receive())
-                    if (size := size + len(messages[-1].get("body", b""))) > most:
+                while message.get("more_body"):
+                    message = await request.receive()
+                    body.write(message.get("body", b""))
+                    if body.tell() > most:
                         raise _too_large(most)
-                    arrival.size = size
+                    arrival.size = body.tell()
                     queue.require_room()
         except TimeoutError:
             cause = f"The body did not arrive within {limits.body_seconds:g} seconds, or before "
             raise HTTPException(408, f"{cause}its room was needed. Send less at a time.") from None
         finally:
             queue.arrivals.remove(arrival)
-        return messages
+        return {**message, "body": body.getvalue()}
 
     def _queue_of(self, request: Request) -> Queue:
         if request.method in READING:

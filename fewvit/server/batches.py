@@ -3,11 +3,11 @@
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import fewvit
 from fewvit.server.errors import refusal
-from fewvit.server.uploads import Upload
 
 IDLE_SECONDS = 3600
 MOST_OPEN = 16  # Past this, the one that has been idle longest is dropped.
@@ -23,13 +23,14 @@ def begin(labels: Sequence[str], index: fewvit.Index) -> str:
     return key
 
 
-def add(key: str | None, label: str, uploads: Sequence[Upload], index: fewvit.Index) -> int:
-    """An upload has no original here to go back to, so its copy is always kept."""
-    files = [upload.open() for upload in uploads]
-    if key is None:
-        return index.add(label, files, keep_photos=True)
-    _batch(key).add(label, files)
-    return 0
+def add(key: str | None, label: str, prepared: Any, index: fewvit.Index) -> int:
+    """Without a `key`, these images are the whole upload."""
+    if key is not None:
+        _batch(key).add(label, prepared)
+        return 0
+    with closing(index.batch()) as batch:
+        batch.add(label, prepared)
+        return batch.finish()
 
 
 def finish(key: str, index: fewvit.Index) -> int:

@@ -1,7 +1,6 @@
 """The open index, and the threads and processes that work on it."""
 
 import asyncio
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -31,8 +30,9 @@ class Service:
         self.metrics = Metrics(self.admission)
         self._predicting = ThreadPoolExecutor(settings.cores + 1)  # One may wait for a lock.
         self._editing, self._editor = ThreadPoolExecutor(1), Worker(settings)
-        # Requests with a large image take turns, predictions and edits alike.
-        self._predicting_large, self._large_turn = ThreadPoolExecutor(1), threading.Lock()
+        self._predicting_large = ThreadPoolExecutor(
+            1
+        )  # These take turns, and must hold up no other.
         if self.index.status()["classes"]:  # So that the first client waits for no loading.
             self.index.predict(ONE_PIXEL)
 
@@ -45,14 +45,13 @@ class Service:
         if not found.is_large:
             return await _done_by(self._predicting, work)
         with self.admission.large.holding(sum(len(upload.content) for upload in uploads)):
-            return await _done_by(self._predicting_large, partial(self._in_turn, work))
+            return await _done_by(self._predicting_large, work)
 
     async def add(self, label: str, uploads: list[Upload], batch: str | None) -> Outcome:
-        problems, usable, is_large = await asyncio.to_thread(inspect, uploads, self.settings.limits)
+        problems, usable, _ = await asyncio.to_thread(inspect, uploads, self.settings.limits)
         if not usable:
             raise self._refusal(problems)
-        work = partial(self._editor.call, partial(batches.add, batch, label, [*usable.values()]))
-        done = await _done_by(self._editing, partial(self._in_turn, work) if is_large else work)
+        done = await _done_by(self._editing, partial(self._add, label, [*usable.values()], batch))
         unread = [self.worded(str(problem)) for problem in problems.values()]
         return done._replace(warnings=unread + done.warnings)
 
@@ -72,9 +71,10 @@ class Service:
             threads.shutdown(cancel_futures=True)
         self._editor.close()
 
-    def _in_turn(self, work: Callable[[], Result]) -> Result:
-        with self._large_turn:
-            return work()
+    def _add(self, label: str, uploads: list[Upload], batch: str | None) -> Outcome:
+        """This process has the model and the bound on decoding, so it does the embedding."""
+        prepared = self.index.prepare([upload.open() for upload in uploads])
+        return self._editor.call(partial(batches.add, batch, label, prepared))
 
     def _predict(
         self, uploads: list[Upload], found: Inspection, **how: Any

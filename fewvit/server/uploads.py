@@ -74,8 +74,11 @@ def _decoded_pixels(upload: Upload, limits: Limits) -> int:
     decoded = fewvit.count_pixels(upload.content, at_least=LARGEST_SIDE)
     if decoded > limits.decoded_pixels or fewvit.count_pixels(upload.content) > limits.pixels:
         any_kind, jpeg = min(limits.decoded_pixels, limits.pixels) / 1e6, limits.pixels / 1e6
-        limit = f"{any_kind:g} megapixels, or {jpeg:g} for a JPEG of usual shape"
-        raise refusal("too large", f"over the limit of {limit}. Send a smaller copy")
+        raise refusal(
+            "too large",
+            f"over the limit of {any_kind:g} megapixels, which is half that for WebP and JPEG "
+            f"2000, and {jpeg:g} for a JPEG of usual shape. Send a smaller copy",
+        )
     return decoded
 
 

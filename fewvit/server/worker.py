@@ -140,7 +140,6 @@ def _work(pipe: Connection, settings: Settings, background: bool) -> None:
                 pipe.send(error)
             except OSError as error:
                 pipe.send(refusal("state", f"Nothing was changed: {error.strerror or error}."))
-            del call  # It may hold a request's images.
 
 
 @contextmanager
