@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice, pairwise
 
 import numpy as np
@@ -20,6 +20,7 @@ COMPARED = 5  # A photo's closest classmates.
 MOST_DIFFERENCE, MOST_SHARE = 0.08, 0.2
 LEAST_DIFFERENCE = 0.005  # With one class, its photos may have nothing unrelated among them.
 SAMPLED_PAIRS = 32
+MOST_IN_VAIN = 200  # After so many photos in a row with none, near-copies are too rare to matter.
 
 Thumbnails = Callable[[int], bytes | None]  # By row.
 
@@ -46,13 +47,11 @@ def with_bursts_grouped(support: Support, thumbnail_of: Thumbnails) -> Support:
 def _near_copies(support: Support, thumbnail_of: Thumbnails) -> list[tuple[int, int]]:
     """Look at the photos that folds would take first, each followed by its burst."""
 
-    @cache
-    def outlines(row: int) -> Outlines | None:
-        return Outlines(sketch(picture)) if (picture := thumbnail_of(row)) else None
+    thumbnail = cache(thumbnail_of)
 
     def differences(row: int, others: list[int]) -> list[float]:
-        own, theirs = outlines(row), [each for each in map(outlines, others) if each]
-        return own.differences(theirs).tolist() if own and len(theirs) == len(others) > 0 else []
+        pictures = [thumbnail(each) for each in (row, *others)]
+        return _differences(*pictures) if others and all(pictures) else []
 
     order, classes = dealing_order(support), support.classes
     is_one_class = not classes.any()
@@ -64,8 +63,8 @@ def _near_copies(support: Support, thumbnail_of: Thumbnails) -> list[tuple[int, 
         return []
     bound = min(MOST_DIFFERENCE, MOST_SHARE * np.median(usual) + LEAST_DIFFERENCE * is_one_class)
     directions = cache(lambda number: unit(support.vectors_of(number)))
-    pairs, waiting, seen = [], order[::-1], set[int]()
-    while waiting and len(seen) < MOST_IMAGES:
+    pairs, waiting, seen, in_vain = [], order[::-1], set[int](), 0
+    while waiting and len(seen) < MOST_IMAGES and in_vain < MOST_IN_VAIN:
         if (row := waiting.pop()) not in seen:
             seen.add(row)
             closeness = directions(classes[row]) @ support.vectors[row]
@@ -74,4 +73,15 @@ def _near_copies(support: Support, thumbnail_of: Thumbnails) -> list[tuple[int, 
             copies = [m for m, d in zip(mates, differences(row, mates), strict=False) if d < bound]
             pairs += [(row, mate) for mate in copies]
             waiting += copies
+            in_vain = 0 if copies else in_vain + 1
     return pairs
+
+
+@lru_cache(2 * MOST_IMAGES)  # The next edit compares nearly the same photos.
+def _differences(picture: bytes, *others: bytes) -> list[float]:
+    return _outlines(picture).differences(list(map(_outlines, others))).tolist()
+
+
+@lru_cache(2 * MOST_IMAGES)
+def _outlines(picture: bytes) -> Outlines:
+    return Outlines(sketch(picture))
