@@ -17,7 +17,7 @@ from fewvit.store.schema import Photo, Role
 from fewvit.threads import in_threads
 
 COPIES_AT_ONCE = 32  # Reading holds off writers.
-MOST_NAMED = 100
+MOST_NAMED, FEW = 100, 5  # In an error, and in a warning that must fit on one screen.
 ROLES: tuple[Role, ...] = ("enrolled", "calibration", "inbox", "dropped")
 
 
@@ -53,14 +53,14 @@ class Originals:
         if probes := self._lost_among(photos, "calibration"):
             complain(
                 f"Another model must do without {plural(len(probes), 'calibration photo')} with no "
-                f"copy, whose original is gone or has changed:\n  {name_each(probes)}\n"
+                f"copy, whose original is gone or has changed:\n  {name_each(probes, FEW)}\n"
                 "To carry the calibration over whole, put them back first.",
                 strict,
             )
         if dropped := self._lost_among(photos, "dropped"):
             complain(
                 f"Undo will not bring back {plural(len(dropped), 'dropped photo')} with no copy, "
-                f"whose original is gone or has changed:\n  {name_each(dropped)}",
+                f"whose original is gone or has changed:\n  {name_each(dropped, FEW)}",
                 strict,
             )
 
@@ -92,8 +92,8 @@ def kept_copies(index: Path, photos: Iterable[Photo]) -> Iterator[tuple[Photo, b
         yield from zip(some, copies, strict=True)
 
 
-def name_each(photos: Sequence[Photo]) -> str:
-    return listing([f"{photo.id}  {photo.path}" for photo in photos], MOST_NAMED, "\n  ")
+def name_each(photos: Sequence[Photo], most: int = MOST_NAMED) -> str:
+    return listing([f"{photo.id}  {photo.path}" for photo in photos], most, "\n  ")
 
 
 def _find_files(index: Path, photos: Sequence[Photo]) -> dict[str, Path | Crop]:

@@ -102,7 +102,7 @@ function Group({ ids: all, paths, seen, suggestion, confidence, unticked, setUnt
               onChange=${() => toggle(id)}
             />
             <${PhotoName} id=${id} path=${paths[number]} />
-            ${seen[number] > 1 && html`<small>Seen ${plural(seen[number], "time")}</small>`}
+            ${seen[number] > 1 && html`<small>Seen ${seen[number]}×</small>`}
           </li>`,
       )}
     </ul>
