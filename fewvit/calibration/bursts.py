@@ -46,7 +46,6 @@ def with_bursts_grouped(support: Support, thumbnail_of: Thumbnails) -> Support:
 
 def _near_copies(support: Support, thumbnail_of: Thumbnails) -> list[tuple[int, int]]:
     """Look at the photos that folds would take first, each followed by its burst."""
-
     thumbnail = cache(thumbnail_of)
 
     def differences(row: int, others: list[int]) -> list[float]:

@@ -66,9 +66,7 @@ def _open(graph: bytes, careful_int8: bool) -> Any:
     options.log_severity_level = 3
     options.add_session_config_entry("session.x64quantprecision", str(int(careful_int8)))
     session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    session._model_bytes = (
-        None  # It keeps the graph only to change providers, which doubles its size.
-    )
+    session._model_bytes = None  # This copy doubles its size, and only serves to change providers.
     return session
 
 

@@ -250,7 +250,8 @@ def orientation(picture: Image.Image) -> int:
 
 
 def _as_shown(given: Image.Image) -> Image.Image:
-    (picture := given).load()
+    given.load()
+    picture = given
     profile, is_jpeg = picture.info.get("icc_profile"), picture.format in ("JPEG", "MPO")
     turn = TURNS.get(orientation(picture))
     if picture.mode.startswith(("I", "F")):

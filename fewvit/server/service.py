@@ -30,9 +30,7 @@ class Service:
         self.metrics = Metrics(self.admission)
         self._predicting = ThreadPoolExecutor(settings.cores + 1)  # One may wait for a lock.
         self._editing, self._editor = ThreadPoolExecutor(1), Worker(settings)
-        self._predicting_large = ThreadPoolExecutor(
-            1
-        )  # These take turns, and must hold up no other.
+        self._predicting_large = ThreadPoolExecutor(1)  # Their turns must hold up no other.
         if self.index.status()["classes"]:  # So that the first client waits for no loading.
             self.index.predict(ONE_PIXEL)
 
