@@ -57,13 +57,6 @@ def require_torch(work: str = "This") -> None:
         )
 
 
-def complain(message: str, strict: bool) -> None:
-    """Warn about something that can be worked around, or stop if `strict`."""
-    if strict:
-        raise FewvitError(f"{message} (fatal under --strict)")
-    log.warning(message)
-
-
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that offers the closest choice, or else all of them."""
     choices = sorted(choices)
@@ -79,7 +72,7 @@ def listing(items: Sequence[object], most: int = 20, separator: str = ", ") -> s
 
 
 def plural(count: int, noun: str) -> str:
-    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    ending = "" if count == 1 else "es" if noun.endswith(("s", "x")) else "s"
     return f"{count:,} {noun}{ending}"
 
 

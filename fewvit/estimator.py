@@ -12,7 +12,6 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from fewvit.datasets.examples import clean_label
-from fewvit.encoders.ensemble import all_readable, hashed
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
 from fewvit.heads.registry import HeadLike, ModelLike
@@ -55,7 +54,6 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         options = chosen.pop("options") or {}
         for name in options.keys() & chosen.keys():
             raise FewvitError(f"{name} cannot be among the options. Give it as an argument.")
-        all_readable(list(hashed(images, decode=True)))  # No sample may be left out.
         data = list(zip(images, _labels(targets), strict=True))
         self.index_ = _temporary(lambda file: Index.build(data, file, **chosen, **options))
         self.classes_ = classes

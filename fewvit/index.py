@@ -12,26 +12,37 @@ import numpy as np
 
 from fewvit.answering.live import LiveIndex, predictions
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
-from fewvit.datasets.examples import Example, clean_data, clean_label
+from fewvit.datasets.examples import clean_data
 from fewvit.datasets.inputs import gather, stream
-from fewvit.datasets.reading import Data, first_of_each, load_examples, load_strangers
+from fewvit.datasets.problems import Problem, judge
+from fewvit.datasets.reading import (
+    VALIDATION,
+    Data,
+    accepted,
+    first_of_each,
+    load,
+    load_class,
+    load_strangers,
+)
+from fewvit.datasets.vetting import extents_of
 from fewvit.encoders.encoder import MAIN
 from fewvit.encoders.engine import Engine
 from fewvit.encoders.ensemble import all_readable, labelled, vectors_of
-from fewvit.errors import FewvitError, log, require_torch
+from fewvit.errors import log, require_torch
 from fewvit.files import PathLike
 from fewvit.gallery import browsing, calibrating, changes, edits, health, inbox, sync
 from fewvit.gallery.batch import Batch, Prepared, prepare
 from fewvit.gallery.copies import intake
 from fewvit.gallery.extracting import extract
 from fewvit.gallery.forgetting import forget
-from fewvit.gallery.lookup import PhotoLike, wanted_photos
+from fewvit.gallery.lookup import PhotoLike, stored_label, wanted_photos
 from fewvit.gallery.originals import Originals
 from fewvit.gallery.photos import Source, storable
 from fewvit.heads import registry
 from fewvit.heads.fitter import Saved
 from fewvit.heads.registry import HeadLike, ModelLike
 from fewvit.images.decoding import THUMBNAIL
+from fewvit.images.levels import EACH, widened
 from fewvit.images.sources import ImageLike
 from fewvit.options import share, whole_number
 from fewvit.outputs import claim_file
@@ -79,7 +90,7 @@ class Index:
         thumbnails: bool = True,
         keep_photos: bool = False,
         force: bool = False,
-        strict: bool = False,
+        strict: bool = True,
         device: str = "auto",
         **options: Any,
     ) -> Self:
@@ -88,19 +99,20 @@ class Index:
         `recipe="fast"` gives up accuracy for speed, and `names` adds what the labels say.
         `tune` learns from the photos too, within `minutes` (5), and keeps that only if it helps.
         `keep_photos` stores a copy of each photo, so that `rebuild` needs no originals.
+        Wrong data stops it, and `strict=False` leaves the bad files out instead.
         `options` are backbone settings (`backbone`, `size`, ...), `extra_views` and the head's own.
         """
         shots = None if shots is None else whole_number("shots", shots, 1)
         with claim_file(out, force, is_index) as output:
             require_torch("Building an index")
-            examples = load_examples(data, strict, label_column)
+            examples, source = accepted(load(data, label_column), strict), Source.of(data)
             examples = first_of_each(examples, shots) if shots else examples
             from fewvit.building.build import build
             from fewvit.building.recipe import resolve
 
             options |= {"names": names, "tune": tune, "minutes": minutes}
             resolved = resolve(recipe, model, head, precision, device, **options)
-            build(output, examples, resolved, Source.of(data), thumbnails, keep_photos, strict)
+            build(output, examples, resolved, source, thumbnails, keep_photos or source.is_zip)
         index = cls(output.path, device=device)
         with reading(index.path) as reader:
             if reason := health.why_uncalibrated(reader):
@@ -163,7 +175,7 @@ class Index:
         return np.empty((0, build.dimensions), np.float32)
 
     def review(
-        self, images: ImageLike | Iterable[ImageLike], *, strict: bool = False
+        self, images: ImageLike | Iterable[ImageLike], *, strict: bool = True
     ) -> builtins.list[dict[str, Any]]:
         """Group a pile's look-alikes, with the most useful to label first.
 
@@ -172,7 +184,9 @@ class Index:
         """
         from fewvit.gallery.review import review
 
-        return review(self._live, gather(images, strict), strict)
+        found: builtins.list[Problem] = []
+        pile = gather(images, found.extend)
+        return review(self._live, pile, lambda unread: judge([*found, *unread], strict))
 
     def inbox(self) -> builtins.list[dict[str, Any]]:
         """Group the collected photos as `review` does, with their `ids` in place of positions."""
@@ -180,7 +194,7 @@ class Index:
 
     def accept(self, label: str, ids: Iterable[int]) -> int:
         """Enrol photos of the inbox in a new or an existing class. Return how many were new."""
-        return inbox.accept(self._live, clean_label(label), builtins.list(ids))
+        return inbox.accept(self._live, self._label(label), builtins.list(ids), self._make_room)
 
     def discard(self, ids: Iterable[int]) -> int:
         """Take photos out of the inbox. Return how many."""
@@ -192,25 +206,24 @@ class Index:
         images: ImageLike | Iterable[ImageLike],
         *,
         keep_photos: bool = False,
-        strict: bool = False,
+        strict: bool = True,
     ) -> int:
         """Enrol images in a new or an existing class. Return how many it did not have yet.
 
         One that another class has is moved. `keep_photos` stores copies even if the index usually
         keeps none.
         """
-        label = clean_label(label)
-        if not (examples := [Example(image, label) for image in gather(images, strict)]):
-            raise FewvitError(f"There are no images to add to {label!r}.")
+        examples = accepted(load_class(self._label(label), images), strict)
+        self._make_room(example.image for example in examples)
         with intake(self._live, enrolling=True, keep_photos=keep_photos) as take_in:
-            return edits.add(self._live.path, list(labelled(examples, take_in(examples), strict)))
+            return edits.add(self._live.path, list(labelled(examples, take_in(examples))))
 
     def batch(self, labels: Iterable[str] = ()) -> Batch:
         """Start one edit that takes photos a few at a time: `add` them, then `finish` or `close`.
 
         The classes that have these `labels` now get their photos, even if they are renamed.
         """
-        return Batch(self._live, labels)
+        return Batch(self._live, labels, self._make_room)
 
     def prepare(self, images: ImageLike | Iterable[ImageLike]) -> Prepared:
         """Embed images for a batch's `add`. Pickle the result, and that process needs no model."""
@@ -219,7 +232,7 @@ class Index:
     def list(self, label: str | None = None) -> builtins.list[dict[str, Any]]:
         """Return the `id`, `label`, `path` and `group` of every photo, or of one class's."""
         with reading(self._live.path) as reader:
-            return browsing.list_photos(reader, None if label is None else clean_label(label))
+            return browsing.list_photos(reader, None if label is None else self._label(label))
 
     def classes(
         self,
@@ -237,7 +250,7 @@ class Index:
         of its first `samples` photos.
         """
         page, samples = _page(search, limit, offset), whole_number("samples", samples, 0)
-        label = None if label is None else clean_label(label)
+        label = None if label is None else self._label(label)
         with reading(self._live.path) as reader:
             return browsing.page_of_classes(reader, page, label, fewer_than, samples)
 
@@ -245,7 +258,7 @@ class Index:
         self, *, search: str = "", label: str | None = None, limit: int = 100, offset: int = 0
     ) -> dict[str, Any]:
         """Return a page of `photos` in order of id, and the `total`. `search` looks in paths."""
-        label = None if label is None else clean_label(label)
+        label = None if label is None else self._label(label)
         with reading(self._live.path) as reader:
             return browsing.page_of_photos(reader, _page(search, limit, offset), label)
 
@@ -263,15 +276,15 @@ class Index:
 
     def move(self, label: str, photos: PhotoLike | Iterable[PhotoLike]) -> int:
         """Move photos to a new or an existing class. Return how many were in another."""
-        return edits.move(self._live.path, clean_label(label), wanted_photos(photos))
+        return edits.move(self._live.path, self._label(label), wanted_photos(photos))
 
     def merge(self, source: str, target: str) -> None:
         """Move a whole class into another. Where their data disagree, the target's stays."""
-        edits.merge(self._live.path, clean_label(source), clean_label(target))
+        edits.merge(self._live.path, self._label(source), self._label(target))
 
     def set(self, label: str, data: Mapping[str, str]) -> dict[str, str]:
         """Add text to a class's data, and return all of it. An empty value takes its key away."""
-        return edits.set_data(self._live.path, clean_label(label), clean_data(data))
+        return edits.set_data(self._live.path, self._label(label), clean_data(data))
 
     def sync(
         self,
@@ -281,15 +294,16 @@ class Index:
         prune: bool = False,
         force: bool = False,
         dry_run: bool = False,
-        strict: bool = False,
+        strict: bool = True,
     ) -> dict[str, Any]:
         """Add the new photos of `data`, and follow those that it has relabelled. Hand edits stay.
 
         `prune` also drops those that came from it and are gone. If most are, that takes `force`.
         """
-        examples = load_examples(data, strict, label_column)
+        found = load(data, label_column, known=sync.enrolled_hashes(self._live))
+        judge(found.problems, strict)
         asked = sync.Asked(Source.of(data), prune, force)
-        return sync.sync(self._live, examples, asked, dry_run, strict)
+        return sync.sync(self._live, found, asked, None if dry_run else self._make_room)
 
     def undo(self, *, edit: int | None = None) -> str:
         """Take back the last edit that still stands, and say what it was.
@@ -317,7 +331,7 @@ class Index:
         head: HeadLike = None,
         precision: str | None = None,
         keep_photos: bool = False,
-        strict: bool = False,
+        strict: bool = True,
         **options: Any,
     ) -> None:
         """Embed the photos again, from their originals or their kept copies.
@@ -334,17 +348,17 @@ class Index:
 
     def check_rebuild(self) -> None:
         """Raise what would stop a change of model, and warn of what would not carry over."""
-        Originals(self._live.path).check()
+        judge(Originals(self._live.path).losses(), strict=False)
 
     def extract(self, out: PathLike) -> int:
         """Write the photos into a new folder, with one folder per class. Return how many."""
         return extract(self._live.path, Path(out))
 
     def remove(self, label: str) -> None:
-        edits.remove(self._live.path, clean_label(label))
+        edits.remove(self._live.path, self._label(label))
 
     def rename(self, old: str, new: str) -> None:
-        edits.rename(self._live.path, clean_label(old), clean_label(new))
+        edits.rename(self._live.path, self._label(old), self._label(new))
 
     def refit(self) -> None:
         """Fit the memory and the calibration afresh. Only a large index ever needs it."""
@@ -358,7 +372,7 @@ class Index:
         label_column: str | None = None,
         keep: float = DEFAULT_KEEP,
         coverage: float = DEFAULT_COVERAGE,
-        strict: bool = False,
+        strict: bool = True,
     ) -> dict[str, Any]:
         """Calibrate on photos that are not enrolled, and start giving shortlists.
 
@@ -366,11 +380,13 @@ class Index:
         shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
         """
         rates = Rates(share("keep", keep), share("coverage", coverage))
-        own = load_examples(data, strict, label_column)
-        parts = own, load_strangers(unknown, strict, label_column)
-        with intake(self._live, enrolling=False) as take_in:
-            known, strangers = (list(labelled(part, take_in(part), strict)) for part in parts)
-            calibrating.calibrate(self._live.path, Source.of(data), known, strangers, rates, strict)
+        own, others = load(data, label_column, VALIDATION), load_strangers(unknown, label_column)
+        path, source, parts = self._live.path, Source.of(data), (own.examples, others.examples)
+        judge(own.problems + others.problems + calibrating.unfit(path, *parts), strict)
+        with intake(self._live, enrolling=False, keep_photos=source.is_zip) as take_in:
+            report = partial(judge, strict=strict)
+            known, strangers = (list(labelled(part, take_in(part), report)) for part in parts)
+            calibrating.calibrate(path, source, known, strangers, rates)
         return asdict(self._live.manifest().calibration)
 
     def info(self) -> dict[str, Any]:
@@ -381,6 +397,22 @@ class Index:
         """Return the counts, the revision and the last edit. Unlike `info`, it is always quick."""
         with reading(self._live.path) as reader:
             return browsing.status(reader)
+
+    def _label(self, label: str) -> str:
+        return stored_label(self._live, label)
+
+    def _make_room(self, images: Iterable[ImageLike]) -> None:
+        """Widen the levels to hold new deep photos. Any enrolled ones are then embedded again."""
+        path, levels = self._live.path, self._live.manifest().build.levels
+        if levels == EACH or (wider := widened(levels, extents_of(images))) == levels:
+            return
+        edits.set_levels(path, wider)
+        if self._live.manifest().build.levels != wider:
+            log.info(f"The new photos need the levels {wider}, so all are embedded again.")
+            require_torch("Widening an index's levels for brighter or darker deep photos")
+            from fewvit.building.rebuild import widen
+
+            widen(path, wider, self._live.device)
 
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r})"

@@ -14,6 +14,8 @@ import pytest
 import torch
 from PIL import Image
 
+from fewvit.datasets.reading import accepted, read
+
 
 def flags(settings):
     return [word for key, value in settings.items() for word in ("-o", f"{key}={value}")]
@@ -83,3 +85,8 @@ def capped(*arguments, ok, megabytes=900, seconds=120):
     limits = f"ulimit -v {megabytes * 1000} && ulimit -t {seconds}"
     script = f'{limits} && OPENBLAS_NUM_THREADS=1 MALLOC_ARENA_MAX=1 exec "$@"'
     return process("sh", "-c", script, "sh", *FEWVIT, *arguments, ok=ok)
+
+
+def load_examples(data, strict=True, label_column=None):
+    """Read labels as a command would, without decoding the images."""
+    return accepted(read(data, label_column), strict)

@@ -9,8 +9,7 @@ import unicodedata
 import pytest
 
 from fewvit import FewvitError
-from fewvit.datasets.reading import load_examples
-from helpers import write_classes
+from helpers import load_examples, write_classes
 
 
 def labels_of(data, **how):

@@ -9,8 +9,7 @@ import pytest
 
 import fewvit
 from fewvit import FewvitError
-from fewvit.datasets.reading import load_examples
-from helpers import TINY, TINY_FLAGS, picture, write_classes
+from helpers import TINY, TINY_FLAGS, load_examples, picture, write_classes
 from layouts import table
 
 

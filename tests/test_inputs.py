@@ -13,9 +13,8 @@ from torchvision.datasets import ImageFolder
 
 import fewvit
 from fewvit import FewvitError
-from fewvit.datasets.reading import load_examples
 from fewvit.images.decoding import open_image
-from helpers import TINY, picture
+from helpers import TINY, load_examples, picture
 
 
 def camera(kind):

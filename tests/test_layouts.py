@@ -11,9 +11,8 @@ from PIL import Image
 import fewvit
 import layouts
 from fewvit import FewvitError
-from fewvit.datasets.reading import load_examples
 from fewvit.images.decoding import open_image
-from helpers import TINY, TINY_FLAGS, picture
+from helpers import TINY, TINY_FLAGS, load_examples, picture
 
 LABELS = ["007", "NA", "1.50", "green tea", "绿茶", "Parus major", "a&b", "it's", "x", "y", "date"]
 

@@ -10,13 +10,12 @@ import pytest
 from PIL import Image
 
 import fewvit
-from fewvit.datasets.reading import load_examples
 from fewvit.encoders.ensemble import Ensemble
 from fewvit.gallery import fitting
 from fewvit.gallery.photos import file_at, location_of
 from fewvit.images import copying
 from fewvit.images.decoding import content_hash
-from helpers import TINY, cells, picture, state_of
+from helpers import TINY, cells, load_examples, picture, state_of
 from walk import QUERIES
 
 

@@ -29,7 +29,6 @@ def build(
     source: Source = IN_MEMORY,
     thumbnails: bool = True,
     keep_photos: bool = True,
-    strict: bool = False,
 ) -> None:
     """With no examples, the index starts empty."""
     ranks = join(choose_device(recipe.device))
@@ -39,7 +38,7 @@ def build(
     with resumable(output.path), copying(output.path, keep_photos and ranks.leads) as copier:
         recogniser.tune(output.path, {label: label for label in labels}, aliases={})
         results = _embed_shared(recogniser.ensemble, examples, ranks)
-        images = labelled(examples, copier.attach([e.image for e in examples], results), strict)
+        images = labelled(examples, copier.attach([e.image for e in examples], results))
         if ranks.leads:
             write_index(output, images, recogniser, thumbnails, keep_photos, source)
         for _ in images:  # The other processes still embed their part.

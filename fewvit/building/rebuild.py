@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewvit.building.recipe import Recipe
+from fewvit.building.recipe import Recipe, resolve_for
 from fewvit.building.recogniser import Recogniser
 from fewvit.datasets.examples import Example
+from fewvit.datasets.problems import Cause, judge, problems_of
 from fewvit.encoders.ensemble import Embedded, Ensemble
-from fewvit.errors import FewvitError, complain, listing, plural
+from fewvit.errors import FewvitError, listing
 from fewvit.files import explaining_writes
 from fewvit.gallery import fitting
 from fewvit.gallery.changes import Ready, commit
@@ -23,6 +24,7 @@ from fewvit.gallery.naming import name_of
 from fewvit.gallery.originals import ROLES, Originals, all_photos, kept_copies
 from fewvit.gallery.photos import store_image
 from fewvit.images.decoding import CHANGED, content_hash
+from fewvit.images.levels import Scale
 from fewvit.images.sources import Crop
 from fewvit.outputs import PHOTOS, locked, work_beside
 from fewvit.store import history
@@ -32,6 +34,10 @@ from fewvit.store.manifest import Manifest
 from fewvit.store.schema import ClassRow, Photo, to_blob
 from fewvit.store.writer import Writer
 from fewvit.training.tuner import resumable
+
+TRAINED_ON = Cause(
+    "calibration photo", "that the new model was trained on", "Calibrate on others first"
+)
 
 
 def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict: bool) -> None:
@@ -48,11 +54,11 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
         recogniser.name_vectors(names.values())  # First, since it may fail.
         keep_photos = keep_photos or first.build.keep_photos
         describe = partial(recogniser.describe, first.build.thumbnails, keep_photos)
-        if recipe.tune is not None or describe().id != first.build.id:
-            files.originals.check(strict)
-        if seen := [p for p in rows.of("calibration") if recogniser.exposure.has_seen(p.hash)]:
-            count = plural(len(seen), "calibration photo")
-            complain(f"The new model was trained on {count}, which will no longer count.", strict)
+        is_other = recipe.tune is not None or describe().id != first.build.id
+        seen = (p.path for p in rows.of("calibration") if recogniser.exposure.has_seen(p.hash))
+        judge(
+            problems_of(TRAINED_ON, seen) + (files.originals.losses() if is_other else []), strict
+        )
         last_built = first.last_built if recipe.tune is None else rows.of("enrolled")[-1].id
 
         def prepare() -> Ready:
@@ -96,6 +102,13 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
         with resumable(path), copying(path, keep_photos != first.build.keep_photos) as copier:
             recogniser.tune(path, names, {file: photo for photo, file in files.contents.items()})
             commit(path, prepare)
+
+
+def widen(path: Path, levels: Scale, device: str) -> None:
+    """Rebuild with other levels for deep images, and all else as it is."""
+    same = {"recipe": None, "model": None, "head": None, "tune": False, "device": device}
+    recipe = partial(resolve_for, path, None, None, **same)
+    rebuild(path, lambda: replace(recipe(), levels=levels), keep_photos=False, strict=True)
 
 
 class Files:

@@ -12,6 +12,7 @@ from fewvit.building.recipe import Recipe
 from fewvit.building.tuning import Untuned, require_any_width, tune
 from fewvit.calibration.folds import Exposure
 from fewvit.datasets.examples import Example
+from fewvit.datasets.vetting import extents_of
 from fewvit.encoders.cache import digest
 from fewvit.encoders.checkpoint import Checkpoint
 from fewvit.encoders.encoder import MAIN, SECOND, TUNED, Encoder, by_graph
@@ -21,6 +22,7 @@ from fewvit.encoders.text import embed_names
 from fewvit.errors import FewvitError, log
 from fewvit.heads.fitter import Fitter, Saved
 from fewvit.heads.registry import PLAIN
+from fewvit.images.levels import Levels, widened
 from fewvit.networks.devices import choose_device
 from fewvit.networks.model import Model, pack, unpack, untrained
 from fewvit.networks.network import Network
@@ -124,6 +126,9 @@ class Recogniser:
         for doubt in doubts_about(main, fitter):
             log.warning(doubt)
         self.fitter = Fitter.load(fitter.saved()) if fitter.array_fit else fitter
+        learned = main.levels if main.trained_on and isinstance(main.levels, Levels) else None
+        images = (example.image for example in self._examples)
+        self._levels = recipe.levels or widened(learned, extents_of(images))
         self._add(main.encoder(), main)
         for encoder, model in recipe.others.items():
             self._add(encoder, model)
@@ -136,8 +141,9 @@ class Recogniser:
 
     def _add(self, encoder: Encoder, model: Model) -> None:
         width = model.backbone.width if encoder.name != MAIN else len(model.blank_vector())
-        self._encoders[encoder.name] = replace(encoder, width=width)
-        self._models[encoder.name] = model.to(choose_device(self._recipe.device))
+        self._encoders[encoder.name] = replace(encoder, width=width).with_levels(self._levels)
+        model = model.to(choose_device(self._recipe.device))
+        self._models[encoder.name] = model.with_levels(self._levels)
 
     def _compile(self, name: str) -> None:
         """Trace the graph in the leading process. Embed with it, unless there is a GPU."""

@@ -15,7 +15,7 @@ from fewvit.cli.app import main
 from fewvit.cli.flags import option
 from fewvit.cli.index import OnIndex
 from fewvit.cli.output import pairs, say, say_json, table
-from fewvit.errors import FewvitError, complain, log, plural
+from fewvit.errors import FewvitError, log, plural
 from fewvit.threads import cores
 
 source = click.argument("source", metavar="INDEX_OR_MODEL")
@@ -41,26 +41,27 @@ def predict(
     """Say which class each image shows.
 
     Give - as the IMAGE to read standard input. If an image is unreadable, the command answers for
-    the others and then exits with an error.
+    the others and then exits with an error, unless you give --skip-bad.
     """
     from fewvit.datasets.inputs import gather
+    from fewvit.datasets.problems import UNREADABLE, Problem, judge
     from fewvit.evaluation.piles import Sorter, sheet_at
     from fewvit.evaluation.subject import open_either
 
     opened, piped = open_either(source, chosen["head"], chosen["device"]), _piped(images)
-    pile = gather([piped if image == "-" else image for image in images], strict)
+    problems: list[Problem] = []
+    pile = gather([piped if image == "-" else image for image in images], problems.extend)
     together = {"together": True} if chosen["together"] else {}
     if together and not isinstance(opened, fewvit.Index):
         raise FewvitError(f"--together needs an index, and {source} is a model. Leave it out.")
-    unreadable, uncalibrated = 0, False
+    uncalibrated = False
     with sheet_at(chosen["csv"], chosen["force"]) if chosen["csv"] else nullcontext() as rows:
         sorter = Sorter(chosen["sort_into"]) if chosen["sort_into"] else None
         for found in opened.predict_many(pile, top=top or 5, **together):
             answer = replace(found, path=found.path or "-")
             say_json(answer.to_json())
             if answer.error:
-                complain(f"Cannot read {answer.path}: {answer.error}", strict)
-                unreadable += 1
+                problems.append(Problem(UNREADABLE, answer.path or "-", answer.error))
             else:
                 _print_answer(answer, top or 1)
             if rows is not None:
@@ -72,8 +73,9 @@ def predict(
         log.warning(
             'This index is uncalibrated: confidence is a guess, and it never says "unknown".'
         )
-    if unreadable:
-        raise FewvitError(f"Skipped {plural(unreadable, 'unreadable image')}.")
+    judge(problems, strict=False)
+    if strict and problems:
+        raise FewvitError(f"Skipped {plural(len(problems), 'bad file')}.")
 
 
 def _piped(images: tuple[str, ...]) -> bytes | None:

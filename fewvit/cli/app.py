@@ -64,8 +64,9 @@ def main() -> None:
     `fewvit index build DATA --out INDEX` makes a recogniser, and `fewvit predict INDEX IMAGE` uses
     it. To try it with no photos of your own, run `fewvit demo`.
 
-    DATA is a folder with one subfolder per class, or a label file (CSV, TSV, text or JSON), or a
-    folder that holds one. INDEX is the file that a recogniser is kept in.
+    DATA is a folder with one subfolder per class, or a label file (a table, or a labelling
+    tool's export), or a folder or zip that holds one. INDEX is the file that a recogniser is kept
+    in.
     """
     log.handlers, log.propagate = [Stderr()], False
     log.setLevel(logging.INFO if ranks.current().leads else logging.ERROR)

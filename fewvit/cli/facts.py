@@ -40,6 +40,8 @@ def show(facts: dict[str, Any]) -> None:
         ("Photos", "kept in the index" if facts["keep_photos"] else "not kept"),
         ("Format", facts["format"]),
     ]
+    if facts["levels"]:
+        rows.append(("Deep images", "black is {:g}, and white is {:g}".format(*facts["levels"])))
     table([*rows, *outlook(facts)])
     say()
     table((facts["classes"][k], k, pairs(facts["data"].get(k, {}))) for k in labels[:LISTED])

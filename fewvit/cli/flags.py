@@ -26,7 +26,9 @@ device = option(
     "--device TEXT", "Where to compute: auto, cpu, cuda, cuda:N or mps.", default="auto"
 )
 force = option("--force", "Replace an earlier output of this command.")
-strict = option("--strict", "Stop with an error instead of leaving out or merging any data.")
+strict = option(
+    "--strict/--skip-bad", "Stop at wrong data, or go on without the bad files.", default=True
+)
 seed = option("--seed", "The seed of all random choices.  [default: 0]", type=click.IntRange(min=0))
 ways = option("--ways N", "Classes per episode: a number, or a range such as 5-20.")
 shots = option("--shots K", "Labelled images per class in an episode: a number or a range.")

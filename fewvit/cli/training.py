@@ -11,13 +11,14 @@ from fewvit.cli import flags
 from fewvit.cli.app import main
 from fewvit.cli.flags import option
 from fewvit.cli.output import lines_of, say, say_json, table, wants_json
-from fewvit.errors import FewvitError, listing, plural
+from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.settings import read_recipe, recipe_files
 
 FORM = click.Choice(["md", "csv", "tex"])
 COUNTED = "{0[0]}: {0[1]}".format
 FINDINGS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "unreadable": ("Unreadable files", "{path}: {error}".format_map),
+    "flat": ("Images of one flat colour", str),
     "empty_classes": ("Empty classes", str),
     "small_classes": (
         "Small classes, which can be enrolled but are too small to train on",
@@ -169,6 +170,8 @@ def check(data: str, strict: bool, **chosen: Any) -> None:
     """Show how DATA is read, and list its problems. It changes nothing."""
     say_json(result := flags.call(fewvit.check, data, **chosen))
     count = f"{plural(result['images'], 'readable image')} in {plural(result['classes'], 'class')}."
+    for warning in result["warnings"]:
+        log.warning(warning)
     say(f"{count} No problems found." if result["ok"] else count)
     for key, (title, describe) in FINDINGS.items():
         if found := result.get(key):

@@ -1,19 +1,24 @@
-"""An image with its label, and what can be wrong with a list of those."""
+"""An image with its label, a scene with its boxes, and a data set of those."""
 
 import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from fewvit.errors import FewvitError, complain, listing, plural
-from fewvit.images.sources import ImageLike, caption_of
+from fewvit.datasets.problems import Cause, Grade, Problem
+from fewvit.errors import FewvitError
+from fewvit.images.sources import Box, Crop, ImageLike
 
 MAX_LABEL_LENGTH = 1000
 MAX_DATA_LENGTH = 10_000  # Of a key or a value of a class's data.
+# What pasting from the web leaves in a name: no-break spaces, and marks of no width.
+UNSEEN = str.maketrans("\xa0\u2007\u202f", "   ", "\xad\u200b\u200e\u200f\u202a\u202c\u2060\ufeff")
+MERGED = Cause("class", "whose spellings print alike", "", Grade.REMARK, "Joining")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,21 +26,40 @@ class Example:
     image: ImageLike
     label: str
     group: str | None = None  # Images of one group, such as one object, stay on one side.
+    hash: str = ""  # Of its image, once that has been read.
+
+
+class Scene(NamedTuple):
+    """An image, and the objects in it."""
+
+    file: Path
+    boxes: list[Box]
+    labels: list[str]
 
 
 @dataclass
 class Dataset:
-    """Examples, and how they were read."""
+    """Examples, how they were read, and what is wrong with the rest."""
 
     examples: list[Example]
     layout: str  # In a user's words, such as "one folder per class".
-    remarks: list[str] = field(default_factory=list)  # What was left out or merged.
-    empty: list[str] = field(default_factory=list)  # Class folders with no images.
+    problems: list[Problem] = field(default_factory=list)
+    backgrounds: list[Path] = field(default_factory=list)  # Scenes that hold no object.
+
+    @property
+    def scenes(self) -> list[Scene]:
+        scenes = {file: Scene(file, [], []) for file in self.backgrounds}
+        for example in self.examples:
+            if isinstance(crop := example.image, Crop):
+                scene = scenes.setdefault(crop.file, Scene(crop.file, [], []))
+                scene.boxes.append(crop.box)
+                scene.labels.append(example.label)
+        return sorted(scenes.values())
 
 
 def clean_label(label: object) -> str:
-    """Return a label's one spelling: composed, and without padding."""
-    text = unicodedata.normalize("NFC", str(plain_label(label))).strip()
+    """Return a label's one spelling: composed, and with nothing in it that does not show."""
+    text = unicodedata.normalize("NFC", str(plain_label(label)).translate(UNSEEN)).strip()
     if not text:
         raise FewvitError("A label is empty. Give every class a name.")
     if len(text) > MAX_LABEL_LENGTH:
@@ -86,17 +110,12 @@ def clean_data(data: Mapping[str, str]) -> dict[str, str]:
     return {unicodedata.normalize("NFC", key).strip(): value for key, value in data.items()}
 
 
-def merged_spellings(spellings: Iterable[str]) -> list[str]:
+def merged_spellings(spellings: Iterable[str]) -> list[Problem]:
     """Remark on the names that differ as they are written, and are one label once cleaned."""
     by_label = defaultdict(list)
     for spelling in sorted(set(spellings)):
         by_label[clean_label(spelling)].append(ascii(spelling))
-    return [
-        f"Reading {' and '.join(written)} as one class, since they differ only in outer spaces or "
-        "in how accents are stored. Spell them alike, or rename one."
-        for written in by_label.values()
-        if len(written) > 1
-    ]
+    return [Problem(MERGED, " and ".join(each)) for each in by_label.values() if len(each) > 1]
 
 
 def similar_names(labels: Iterable[str]) -> list[list[str]]:
@@ -106,43 +125,6 @@ def similar_names(labels: Iterable[str]) -> list[list[str]]:
         plain = re.sub(r"[\s_-]|\.\Z", "", unicodedata.normalize("NFKC", label))
         by_look["".join(filter(str.isprintable, plain)).casefold()].append(label)
     return [alike for alike in by_look.values() if len(alike) > 1]
-
-
-def report_unreadable(examples: Sequence[Example], errors: dict[int, str], strict: bool) -> None:
-    if not errors:
-        return
-    lines = [f"{_name(examples, i)}: {why}" for i, why in errors.items()]
-    named = "\n  " + listing(lines, 1000, "\n  ")
-    if len(errors) == len(examples):
-        raise FewvitError(f"None of the images can be read:{named}")
-    kept = {example.label for i, example in enumerate(examples) if i not in errors}
-    lost = sorted({examples[i].label for i in errors} - kept - {""})
-    classes = f", which leaves none for {listing(lost)}" if lost else ""
-    complain(
-        f"Cannot read:{named}\nSkipping {plural(len(errors), 'unreadable image')}{classes}.", strict
-    )
-
-
-def report_conflicts(examples: Sequence[Example], hashes: Mapping[int, str], strict: bool) -> None:
-    """Name the photos that have two labels, under any file names."""
-    firsts: dict[str, int] = {}
-    lines: dict[str, str] = {}
-    for number, content in hashes.items():
-        first = firsts.setdefault(content, number)
-        if examples[first].label != examples[number].label:
-            both = (f"{_name(examples, i)} as {examples[i].label!r}" for i in (first, number))
-            lines.setdefault(content, " and ".join(both))
-    if lines:
-        named = listing(list(lines.values()), 20, "\n  ")
-        complain(
-            f"Found {plural(len(lines), 'photo')} under two labels. Remove the wrong copy:"
-            f"\n  {named}",
-            strict,
-        )
-
-
-def _name(examples: Sequence[Example], number: int) -> str:
-    return caption_of(examples[number].image) or f"image {number}"
 
 
 def leaf(label: str) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 
 from fewvit.datasets.examples import Dataset, Example, clean_label, merged_spellings, plain_label
 from fewvit.datasets.formats.columns import image_columns, likely_labels, named_column, only_label
-from fewvit.datasets.formats.finder import Finder
 from fewvit.datasets.formats.reading import read_labels
-from fewvit.datasets.formats.source import Source
+from fewvit.datasets.formats.source import Request, Source
 from fewvit.datasets.inputs import gather
+from fewvit.datasets.problems import Problem
 from fewvit.errors import FewvitError, listing
 from fewvit.images.decoding import settled
 from fewvit.images.sources import ImageLike
@@ -21,16 +21,17 @@ IDLE_TASKS = 300
 Pair = tuple[ImageLike, Any]  # An image and its label.
 
 
-def read_object(data: Any, label_column: str | None, strict: bool) -> Dataset:
+def read_object(data: Any, request: Request) -> Dataset:
     if hasattr(data, "itertuples"):
-        return _from_frame(data, label_column)
+        return _from_frame(data, request)
+    problems: list[Problem] = []
     if hasattr(data, "indices") and hasattr(getattr(data, "dataset", None), "column_names"):
         data = data.dataset.select(data.indices)  # A torch Subset of a Hugging Face data set.
     if hasattr(data, "column_names"):
-        pairs, layout = _from_columns(data, label_column)
+        pairs, layout = _from_columns(data, request.label_column)
     elif isinstance(data, Mapping):
         layout = "a mapping of labels to images"
-        pairs = ((image, label) for label in data for image in gather(data[label], strict))
+        pairs = ((one, label) for label in data for one in gather(data[label], problems.extend))
     else:
         pairs, layout = _from_items(data), "pairs of image and label"
     examples: list[Example] = []
@@ -50,7 +51,7 @@ def read_object(data: Any, label_column: str | None, strict: bool) -> Dataset:
                 f"The labels {' and '.join(sorted(written))} are equal, but would name different "
                 "classes. Give all labels one type, such as int."
             )
-    return Dataset(examples, layout, merged_spellings(map(str, spellings)))
+    return Dataset(examples, layout, problems + merged_spellings(map(str, spellings)))
 
 
 def _from_items(data: Any) -> Iterator[Pair]:
@@ -96,11 +97,11 @@ def _named(item: Any, names: Any, copy: bool) -> Pair:
     return settled(image, copy), label
 
 
-def _from_frame(frame: Any, label_column: str | None) -> Dataset:
+def _from_frame(frame: Any, request: Request) -> Dataset:
     """Read a pandas frame of paths as the label file that it would make in the working folder."""
-    source = Source(Path("DataFrame"), Finder(Path("DataFrame")))
+    source = Source(Path("DataFrame.csv"))
     source.text = frame.to_csv(index=False)
-    return read_labels(source, label_column).dataset()
+    return read_labels(source, request).dataset
 
 
 def _from_columns(data: Any, wanted: str | None) -> tuple[Iterator[Pair], str]:

@@ -3,12 +3,13 @@
 import os
 from pathlib import Path, PurePath
 
+from fewvit.datasets.archives import unzipped
 from fewvit.images.sources import path_of
 
 
 def root_of(data: object) -> Path | None:
     """Return DATA's folder, or that of its label file. Data in memory has none."""
-    if (path := path_of(data)) is None:
+    if (path := path_of(unzipped(data))) is None:
         return None
     place = absolute(path)
     return place if place.is_dir() else place.parent

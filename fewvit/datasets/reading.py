@@ -1,97 +1,144 @@
-"""DATA, in any of its forms -> a list of examples."""
+"""DATA, in any of its forms -> a data set, with its problems."""
 
 import os
 from collections import Counter
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
+from fewvit.datasets.archives import Unpacked, unzipped
 from fewvit.datasets.discovery import NO_COLUMN, read_folder
 from fewvit.datasets.examples import Dataset, Example, similar_names
+from fewvit.datasets.folder_names import Split, is_container
 from fewvit.datasets.folders import CLASS_FOLDERS, ONE_FOLDER
-from fewvit.datasets.formats.finder import Finder
-from fewvit.datasets.formats.reading import read_labels
-from fewvit.datasets.formats.source import SUFFIXES, Source
-from fewvit.datasets.inputs import gather
+from fewvit.datasets.formats import class_names, yolo
+from fewvit.datasets.formats.reading import explaining, read_labels
+from fewvit.datasets.formats.source import SUFFIXES, YAML_SUFFIXES, Request, Source
+from fewvit.datasets.inputs import Images, gather
 from fewvit.datasets.objects import read_object
-from fewvit.datasets.tree import is_container
-from fewvit.errors import FewvitError, complain, listing, log, plural
+from fewvit.datasets.problems import Grade, Problem, judge, refusal, worst
+from fewvit.datasets.vetting import examine, vetted
+from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.images.sources import path_of
 
-# A folder or label file, {label: images}, (image, label) pairs, or a data set of another library.
+# A folder, zip or label file, {label: images}, (image, label) pairs, or another library's data set.
 Data = Any
+TRAINING: tuple[Split, ...] = ("train",)
+VALIDATION: tuple[Split, ...] = ("val",)
+TESTING: tuple[Split, ...] = ("test", "val")
 CLASSES_NAMED = 4
 LONGEST_SYMBOL = 2  # Characters. Such labels as a and A are meant to differ.
+MOST_IN_VAIN = 5000  # Images that are still examined when the command is sure to stop.
 
 
-def load_examples(
-    data: Data, strict: bool = False, label_column: str | None = None
-) -> list[Example]:
-    return read(data, strict, label_column).examples
+def load(
+    data: Data,
+    label_column: str | None = None,
+    splits: tuple[Split, ...] = TRAINING,
+    known: Container[str] = (),
+) -> Dataset:
+    """Read the labels, and then the images but for those whose hash is `known`."""
+    return sound(read(data, label_column, splits), known)
 
 
-def read(data: Data, strict: bool = False, label_column: str | None = None) -> Dataset:
-    """Say how the data was read, and what was left out. If `strict`, stop on that."""
-    path = path_of(data)
+def sound(found: Dataset, known: Container[str] = ()) -> Dataset:
+    if worst(found.problems) is Grade.FATAL and len(found.examples) > MOST_IN_VAIN:
+        return found
+    found = vetted(found, examine([example.image for example in found.examples], known))
+    require_examples(found, "the data")
+    return found
+
+
+def accepted(found: Dataset, strict: bool) -> list[Example]:
+    judge(found.problems, strict)
+    return found.examples
+
+
+def load_class(label: str, images: Images) -> Dataset:
+    problems: list[Problem] = []
+    if not (examples := [Example(image, label) for image in gather(images, problems.extend)]):
+        raise FewvitError(f"There are no images to add to {label!r}.")
+    return sound(Dataset(examples, "one class", problems))
+
+
+def load_strangers(data: Data | None, label_column: str | None) -> Dataset:
+    """Load images of no enrolled class. They need no labels, so a flat folder or a list will do."""
+    if data is None:
+        return Dataset([], "nothing")
+    if (path := path_of(data)) and Path(path).is_dir():
+        found = read_folder(Path(path), Request(label_column, TESTING), needs_labels=False)
+        if not found.layout.startswith((CLASS_FOLDERS, ONE_FOLDER)):
+            _announce(path, found)
+            return sound(found)
+    elif not isinstance(data, list) or any(isinstance(item, tuple) for item in data):
+        return load(data, label_column, TESTING)
+    problems: list[Problem] = []
+    images = gather(data, problems.extend)
+    log.info(f"Read {path or 'the list'} as {plural(len(images), 'image')} of other classes.")
+    examples = [Example(image, Path(path_of(image) or "").parent.name) for image in images]
+    return vetted(Dataset(examples, "strangers", problems), examine(images), has_classes=False)
+
+
+def read(
+    data: Data, label_column: str | None = None, splits: tuple[Split, ...] = TRAINING
+) -> Dataset:
+    """Read the labels alone, and say how."""
     if not isinstance(label_column, str | None):
         raise FewvitError(f"--label-column takes a name, not {label_column!r}.")
-    if path is None:
-        found = read_object(data, label_column, strict)
-    else:
-        found = _read_path(Path(path), label_column)
-    _announce(path or "the data", found, strict)
+    name, data = path_of(data), unzipped(data)
+    path, fence = path_of(data), data.top if isinstance(data, Unpacked) else None
+    request = Request(label_column, splits, fence)
+    found = read_object(data, request) if path is None else _read_path(Path(path), request)
+    _announce(name or "the data", found)
     labels = {example.label for example in found.examples}
     if found.layout == ONE_FOLDER or (path and len(labels) == 1 and is_container(*labels)):
-        log.warning(f"{path} has no class folders or label file, so its images are one class.")
+        log.warning(f"{name} has no class folders or label file, so its images are one class.")
     if alike := similar_names(sorted(label for label in labels if len(label) > LONGEST_SYMBOL)):
         pairs = listing([" and ".join(map(repr, names)) for names in alike], 5, "; ")
         log.warning(f"These classes are apart, but their names are nearly the same: {pairs}.")
     if label_column not in (None, NO_COLUMN) and found.layout in (ONE_FOLDER, CLASS_FOLDERS):
-        log.warning(f"--label-column does not apply to {path}, which has no label file.")
+        log.warning(f"--label-column does not apply to {name}, which has no label file.")
     return found
 
 
-def _read_path(path: Path, label_column: str | None) -> Dataset:
+def require_examples(found: Dataset, name: str) -> None:
+    if not found.examples:
+        causes = str(refusal(found.problems, may_skip=False))
+        advice = f"\n{causes}" if causes else " Put each class's photos in a folder of its own."
+        raise FewvitError(f"There are no labelled images to use in {name}.{advice}")
+
+
+def _read_path(path: Path, request: Request) -> Dataset:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
         raise FewvitError(f"There is no folder or label file {path}.")
     if path.is_dir():
-        return read_folder(path, label_column)
-    if path.suffix.lower() not in SUFFIXES:
+        return read_folder(path, request)
+    if (source := Source(path)).suffix not in SUFFIXES:
         raise FewvitError(
-            f"{path} is neither a folder nor a label file that fewvit reads "
-            f"({listing(SUFFIXES)}). Unpack an archive, and save a spreadsheet as CSV."
+            f"{path} is not a folder, a zip or a label file that fewvit reads "
+            f"({listing(SUFFIXES)}). Unpack it, or save it as .xlsx or CSV."
         )
-    column = None if label_column == NO_COLUMN else label_column
-    return read_labels(Source(path, Finder(path)), column).dataset()
+    if request.label_column == NO_COLUMN:
+        request = request._replace(label_column=None)
+    if source.suffix in YAML_SUFFIXES:
+        with explaining(path):
+            if source.yaml and (names := class_names.read(path)):
+                return read_folder(yolo.root_of(source), request, names)
+    return read_labels(source, request).dataset
 
 
-def _announce(name: str, found: Dataset, strict: bool) -> None:
-    if not found.examples:
-        advice = " ".join(found.remarks) or "Put each class's photos in a folder of its own."
-        raise FewvitError(f"There are no labelled images in {name}. {advice}")
+def _announce(name: str, found: Dataset) -> None:
+    require_examples(found, name)
+    if worst(found.problems) is Grade.FATAL:
+        return
     sizes = Counter(example.label for example in found.examples)
     classes = listing([f"{label[:40]}: {size:,}" for label, size in sizes.items()], CLASSES_NAMED)
+    count = plural(len(found.examples), "image")
+    if scenes := found.scenes:
+        count = f"{plural(len(found.examples), 'box')} from {plural(len(scenes), 'scene')}"
     log.info(
-        f"Read {name} as {found.layout}: {plural(len(found.examples), 'image')} in "
-        f"{plural(len(sizes), 'class')} ({classes})."
+        f"Read {name} as {found.layout}: {count} in {plural(len(sizes), 'class')} ({classes})."
     )
-    for remark in found.remarks:
-        complain(remark, strict)
-
-
-def load_strangers(data: Data | None, strict: bool, label_column: str | None) -> list[Example]:
-    """Load images of no enrolled class. They need no labels, so a flat folder or a list will do."""
-    if data is None:
-        return []
-    if (path := path_of(data)) and Path(path).is_dir():
-        found = read_folder(Path(path), label_column, beside=False)
-        if not found.layout.startswith((CLASS_FOLDERS, ONE_FOLDER)):
-            _announce(path, found, strict)
-            return found.examples
-    elif not isinstance(data, list) or any(isinstance(item, tuple) for item in data):
-        return load_examples(data, strict, label_column)
-    images = gather(data, strict)
-    log.info(f"Read {path or 'the list'} as {plural(len(images), 'image')} of other classes.")
-    return [Example(image, Path(path_of(image) or "").parent.name) for image in images]
 
 
 def first_of_each(examples: list[Example], shots: int) -> list[Example]:

@@ -1,49 +1,39 @@
-"""Listing what a folder holds, and which of its names only say how data is stored or split."""
+"""Listing what a folder holds."""
 
 import heapq
 import os
 import re
-from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fewvit.errors import FewvitError, cause_of, listing, plural
+from fewvit.datasets.problems import Cause, Problem, problems_of
+from fewvit.errors import FewvitError, cause_of
 from fewvit.images.decoding import SUFFIXES, is_image
 
 MAX_DEPTH = 64
-# What systems and programs leave among photos.
+# The recycle bins, snapshots, thumbnails and locks that desktops, NAS boxes and programs leave.
 CLUTTER = re.compile(
-    r"__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|lost\+found|System Volume Information"
-    r"|\.(_.*|@__thumb|AppleDouble|DS_Store|cache|dvc|git|hg|ipynb_checkpoints|picasaoriginals"
-    r"|snapshots?|svn|thumbnails|Trash.*|trashed-.*|venv|.*\.fewvit-\w+)"
+    r"__MACOSX|__pycache__|lost\+found|System Volume Information|Network Trash Folder|~\$.*"
+    r"|Temporary Items|RECYCLE[RD]|(?i:\$recycle\.bin|[#@.]recycle(\.bin)?|[#@]snapshots?)"
+    r"|@(__thumb|eaDir|Recently-Snapshot|sharebin|tmp|Transcode)|.*\.lrdata"
+    r"|\.(_.*|@__.*|AppleD.*|cache|DocumentRevisions.*|dropbox.*|DS_Store|dtrash|dvc|fseventsd|git"
+    r"|hg|ipynb_checkpoints|picasaoriginals|snapshots?|Spotlight.*|stversions|svn|sync|TemporaryItems"
+    r"|(sh_)?thumb.*|Trash.*|trashed-.*|venv|wdmc|webaxs|zfs|~lock.*|.*\.fewvit-\w+)"
 )
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".xml", ".md")
 UNREAD_IMAGES = {".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".dcm", ".jxl"}
 UNREAD_IMAGES |= {".psd", ".svg", ".tga", ".exr"}
 MODEL_FILES = re.compile(r".*\.(safetensors|onnx)|metrics\.jsonl")
 MODEL_PICTURE = "curves.png"
-SPLITS = {"train": "train", "training": "train", "trainval": "train"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
-SPLITS |= dict.fromkeys(("test", "testing"), "test")
-CONTAINERS = {"images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "pics", "jpg"}
-CONTAINERS |= {"png", "data", "dataset", "set", "files", "media", "upload", "export"}
-LABEL_FOLDERS = {"annotations", "labels", "meta", "metadata"}
 
-
-class Omission(NamedTuple):
-    noun: str
-    why: str  # It follows the noun.
-    remedy: str
-
-
-HIDDEN = Omission("hidden image", "whose path has a name that begins with a dot", "Rename it")
-DANGLING = Omission("link", "whose target is missing", "Mend the link, or mount its disk")
-REPEATED = Omission("link", "to a folder that is read already", "Remove the link")
-TOO_DEEP = Omission("folder", f"nested over the limit of {MAX_DEPTH} levels", "Move it up")
-CLOSED = Omission("folder", "that cannot be read", "Check its permissions")
-MISNAMED = Omission(
-    "image", "with an extension that fewvit does not read", "Save it as JPEG or PNG, named so"
+HIDDEN = Cause("hidden image", "whose path has a name that begins with a dot", "Rename each")
+DANGLING = Cause("link", "whose target is missing", "Mend each, or mount its disk")
+REPEATED = Cause("link", "to a folder that is read already", "Remove each")
+TOO_DEEP = Cause("folder", f"nested over the limit of {MAX_DEPTH} levels", "Move each up")
+CLOSED = Cause("folder", "that cannot be read", "Check the permissions")
+MISNAMED = Cause(
+    "image", "with an extension that fewvit does not read", "Save each as JPEG or PNG, named so"
 )
 
 
@@ -59,11 +49,15 @@ class Folder:
 class Tree:
     root: Path
     folders: list[Folder]  # In order of path, from the root.
-    remarks: list[str]  # What was left out.
+    problems: list[Problem]
 
     @property
     def images(self) -> list[Path]:
         return [image for folder in self.folders for image in folder.images]
+
+    @property
+    def others(self) -> list[Path]:
+        return [file for folder in self.folders for file in folder.others]
 
 
 class Place(NamedTuple):
@@ -81,20 +75,15 @@ def walk(root: Path, deepest: int = MAX_DEPTH) -> Tree:
     walker.visit(Place(False, 0, 0, root, ()))
     while walker.waiting:
         walker.visit(heapq.heappop(walker.waiting))
-    remarks = [
-        f"Leaving out {plural(len(paths), kind.noun)} {kind.why}: "
-        f"{listing(sorted(map(str, paths)), 5)}. {kind.remedy}."
-        for kind, paths in walker.omitted.items()
-        if paths
-    ]
-    return Tree(root, sorted(walker.folders, key=lambda folder: folder.path.parts), remarks)
+    folders = sorted(walker.folders, key=lambda folder: folder.path.parts)
+    return Tree(root, folders, sorted(walker.problems))
 
 
 class _Walker:
     def __init__(self, deepest: int) -> None:
         self.waiting: list[Place] = []
         self.folders: list[Folder] = []
-        self.omitted: dict[Omission, list[Path]] = defaultdict(list)
+        self.problems: list[Problem] = []
         self._deepest, self._seen = deepest, set[Path]()
 
     def visit(self, place: Place) -> None:
@@ -116,9 +105,9 @@ class _Walker:
         entries = [entry for entry in entries if not CLUTTER.fullmatch(entry.name)]
         self._sort_out(place._replace(above=(*place.above, real)), entries)
 
-    def _omit(self, kind: Omission, place: Place) -> None:
+    def _omit(self, cause: Cause, place: Place) -> None:
         if not place.is_hidden:
-            self.omitted[kind].append(place.path)
+            self.problems.append(Problem(cause, str(place.path)))
 
     def _sort_out(self, place: Place, entries: list[os.DirEntry[str]]) -> None:
         is_model = any(MODEL_FILES.fullmatch(entry.name) for entry in entries)
@@ -133,14 +122,17 @@ class _Walker:
             elif is_model and entry.name == MODEL_PICTURE:
                 continue
             elif path.suffix.lower() in SUFFIXES or (not path.suffix and is_image(path)):
-                (self.omitted[HIDDEN] if is_hidden else folder.images).append(path)
+                if is_hidden:
+                    self.problems.append(Problem(HIDDEN, str(path)))
+                else:
+                    folder.images.append(path)
             elif is_link and not is_hidden and not os.path.exists(path):  # noqa: PTH110
-                self.omitted[DANGLING].append(path)
+                self.problems.append(Problem(DANGLING, str(path)))
             elif not is_hidden:
                 folder.others.append(path)
         if not place.is_hidden:
             self.folders.append(folder)
-            self.omitted[MISNAMED] += _misnamed(folder)
+            self.problems += problems_of(MISNAMED, _misnamed(folder))
 
 
 def _misnamed(folder: Folder) -> list[Path]:
@@ -153,18 +145,3 @@ def _misnamed(folder: Folder) -> list[Path]:
         and (suffix := file.suffix.lower()) not in TEXT_SUFFIXES
         and (suffix in UNREAD_IMAGES or is_image(file))
     ]
-
-
-def words_of(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
-def split_of(name: str) -> str | None:
-    """Return "train" for train.csv, train_images or instances_train2017.json."""
-    return next((SPLITS[word] for word in words_of(name) if word in SPLITS), None)
-
-
-def is_container(name: str) -> bool:
-    """Whether a folder is named like images, train2017 or test_data."""
-    words = words_of(name)
-    return bool(words) and all(word in CONTAINERS or word in SPLITS for word in words)

@@ -1,9 +1,10 @@
 """An encoder's record: all that decides which vector a picture gets."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from fewvit.images.levels import Scale, scale_from_json
 from fewvit.images.resizing import Preprocess
 from fewvit.options import Size
 
@@ -28,9 +29,13 @@ class Encoder:
         """What its graph calls its vector."""
         return self.name if self.base else "embedding"
 
+    def with_levels(self, levels: Scale) -> Self:
+        return replace(self, preprocess=replace(self.preprocess, levels=levels))
+
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        preprocess = Preprocess(Size(*stored["preprocess"]["size"]), stored["preprocess"]["fit"])
+        size, fit, levels = map(stored["preprocess"].get, ("size", "fit", "levels"))
+        preprocess = Preprocess(Size(*size), fit, scale_from_json(levels))
         return cls(**{**stored, "preprocess": preprocess})
 
 

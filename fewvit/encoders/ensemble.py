@@ -11,20 +11,23 @@ import numpy as np
 import safetensors.numpy
 
 from fewvit.arrays import unit
-from fewvit.datasets.examples import Example, report_conflicts, report_unreadable
+from fewvit.datasets.examples import Example
+from fewvit.datasets.inputs import Report
+from fewvit.datasets.vetting import unreadable
 from fewvit.encoders.cache import EMBEDDINGS, Cache, digest
 from fewvit.encoders.encoder import Encoder, by_graph
 from fewvit.encoders.engine import Engine
-from fewvit.errors import FewvitError
+from fewvit.errors import FewvitError, listing
 from fewvit.images.budget import room_for
-from fewvit.images.decoding import UnreadableError, content_hash, open_image, thumbnail
+from fewvit.images.decoding import UnreadableError, content_hash, crop_hash, thumbnail
+from fewvit.images.levels import Scale
 from fewvit.images.resizing import Preprocess
-from fewvit.images.sources import Crop, FileContent, ImageLike, box_of, caption_of, path_of
+from fewvit.images.sources import FileContent, ImageLike, box_of, caption_of, path_of
 from fewvit.images.views import views_of
 from fewvit.progress import counted
 from fewvit.threads import batches_in_threads, cores, in_threads
 
-DECODER_VERSION = 2  # Raise it when the same file would give other pixels.
+DECODER_VERSION = 3  # Raise it when the same file would give other pixels.
 FILES = (str, os.PathLike, FileContent)
 
 Outputs = Sequence[np.ndarray]  # Of one engine: (an image and its views, width) for each encoder.
@@ -57,6 +60,10 @@ class Ensemble:
 
     def with_views(self, count: int) -> "Ensemble":
         return replace(self, views=count)
+
+    def with_levels(self, levels: Scale) -> "Ensemble":
+        """Its vectors belong to no build."""
+        return replace(self, encoders=[e.with_levels(levels) for e in self.encoders], build="")
 
     def joined(self, outputs: Mapping[str, Outputs]) -> np.ndarray:
         parts = {
@@ -163,37 +170,32 @@ class _Stream:
             self._cache.put(digest(self._keys[name], result.hash), safetensors.numpy.save(arrays))
 
 
-def hashed(images: Sequence[ImageLike], decode: bool = False) -> Iterator[Embedded]:
-    return in_threads(partial(hash_of, decode=decode), counted("Reading", images))
-
-
-def hash_of(image: ImageLike, decode: bool = False) -> Embedded:
-    """Return an image's hash or error, and no vector. `decode` finds damaged files too."""
+def hash_of(image: ImageLike) -> Embedded:
+    """Return an image's hash or error, and no vector."""
     result = Embedded(path_of(image), caption=caption_of(image), box=box_of(image))
     try:
-        if decode:
-            open_image(image, at_least=32)
-        result.hash = content_hash(image)
-        result.file_hash = content_hash(image.file) if isinstance(image, Crop) else result.hash
+        result.hash = result.file_hash = content_hash(image.file if result.box else image)
+        result.hash = crop_hash(result.hash, image.box) if result.box else result.hash
     except UnreadableError as error:
         result.error = str(error)
     return result
 
 
 def labelled(
-    examples: Sequence[Example], results: Iterable[Embedded], strict: bool
+    examples: Sequence[Example], results: Iterable[Embedded], report: Report | None = None
 ) -> Iterator[Embedded]:
-    """Give the results their labels. Name those that cannot be read, and leave them out."""
-    errors, hashes = {}, {}
-    for number, result in enumerate(results):
-        result.label, result.group = examples[number].label, examples[number].group
+    """Give the results their labels. Any that have no vectors stop it, or else go to `report`."""
+    problems = []
+    for number, (example, result) in enumerate(zip(examples, results, strict=True)):
+        result.label, result.group = example.label, example.group
         if result.error is None:
-            hashes[number] = result.hash
             yield result
         else:
-            errors[number] = result.error
-    report_unreadable(examples, errors, strict)
-    report_conflicts(examples, hashes, strict)
+            problems.append(unreadable(example.image, number, result.error))
+    if report:
+        report(problems)
+    elif problems:
+        raise FewvitError("Cannot read:\n  " + listing(problems, 20, "\n  "))
 
 
 def all_readable(results: Sequence[Embedded]) -> Sequence[Embedded]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ from fewvit.arrays import unit
 from fewvit.calibration.bursts import with_bursts_grouped
 from fewvit.calibration.suspects import find_suspects
 from fewvit.datasets.examples import similar_names
+from fewvit.datasets.folders import EMPTY
+from fewvit.datasets.problems import UNREADABLE, Grade, refusal, warnings_of, worst
 from fewvit.datasets.reading import Data, read
-from fewvit.encoders.ensemble import Embedded, hashed, vectors_of
+from fewvit.datasets.vetting import examine, name_of, vetted
+from fewvit.encoders.ensemble import Embedded, labelled, vectors_of
 from fewvit.errors import FewvitError
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.registry import HeadLike, ModelLike
@@ -37,17 +41,19 @@ def check(
     if not embed and (model is not None or head or options):
         raise FewvitError("--model, --backbone, --head and -o apply only with --embed.")
     found = read(data, label_column=label_column)
-    examples = found.examples
-    if embed:
-        from fewvit.building.recipe import Recipe
-        from fewvit.building.recogniser import Recogniser
-
-        recogniser = Recogniser(Recipe(model, head, options, device=device), examples)
-        results = list(recogniser.ensemble.embed([example.image for example in examples]))
-    else:
-        results = list(hashed([example.image for example in examples], decode=True))
-    for number, (example, result) in enumerate(zip(examples, results, strict=True)):
-        result.label, result.path = example.label, result.caption or f"image {number}"
+    examples, findings = found.examples, examine([example.image for example in found.examples])
+    if worst(found.problems) >= Grade.BAD_LABEL:
+        raise refusal(vetted(found, findings).problems, may_skip=False)
+    results = [
+        Embedded(
+            name_of(example.image, number),
+            each.hash,
+            error=each.error or None,
+            label=example.label,
+            group=example.group,
+        )
+        for number, (example, each) in enumerate(zip(examples, findings, strict=True))
+    ]
     good = [result for result in results if not result.error]
     sizes = Counter(result.label for result in good)
     labels = sorted({example.label for example in examples})
@@ -59,10 +65,18 @@ def check(
             (across if is_across else within).append([good[row].path for row in rows])
     ranked = sizes.most_common()
     is_lopsided = good and ranked[0][1] >= IMBALANCE * ranked[-1][1]
+    listed = {
+        cause: [p for p in found.problems if p.cause == cause] for cause in (UNREADABLE, EMPTY)
+    }
     problems = {
-        "warnings": found.remarks,
-        "unreadable": [{"path": r.path, "error": r.error} for r in results if r.error],
-        "empty_classes": found.empty + [label for label in labels if not sizes[label]],
+        "warnings": warnings_of([each for each in found.problems if each.cause not in listed]),
+        "unreadable": [{"path": r.path, "error": r.error} for r in results if r.error]
+        + [{"path": each.name, "error": each.detail} for each in dict.fromkeys(listed[UNREADABLE])],
+        "flat": [
+            result.path for result, each in zip(results, findings, strict=True) if each.colour
+        ],
+        "empty_classes": [each.name for each in listed[EMPTY]]
+        + [label for label in labels if not sizes[label]],
         "small_classes": {label: n for label, n in sorted(sizes.items()) if n < SMALL_CLASS},
         "imbalance": dict([ranked[0], ranked[-1]]) if is_lopsided else {},
         "duplicates_within": within,
@@ -70,11 +84,19 @@ def check(
         "similar_names": similar_names(labels),
     }
     if embed and good:
+        from fewvit.building.recipe import Recipe
+        from fewvit.building.recogniser import Recogniser
+
+        readable = [e for e, result in zip(examples, results, strict=True) if not result.error]
+        recogniser = Recogniser(Recipe(model, head, options, device=device), readable)
+        embedded = labelled(readable, recogniser.ensemble.embed([e.image for e in readable]))
+        good = [replace(new, path=old.path) for old, new in zip(good, embedded, strict=True)]
         problems["near_duplicates"] = list(_near_duplicates(good))
         problems["suspect_labels"] = list(_suspect_labels(good, recogniser.fitter))
     return {
         "images": len(good),
         "classes": len(sizes),
+        "scenes": len(found.scenes),
         "labels": dict(sorted(sizes.items())),
         "ok": not any(problems.values()),
         **problems,

@@ -29,7 +29,7 @@ def evaluate(
     report: PathLike | None = None,
     head: HeadLike = None,
     force: bool = False,
-    strict: bool = False,
+    strict: bool = True,
     device: str = "auto",
 ) -> dict[str, Any]:
     """Score labelled images, and optionally `unknown` strangers. `report` names an HTML page."""

@@ -60,7 +60,8 @@ def _explain(subject: Subject, image: ImageLike) -> tuple[Prediction | None, byt
     (result,) = subject.ensemble.embed([image], keep=False)
     if result.error:
         raise FewvitError(f"Cannot read {path_of(image) or 'the image'}: {result.error}")
-    pixels = model.preprocess.pixels(model.preprocess.open(image))
+    preprocess = subject.ensemble.encoders[0].preprocess
+    pixels = preprocess.pixels(preprocess.open(image))
     panels = [Panel("Input", pixels)]
     panels += [Panel(title, pixels, values) for title, values in model.maps(pixels).items()]
     for neighbour in subject.neighbours(result, NEIGHBOURS):

@@ -25,6 +25,7 @@ from fewvit.files import PathLike, write_together
 from fewvit.heads.memory import arrays_of
 from fewvit.heads.registry import HeadLike
 from fewvit.images.drawings import drawing
+from fewvit.images.levels import Levels
 from fewvit.images.resizing import PADDING
 from fewvit.index import Index
 from fewvit.networks.exporting import Decoder, MemoryScorer, traced
@@ -60,6 +61,7 @@ def export(
         else:
             made = _of_model(copy.deepcopy(opened).cpu())
         main = made.ensemble.encoders[0]
+        levels = main.preprocess.levels
         config = {
             "kind": MARK,
             "format": 1,
@@ -67,6 +69,7 @@ def export(
             "width": main.preprocess.size.width,
             "fit": main.preprocess.fit,
             "padding": PADDING,
+            "levels": levels[:2] if isinstance(levels, Levels) else None,
             "precision": main.precision,
             "largest_difference": _verify(made, main),
             "own_score": made.own_score,

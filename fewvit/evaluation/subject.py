@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Union
 
@@ -14,8 +15,10 @@ from fewvit.answering.live import Job
 from fewvit.arrays import in_blocks
 from fewvit.calibration.calibration import Calibration
 from fewvit.datasets.examples import Example
+from fewvit.datasets.inputs import Report
 from fewvit.datasets.paths import root_of, shown_path
-from fewvit.datasets.reading import Data, load_examples, load_strangers
+from fewvit.datasets.problems import UNREADABLE, judge
+from fewvit.datasets.reading import TESTING, Data, load, load_strangers
 from fewvit.encoders.encoder import MAIN
 from fewvit.encoders.ensemble import Embedded, labelled
 from fewvit.errors import FewvitError
@@ -195,19 +198,20 @@ def run_test(
                 "--unknown needs an index. Make one with `fewvit index build --model`."
             )
         source.require_reader()
-    examples = load_examples(data, strict, label_column)
-    others = load_strangers(unknown, strict, label_column)
+    own, unfamiliar = load(data, label_column, TESTING), load_strangers(unknown, label_column)
+    judge(problems := own.problems + unfamiliar.problems, strict)
+    examples, others, report = own.examples, unfamiliar.examples, partial(judge, strict=strict)
     total = len(examples) + len(others)
     subject = subject_of(source, total)
-    cases, strangers = (_cases(subject, part, strict) for part in (examples, others))
+    cases, strangers = (_cases(subject, part, report) for part in (examples, others))
     missing = subject.cannot_answer({case.image.label for case in cases})
-    unreadable = total - len(cases) - len(strangers)
+    unreadable = total - len(cases) - len(strangers) + sum(p.cause == UNREADABLE for p in problems)
     return Test(subject, cases, strangers, missing, unreadable, root_of(data))
 
 
-def _cases(subject: Subject, examples: list[Example], strict: bool) -> list[Case]:
+def _cases(subject: Subject, examples: list[Example], report: Report) -> list[Case]:
     results = subject.ensemble.embed([example.image for example in examples])
-    images, cases = list(labelled(examples, results, strict)), []
+    images, cases = list(labelled(examples, results, report)), []
     for batch in in_blocks(images, BATCH):
         answers = subject.answers(batch, top=5)
         cases += [Case(image, *answer) for image, answer in zip(batch, answers, strict=True)]

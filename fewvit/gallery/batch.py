@@ -5,13 +5,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from fewvit.answering.live import LiveIndex
-from fewvit.datasets.examples import Example, clean_label
-from fewvit.datasets.inputs import gather
-from fewvit.encoders.ensemble import Embedded, labelled
+from fewvit.datasets.examples import Example
+from fewvit.datasets.inputs import WARN, Images, gather
+from fewvit.datasets.vetting import extents_of
+from fewvit.encoders.ensemble import Embedded, all_readable, labelled
 from fewvit.errors import listing, log
 from fewvit.gallery import edits
-from fewvit.gallery.copies import copying, embed_copies, ensemble_of, with_copies
-from fewvit.images.sources import ImageLike
+from fewvit.gallery.copies import MakeRoom, copying, embed_copies, ensemble_of, with_copies
+from fewvit.gallery.lookup import stored_label
+from fewvit.images.levels import EACH, widened
 from fewvit.store.connection import reading
 from fewvit.store.reader import Reader
 from fewvit.store.schema import fingerprint
@@ -24,10 +26,17 @@ class Prepared:
     copied: list[tuple[Embedded, bytes]]
 
 
-def prepare(index: LiveIndex, images: ImageLike | Iterable[ImageLike]) -> Prepared:
-    gathered = gather(images)
-    results = ensemble_of(index, enrolling=True).embed(gathered)
-    return Prepared(list(with_copies(gathered, results)))
+def prepare(index: LiveIndex, images: Images | Iterable[Example]) -> Prepared:
+    """An example keeps its label and its group."""
+    examples = [each if isinstance(each, Example) else Example(each, "") for each in gather(images)]
+    gathered, ensemble = [each.image for each in examples], ensemble_of(index, enrolling=True)
+    levels = ensemble.encoders[0].preprocess.levels
+    if levels != EACH and (wider := widened(levels, extents_of(gathered))) != levels:
+        ensemble = ensemble.with_levels(wider)  # `finish` embeds these again.
+    copied = list(with_copies(gathered, ensemble.embed(gathered)))
+    for example, (result, _) in zip(examples, copied, strict=True):
+        result.label, result.group = example.label, example.group
+    return Prepared(copied)
 
 
 class Batch:
@@ -36,22 +45,29 @@ class Batch:
     Each of the `labels` means the class that has it now, whatever becomes of its name meanwhile.
     """
 
-    def __init__(self, index: LiveIndex, labels: Iterable[str]) -> None:
-        self._index, self._images = index, list[Embedded]()
+    def __init__(self, index: LiveIndex, labels: Iterable[str], make_room: MakeRoom) -> None:
+        self._index, self._images, self._make_room = index, list[Embedded](), make_room
         with reading(index.path) as reader:
-            rows = (reader.class_named(clean_label(label)) for label in labels)
+            rows = (reader.class_named(stored_label(index, label)) for label in labels)
             self._classes = {row.label: row.id for row in rows if row}
             self._first_correction = reader.next_id("corrections")
         self._stack = ExitStack()
         self._copier = self._stack.enter_context(copying(index.path, keep_photos=True))
 
-    def add(self, label: str, images: Prepared | ImageLike | Iterable[ImageLike]) -> None:
+    def add(self, label: str | None, images: Prepared | Images) -> None:
+        """Without a `label`, they are examples with their own."""
         copied = (images if isinstance(images, Prepared) else prepare(self._index, images)).copied
-        named = [Example(result.caption or b"", clean_label(label)) for result, _ in copied]
-        self._images += list(labelled(named, self._copier.hold(copied), strict=False))
+        named = [
+            Example(each.caption or b"", stored_label(self._index, label or each.label), each.group)
+            for each, _ in copied
+        ]
+        if not any(result.error is None for result, _ in copied):
+            all_readable([result for result, _ in copied])
+        self._images += labelled(named, self._copier.hold(copied), WARN)
 
     def finish(self) -> int:
         """Return how many photos their classes did not have yet."""
+        self._make_room(image.copy() for image in self._images if image.copy and not image.build)
         build, removed = self._index.manifest().build, list[str]()
         if stale := [image for image in self._images if image.build != build.id]:  # A rebuild came.
             copies = (image.copy() for image in stale if image.copy)

@@ -11,6 +11,7 @@ from fewvit.gallery import health
 from fewvit.gallery.inbox import INBOX_LIMIT
 from fewvit.images.budget import room_for
 from fewvit.images.decoding import THUMBNAIL, open_image, thumbnail
+from fewvit.images.levels import Levels
 from fewvit.images.sources import Box
 from fewvit.results import Tile, card
 from fewvit.store.connection import reading
@@ -23,7 +24,7 @@ SHOWN = ("name", "backbone", "revision", "width", "weight", "precision", "reason
 
 def facts(reader: Reader) -> dict[str, Any]:
     manifest, classes = reader.manifest, sorted(reader.classes(), key=lambda row: row.label)
-    main = manifest.build.encoders[0]
+    main, levels = manifest.build.encoders[0], manifest.build.levels
     return {
         "classes": {row.label: row.photos for row in classes},
         "images": reader.count("enrolled"),
@@ -44,6 +45,7 @@ def facts(reader: Reader) -> dict[str, Any]:
         "names_weight": manifest.names_weight,
         "tuning": health.describe_tuning(reader),
         "why_uncalibrated": health.why_uncalibrated(reader),
+        "levels": list(levels[:2]) if isinstance(levels, Levels) else None,
         "format": reader.saved_format,
         "keep_photos": manifest.build.keep_photos,
         "data": {row.label: row.mapping for row in classes if row.mapping},
@@ -92,14 +94,14 @@ def thumbnail_of(path: Path, photo_id: int, side: int) -> bytes:
     with reading(path) as reader:
         if not (photo := reader.photo(photo_id) or reader.photo(photo_id, "inbox")):
             raise MissingError(f"The index has no photo {photo_id}.")
-        small = reader.thumbnail(photo)
+        small, levels = reader.thumbnail(photo), reader.manifest.build.levels
         copy = reader.copy(photo) if side > THUMBNAIL or not small else None
     if small and not copy and side >= THUMBNAIL:
         return small
     if not (picture := copy or small):
         raise MissingError(f"Photo {photo_id} has no picture: the index keeps no thumbnails.")
     with room_for(picture, side):
-        return thumbnail(open_image(picture, at_least=side), side)
+        return thumbnail(open_image(picture, side, levels), side)
 
 
 def status(reader: Reader) -> dict[str, Any]:

@@ -5,37 +5,53 @@ from pathlib import Path
 
 from fewvit.answering.snapshot import require_build
 from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Rates
+from fewvit.datasets.examples import Example
+from fewvit.datasets.problems import Cause, Problem, problems_of
+from fewvit.datasets.vetting import name_of
 from fewvit.encoders.ensemble import Embedded
-from fewvit.errors import FewvitError, complain, listing, log, plural
+from fewvit.errors import FewvitError, log, plural
 from fewvit.gallery.changes import Change, make
 from fewvit.gallery.photos import Source, photo_of
+from fewvit.store.connection import reading
 from fewvit.store.history import Rows
 from fewvit.store.memories import read_exposure
 from fewvit.store.reader import Reader
 
-Images = Sequence[Embedded]
+NOT_ENROLLED = Cause("class", "that the index does not have", "Give each as --unknown")
+NO_STRANGER = Cause("class", "of --unknown that the index has", "Take each out of --unknown")
+ENROLLED = Cause("enrolled image", "among the calibration's", "Calibration needs new ones")
+TRAINED_ON = Cause("image", "that the model trained on", "Calibration needs new ones")
+
+
+def unfit(path: Path, known: Sequence[Example], strangers: Sequence[Example]) -> list[Problem]:
+    """Return the problems of the images that `calibrate` will pass over."""
+    with reading(path) as reader:
+        owners, exposure = _owners(reader, [*known, *strangers]), read_exposure(reader)
+        problems = problems_of(NOT_ENROLLED, sorted({e.label for e in known} - owners.keys()))
+        problems += problems_of(NO_STRANGER, sorted({e.label for e in strangers} & owners.keys()))
+        for number, example in enumerate([*known, *strangers]):
+            if (is_enrolled := reader.photos_with(example.hash)) or exposure.has_seen(example.hash):
+                cause = ENROLLED if is_enrolled else TRAINED_ON
+                problems.append(Problem(cause, name_of(example.image, number)))
+    return problems
 
 
 def calibrate(
-    path: Path, source: Source, known: Images, strangers: Images, rates: Rates, strict: bool
+    path: Path,
+    source: Source,
+    known: Sequence[Embedded],
+    strangers: Sequence[Embedded],
+    rates: Rates,
 ) -> None:
     """Keep the images' embeddings as probes, so that later edits can calibrate on them again."""
 
     def plan(reader: Reader) -> Change:
         require_build(path, reader.manifest.build, [*known, *strangers])
-        labels = {image.label for image in (*known, *strangers)}
-        owners = {
-            row.label: row.id for row in map(reader.class_named, labels) if row and row.photos
-        }
-        if absent := listing(sorted({image.label for image in known} - owners.keys())):
-            remedy = "Give those as --unknown."
-            complain(f"Leaving out classes that are not enrolled: {absent}. {remedy}", strict)
-        usable = _new_ones(reader, [image for image in known if image.label in owners], strict)
+        owners = _owners(reader, [*known, *strangers])
+        usable = _new_ones(reader, [image for image in known if image.label in owners])
         _require_enough(len(usable), rates)
-        if both := sorted({image.label for image in strangers} & owners.keys()):
-            complain(f"Leaving out --unknown classes that are enrolled: {listing(both)}.", strict)
         others = [i for i in strangers if i.label not in owners and i.hash not in usable]
-        sides = usable, _new_ones(reader, others, strict)
+        sides = usable, _new_ones(reader, others)
         chosen = [side[key] for side in sides for key in sorted(side)[:MOST_IMAGES]]
         images = dict(enumerate(sorted(chosen, key=lambda i: i.hash), reader.next_id("photos")))
         probes = [
@@ -49,15 +65,19 @@ def calibrate(
     make(path, plan)
 
 
-def _new_ones(reader: Reader, images: Images, strict: bool) -> dict[str, Embedded]:
+def _owners(reader: Reader, images: Sequence[Example | Embedded]) -> dict[str, int]:
+    rows = map(reader.class_named, {image.label for image in images})
+    return {row.label: row.id for row in rows if row and row.photos}
+
+
+def _new_ones(reader: Reader, images: Sequence[Embedded]) -> dict[str, Embedded]:
     """Return, by hash, those that are neither enrolled nor trained on."""
-    by_hash, remedy = {image.hash: image for image in images}, "Calibration needs new ones."
-    if enrolled := set(filter(reader.photos_with, by_hash)):
-        complain(f"Leaving out {plural(len(enrolled), 'enrolled image')}. {remedy}", strict)
-    if seen := set(filter(read_exposure(reader).has_seen, by_hash.keys() - enrolled)):
-        count = plural(len(seen), "image")
-        complain(f"Leaving out {count} that the model trained on. {remedy}", strict)
-    return {content: by_hash[content] for content in by_hash.keys() - enrolled - seen}
+    exposure = read_exposure(reader)
+    return {
+        image.hash: image
+        for image in images
+        if not (reader.photos_with(image.hash) or exposure.has_seen(image.hash))
+    }
 
 
 def _require_enough(count: int, rates: Rates) -> None:

@@ -17,6 +17,8 @@ from fewvit.images.decoding import UnreadableError
 from fewvit.images.sources import ImageLike
 from fewvit.threads import in_threads
 
+MakeRoom = Callable[[Iterable[ImageLike]], None]  # It fits an index's levels to new photos.
+
 
 class Copier:
     """It holds copies in a nameless file until they are stored, since they may be gigabytes."""

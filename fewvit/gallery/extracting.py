@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-from fewvit.datasets.discovery import LABEL_FILE
 from fewvit.datasets.filing import ClassFolders, label_of
 from fewvit.errors import FewvitError, log
 from fewvit.files import write_whole
@@ -14,6 +13,8 @@ from fewvit.outputs import is_empty_folder, locked
 from fewvit.progress import counted
 from fewvit.store.connection import reading
 from fewvit.store.schema import Photo
+
+LABEL_FILE = "annotations.json"
 
 
 def extract(index: Path, out: Path) -> int:

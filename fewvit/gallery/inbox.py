@@ -12,7 +12,7 @@ from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, MissingError, listing, log, plural
 from fewvit.gallery import edits
 from fewvit.gallery.changes import Change, make
-from fewvit.gallery.copies import embed_copies
+from fewvit.gallery.copies import MakeRoom, embed_copies
 from fewvit.gallery.draft import Draft
 from fewvit.gallery.originals import kept_copies
 from fewvit.gallery.photos import photo_of, store_image
@@ -55,9 +55,10 @@ class Collector:
         with reading(self._path, patience=self._patience) as reader:
             if _is_settled(reader, result):
                 return
+            levels = reader.manifest.build.levels
         copy = copy_of(image, result.hash)
         with room_for(copy, THUMBNAIL):
-            small = result.thumbnail or thumbnail(open_image(copy, at_least=THUMBNAIL))
+            small = result.thumbnail or thumbnail(open_image(copy, THUMBNAIL, levels))
         result = replace(result, thumbnail=small, copy=lambda: copy)
         with _turn, write_lock(self._path, self._patience) as lock, lock.writing_inbox() as writer:
             if result.build != writer.manifest.build.id:  # A rebuild came first.
@@ -119,9 +120,10 @@ def groups(index: LiveIndex) -> list[dict[str, Any]]:
     ]
 
 
-def accept(index: LiveIndex, label: str, ids: Sequence[int]) -> int:
+def accept(index: LiveIndex, label: str, ids: Sequence[int], make_room: MakeRoom) -> int:
     with reading(index.path) as reader:
         photos = _find(reader, ids)
+    make_room(copy for _, copy in kept_copies(index.path, photos) if copy)
     images = [replace(image, label=label) for image in _embed_copies(index, photos, True)]
     return edits.add(index.path, images)
 

@@ -1,6 +1,7 @@
 """Finding the enrolled photos that a user means, by id or by content."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable, Sequence
 from io import IOBase
 from itertools import islice
@@ -8,11 +9,14 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fewvit.answering.live import LiveIndex
+from fewvit.datasets.examples import clean_label
 from fewvit.datasets.inputs import gather
 from fewvit.encoders.ensemble import hash_of
 from fewvit.errors import FewvitError, MissingError, listing
 from fewvit.gallery.photos import storable
 from fewvit.images.sources import ImageLike
+from fewvit.store.connection import reading
 from fewvit.store.reader import Reader
 from fewvit.store.schema import Photo, Role
 
@@ -117,3 +121,12 @@ def _nearest_by_path(reader: Reader, name: str) -> Photo | None:
 def _describe(reader: Reader, photo: Photo) -> str:
     (owner,) = reader.classes_numbered([photo.class_id or 0])
     return f"photo {photo.id} ({photo.path}, in {owner.label!r})"
+
+
+def stored_label(index: LiveIndex, label: object) -> str:
+    """Clean a label, unless the index has a class with just its unseen characters."""
+    clean, exact = clean_label(label), unicodedata.normalize("NFC", str(label)).strip()
+    if clean == exact or not isinstance(label, str):
+        return clean
+    with reading(index.path) as reader:
+        return exact if reader.class_named(exact) else clean

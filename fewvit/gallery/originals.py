@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fewvit.arrays import in_blocks
+from fewvit.datasets.problems import Cause, Grade, Problem
 from fewvit.encoders.ensemble import hash_of
-from fewvit.errors import FewvitError, complain, listing, plural
+from fewvit.errors import FewvitError, listing, plural
 from fewvit.gallery.photos import file_at
 from fewvit.images.decoding import UnreadableError, verified_bytes
 from fewvit.images.sources import Crop, cropped
@@ -17,8 +18,18 @@ from fewvit.store.schema import Photo, Role
 from fewvit.threads import in_threads
 
 COPIES_AT_ONCE = 32  # Reading holds off writers.
-MOST_NAMED, FEW = 100, 5  # In an error, and in a warning that must fit on one screen.
+MOST_NAMED = 100
 ROLES: tuple[Role, ...] = ("enrolled", "calibration", "inbox", "dropped")
+GONE = "with no copy, whose original is gone or has changed"
+LOSSES: dict[Role, Cause] = {
+    "calibration": Cause(
+        "calibration photo",
+        GONE,
+        "To carry the calibration over whole, put each back first",
+        outcome="Another model must do without",
+    ),
+    "dropped": Cause("dropped photo", GONE, "", Grade.REMARK, "Undo will not bring back"),
+}
 
 
 class Originals:
@@ -45,24 +56,16 @@ class Originals:
                 "`fewvit index drop`."
             )
 
-    def check(self, strict: bool = False) -> None:
-        """Say what another model would have to do without."""
+    def losses(self) -> list[Problem]:
+        """Return what another model would have to do without."""
         with reading(self._index) as reader:
             photos = all_photos(reader)
         self.find(photos)
-        if probes := self._lost_among(photos, "calibration"):
-            complain(
-                f"Another model must do without {plural(len(probes), 'calibration photo')} with no "
-                f"copy, whose original is gone or has changed:\n  {name_each(probes, FEW)}\n"
-                "To carry the calibration over whole, put them back first.",
-                strict,
-            )
-        if dropped := self._lost_among(photos, "dropped"):
-            complain(
-                f"Undo will not bring back {plural(len(dropped), 'dropped photo')} with no copy, "
-                f"whose original is gone or has changed:\n  {name_each(dropped, FEW)}",
-                strict,
-            )
+        return [
+            Problem(cause, f"{photo.id}  {photo.path}")
+            for role, cause in LOSSES.items()
+            for photo in self._lost_among(photos, role)
+        ]
 
     def content_of(self, photo: Photo) -> bytes:
         if place := self.files.get(photo.hash):
@@ -92,8 +95,8 @@ def kept_copies(index: Path, photos: Iterable[Photo]) -> Iterator[tuple[Photo, b
         yield from zip(some, copies, strict=True)
 
 
-def name_each(photos: Sequence[Photo], most: int = MOST_NAMED) -> str:
-    return listing([f"{photo.id}  {photo.path}" for photo in photos], most, "\n  ")
+def name_each(photos: Sequence[Photo]) -> str:
+    return listing([f"{photo.id}  {photo.path}" for photo in photos], MOST_NAMED, "\n  ")
 
 
 def _find_files(index: Path, photos: Sequence[Photo]) -> dict[str, Path | Crop]:

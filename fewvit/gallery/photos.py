@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from fewvit.datasets.archives import is_zip
 from fewvit.datasets.paths import absolute, root_of, shown_path
 from fewvit.encoders.ensemble import Embedded
 from fewvit.images.decoding import short
@@ -20,12 +21,14 @@ class Source(NamedTuple):
     id: str
     root: Path | None = None
     is_folder: bool = False
+    is_zip: bool = False  # Its files are only unpacked for a while, so the index keeps copies.
 
     @classmethod
     def of(cls, data: object) -> "Source":
         if (path := path_of(data)) is None:
             return IN_MEMORY
-        return cls(fingerprint(os.path.realpath(path)), root_of(path), Path(path).is_dir())
+        name = fingerprint(os.path.realpath(path))
+        return cls(name, root_of(path), Path(path).is_dir(), is_zip(path))
 
     def has_given(self, photo: Photo) -> bool:
         """A folder has given all that lies in it. Older formats recorded no source."""

@@ -14,9 +14,10 @@ from sklearn.neighbors import NearestNeighbors
 from fewvit.answering.live import Job, LiveIndex
 from fewvit.answering.snapshot import Snapshot, rebuilt
 from fewvit.arrays import in_blocks, squared_lengths
-from fewvit.datasets.examples import Example, report_unreadable
+from fewvit.datasets.inputs import Report
+from fewvit.datasets.vetting import unreadable
 from fewvit.encoders.ensemble import Embedded, vectors_of
-from fewvit.errors import log
+from fewvit.errors import FewvitError, listing, log
 from fewvit.heads.ranking import locate
 from fewvit.images.sources import ImageLike
 from fewvit.results import Answer
@@ -41,11 +42,14 @@ class Group(NamedTuple):
     confidence: float | None  # The suggestion's mean probability.
 
 
-def review(index: LiveIndex, images: Sequence[ImageLike], strict: bool) -> list[dict[str, Any]]:
+def review(index: LiveIndex, images: Sequence[ImageLike], report: Report) -> list[dict[str, Any]]:
     job = Job(index, len(images))
     results = list(job.ensemble.embed(images))
     errors = {number: result.error for number, result in enumerate(results) if result.error}
-    report_unreadable([Example(image, "") for image in images], errors, strict)
+    problems = [unreadable(images[number], number, error) for number, error in errors.items()]
+    if images and len(errors) == len(images):
+        raise FewvitError("None of the images can be read:\n  " + listing(problems, 20, "\n  "))
+    report(problems)
     places = sorted(set(range(len(results))) - errors.keys(), key=lambda n: (results[n].hash, n))
     pile = [results[place] for place in places]  # So the order that they came in does not count.
     groups = job.ask(lambda snapshot: groups_of(snapshot, pile))

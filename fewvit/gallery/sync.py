@@ -2,22 +2,22 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fewvit.answering.live import LiveIndex
 from fewvit.answering.snapshot import require_build
-from fewvit.datasets.examples import Example, report_conflicts, report_unreadable
+from fewvit.datasets.examples import Dataset
 from fewvit.datasets.paths import shown_path
-from fewvit.encoders.ensemble import Embedded, hashed
+from fewvit.encoders.ensemble import Embedded, all_readable
 from fewvit.errors import FewvitError, plural
 from fewvit.gallery.changes import Change, make
-from fewvit.gallery.copies import intake
+from fewvit.gallery.copies import MakeRoom, intake
 from fewvit.gallery.draft import Draft
 from fewvit.gallery.following import File, Following
 from fewvit.gallery.naming import Namer
-from fewvit.gallery.photos import Source, file_at
+from fewvit.gallery.photos import Source, file_at, location_of
 from fewvit.images.decoding import CHANGED
 from fewvit.images.sources import path_of
 from fewvit.store.connection import MovedError, reading
@@ -32,17 +32,26 @@ class Asked(NamedTuple):
 
 
 def sync(
-    index: LiveIndex, examples: Sequence[Example], asked: Asked, dry_run: bool, strict: bool
+    index: LiveIndex, dataset: Dataset, asked: Asked, make_room: MakeRoom | None
 ) -> dict[str, Any]:
-    survey = Survey(examples)
+    """Without `make_room`, it only plans."""
+    survey = Survey(dataset)
     foreseen = _planned(index, survey, asked)
-    new = [placing.file for placing in foreseen.new]
-    if dry_run:
-        survey.note(new, hashed([file.example.image for file in new], decode=True), strict)
-        return _planned(index, survey, asked).to_json()
-    with intake(index, enrolling=True) as take_in:
-        survey.note(new, take_in([file.example for file in new]), strict)
+    if not make_room:
+        return foreseen.to_json()
+    new = [placing.file.example for placing in foreseen.new]
+    make_room([example.image for example in new])
+    with intake(index, enrolling=True, keep_photos=asked.source.is_zip) as take_in:
+        for example, result in zip(new, all_readable(list(take_in(new))), strict=True):
+            if result.hash != example.hash:
+                raise FewvitError(f"Cannot read {result.path}: {CHANGED}. Sync again.")
+            survey.embedded[result.hash] = result
         return _carried_out(index, survey, foreseen).to_json()
+
+
+def enrolled_hashes(index: LiveIndex) -> set[str]:
+    with reading(index.path) as reader:
+        return {photo.hash for photo in reader.photos()}
 
 
 class Match(NamedTuple):
@@ -54,38 +63,21 @@ class Match(NamedTuple):
 
 
 class Survey:
-    """The data's images: each one's hash, the new ones' vectors, and which cannot be read."""
+    """The data's images, where the skipped ones lie, and the new ones' vectors."""
 
-    def __init__(self, examples: Sequence[Example]) -> None:
-        results = list(hashed([example.image for example in examples]))
-        self._files = [File.of(e, r.hash) for e, r in zip(examples, results, strict=True)]
-        self._errors = {n: result.error for n, result in enumerate(results) if result.error}
+    def __init__(self, dataset: Dataset) -> None:
+        self.files = [File.of(example, example.hash) for example in dataset.examples]
+        skipped = (each.image for each in dataset.problems if each.cause.grade and each.image)
+        self.skipped = {location_of(str(image)) for image in skipped}
         self.embedded: dict[str, Embedded] = {}  # By hash.
-
-    def note(self, files: Sequence[File], results: Iterable[Embedded], strict: bool) -> None:
-        """Take in what became of the new files, and name all that cannot be read."""
-        failed = {}
-        for file, result in zip(files, results, strict=True):
-            if result.error or result.hash != file.hash:
-                failed[file.hash] = result.error or CHANGED
-            else:
-                self.embedded[file.hash] = result
-        self._errors |= {n: failed[f.hash] for n, f in enumerate(self._files) if f.hash in failed}
-        examples = [file.example for file in self._files]
-        report_unreadable(examples, self._errors, strict)
-        hashes = {n: file.hash for n, file in enumerate(self._files) if n not in self._errors}
-        report_conflicts(examples, hashes, strict)
-
-    def files(self, readable: bool) -> list[File]:
-        return [file for n, file in enumerate(self._files) if (n not in self._errors) == readable]
 
 
 class SyncPlan:
     """What a sync does to one revision."""
 
     def __init__(self, reader: Reader, survey: Survey, asked: Asked) -> None:
-        self.asked, self.found = asked, Following(reader, asked.source, survey.files(readable=True))
-        found, unreadable = self.found, {file.location for file in survey.files(readable=False)}
+        self.asked, self.found = asked, Following(reader, asked.source, survey.files)
+        found = self.found
         self.new = [placing for placing in found.placings if not placing.photo]
         self._matches = [
             Match(photo, found.described(photo, file, label), label)
@@ -102,7 +94,7 @@ class SyncPlan:
         self._gone = [
             photo
             for photo in missing
-            if not (photo.location and photo.location in unreadable) and not _is_out_of_reach(photo)
+            if photo.location not in survey.skipped and not _is_out_of_reach(photo)
         ]
         self._pruned = self._gone if asked.prune else []
         self._merged = dict(self._merged_folders())
@@ -179,7 +171,7 @@ class SyncPlan:
         """A disk may not be mounted. A folder that only hands over new photos is no such case."""
         if self.asked.force or not missing or (self.new and not self.asked.prune):
             return
-        replaced = {file.location for file in survey.files(readable=True)} - {None}
+        replaced = {file.location for file in survey.files} - {None}
         lost = sum(photo.location not in replaced for photo in missing)
         own = len(missing) + sum(each.photo.origin != "hand" for each in self._matches)
         if 2 * lost > own:

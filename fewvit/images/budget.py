@@ -52,7 +52,7 @@ def limit_decoding(pixels: int) -> None:
 def room_for(image: ImageLike, at_least: int) -> Iterator[None]:
     """Wait until an image may be decoded. Let go of its pixels before the block ends."""
     if isinstance(image, Crop):  # Its whole scene is decoded, perhaps at full size.
-        pixels = count_pixels(image.file)
+        pixels = count_pixels(image.file, at_least=MAX_PIXELS)
     else:
         is_encoded = isinstance(image, bytes) or path_of(image) is not None
         pixels = count_pixels(image, at_least) if is_encoded else 0

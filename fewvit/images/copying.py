@@ -10,11 +10,14 @@ from fewvit.images.budget import room_for
 from fewvit.images.decoding import (
     count_pixels,
     encoded,
+    lossless,
     open_image,
     opened,
     orientation,
+    samples_of,
     verified_bytes,
 )
+from fewvit.images.deep import as_tiff
 from fewvit.images.sources import ImageLike, path_of
 
 WHOLE_UP_TO = 512 * 2**10  # Bytes.
@@ -31,9 +34,9 @@ JPEG_END, JPEG_FIRST_NOTE = b"\xff\xd9", b"\xff\xe0"
 
 
 def copy_of(image: ImageLike, content: str) -> bytes:
-    """Return a small file with its pixels unchanged, and a large one as a smaller JPEG."""
+    """Return a small file with its pixels unchanged, and a large one smaller."""
     is_encoded = isinstance(image, bytes) or path_of(image) is not None
-    file = verified_bytes(image, content) if is_encoded else encoded(open_image(image), "PNG")
+    file = verified_bytes(image, content) if is_encoded else lossless(image)
     with room_for(file, SHORT_SIDE):
         if len(file) <= WHOLE_UP_TO and count_pixels(file) <= MOST_PIXELS:
             return without_metadata(file)
@@ -44,24 +47,36 @@ def without_metadata(file: bytes) -> bytes:
     """A JPEG or PNG that is stored upright only loses bytes. Any other is saved anew."""
     with opened(file) as picture:
         if orientation(picture) == 1:
-            if picture.format == "PNG":
+            if file.startswith(b"\x89PNG"):
                 return b"".join(_png_picture(file))
-            if picture.format in ("JPEG", "MPO"):
+            if file.startswith(b"\xff\xd8"):
                 return b"".join(_jpeg_picture(file))
-            if picture.mode.startswith(("I", "F")):  # It has more than 8 bits.
-                return encoded(Image.fromarray(np.asarray(picture)), "TIFF")
-    exact = encoded(open_image(file), "PNG")
+    exact = lossless(file)
     return exact if len(exact) <= WHOLE_UP_TO else _smaller(file)
 
 
 def _smaller(file: bytes) -> bytes:
-    picture = open_image(file, at_least=SHORT_SIDE)
+    if samples := samples_of(file):
+        return as_tiff(_smaller_samples(samples.values), samples.profile)
+    picture = _shrunk(open_image(file, at_least=SHORT_SIDE), Image.Resampling.LANCZOS)
+    return encoded(picture, "JPEG", quality=QUALITY, subsampling=0)
+
+
+def _smaller_samples(values: np.ndarray) -> np.ndarray:
+    """A deep image stays deep, since the levels of its index may change."""
+    planes = np.moveaxis(np.atleast_3d(values), 2, 0)
+    pictures = (Image.fromarray(plane.astype(np.float32)) for plane in planes)
+    small = np.dstack([np.asarray(_shrunk(each, Image.Resampling.HAMMING)) for each in pictures])
+    small = small if values.dtype.kind == "f" else small.round()
+    return small.astype(values.dtype).reshape(small.shape[: values.ndim])
+
+
+def _shrunk(picture: Image.Image, how: Image.Resampling) -> Image.Image:
     width, height = picture.size
     scale = min(SHORT_SIDE / min(width, height), (MOST_PIXELS / width / height) ** 0.5)
-    if (scale := min(scale, LONG_SIDE / max(width, height))) < 1:
-        size = max(1, round(width * scale)), max(1, round(height * scale))
-        picture = picture.resize(size, Image.Resampling.LANCZOS)
-    return encoded(picture, "JPEG", quality=QUALITY, subsampling=0)
+    if (scale := min(scale, LONG_SIDE / max(width, height))) >= 1:
+        return picture
+    return picture.resize((max(1, round(width * scale)), max(1, round(height * scale))), how)
 
 
 def _png_picture(file: bytes) -> Iterator[bytes]:

@@ -5,14 +5,18 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, cast
+from functools import partial
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fewvit.errors import FewvitError, cause_of
 from fewvit.files import PathLike, open_ordinary
-from fewvit.images.sources import Crop, ImageLike, content_of, path_of
+from fewvit.images import deep
+from fewvit.images.deep import Deep
+from fewvit.images.levels import UNDERSHOOT, Extent, Scale, eight_bits, levels_of
+from fewvit.images.sources import Box, Crop, ImageLike, content_of, path_of
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp"}
@@ -22,12 +26,14 @@ MAX_PIXELS = 300_000_000
 # How much less a JPEG takes if it is decoded smaller. A progressive one holds all its coefficients.
 MOST_SAVING, PROGRESSIVE_SAVING = 16, 4
 COSTS = {"WEBP": 2, "JPEG2000": 2}  # Their decoders take so many times the usual memory.
+MOST_COST = 4  # Of colour in floats. An image that takes more counts as a larger one.
 THINNEST = 16  # A row or a column costs about so many pixels by itself.
 THUMBNAIL = 96
-FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
+FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "AVIF", "JPEG2000", "PPM")
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 CHANGED = "it changed while it was being read"
-UNDERSHOOT = 0.05  # Resampling leaves values this far below zero, as a share of the peak.
+PALE = 240  # A grey that would vanish on white.
+MOST_PALE, MOST_OPAQUE = 0.9, 0.95  # Shares of what is drawn, and of the whole picture.
 TURNS = {  # What makes a picture upright, by its EXIF orientation.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,12 +43,6 @@ TURNS = {  # What makes a picture upright, by its EXIF orientation.
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-WHITES = (255, 1023, 4095, 16383, 65535)  # Of 8, 10, 12, 14 and 16 bits.
-HOT_SHARE, FEWEST_HOT = 1e-4, 4  # So many pixels may lie above white,
-MOST_HOT_SHARE = 0.02  # unless the picture is tiny.
-# How far above white a picture may reach. Resampling and sharpening overshoot in floats.
-INTEGER_SLACK, FLOAT_SLACK = 1.01, 1.25
-WIDENED = 257  # An 8-bit value times this is its 16-bit one.
 
 # Pillow's own limit is global, and lower than a phone's photos.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -55,6 +55,13 @@ class UnreadableError(FewvitError):
 
 class OversizedError(UnreadableError):
     kind = "too large"
+
+
+class Samples(NamedTuple):
+    """An upright deep image."""
+
+    values: np.ndarray  # (height, width), or (height, width, channels)
+    profile: bytes | None
 
 
 def settled(image: ImageLike, copy: bool = True) -> ImageLike:
@@ -75,18 +82,24 @@ def content_hash(image: ImageLike) -> str:
     if isinstance(image, bytes):
         return hashlib.sha256(image).hexdigest()
     if isinstance(image, Crop):
-        return content_hash(f"{content_hash(image.file)} {image.box}".encode())
+        return crop_hash(content_hash(image.file), image.box)
     if (path := path_of(image)) is None:
-        picture = open_image(image)
-        return hashlib.sha256(str(picture.size).encode() + picture.tobytes()).hexdigest()
+        picture, extent = open_image(image), extent_of(image)
+        is_deeper = extent and levels_of([extent])[:2] not in ((0, 1), (0, 255))
+        header = f"{picture.size}{extent if is_deeper else ''}"
+        return hashlib.sha256(header.encode() + picture.tobytes()).hexdigest()
     with _explaining(), open_ordinary(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def crop_hash(file_hash: str, box: Box) -> str:
+    return content_hash(f"{file_hash} {box}".encode())
+
+
 def verified_bytes(file: PathLike | Crop | bytes, content: str) -> bytes:
-    """Read a file whose hash was taken earlier. A crop comes as a PNG."""
+    """Read a file whose hash was taken earlier. A crop comes as a file of its own."""
     if isinstance(file, Crop):
-        data = encoded(open_image(file), "PNG")
+        data = lossless(file)
     else:
         with _explaining(), _stream_of(file) as stream:
             data = stream.read()
@@ -95,27 +108,55 @@ def verified_bytes(file: PathLike | Crop | bytes, content: str) -> bytes:
     return data
 
 
-def open_image(image: ImageLike, at_least: int | None = None) -> Image.Image:
+def open_image(image: ImageLike, at_least: int | None = None, levels: Scale = None) -> Image.Image:
     """Decode an image. A JPEG is decoded smaller, but with sides of `at_least` pixels."""
     if isinstance(image, Crop):
-        return _cut_out(image, at_least)
+        return _cut_out(image, at_least, levels)
     with opened(image, at_least) as picture:
-        return _as_shown(picture)
+        if not isinstance(picture, Deep):
+            picture.load()  # It turns a TIFF upright, and drops its orientation.
+            return _as_shown(picture, orientation(picture))
+        shallow = Image.fromarray(eight_bits(picture.load(), levels))
+        shallow.info["icc_profile"] = picture.profile
+        return _as_shown(shallow, orientation(picture))
+
+
+def samples_of(image: ImageLike) -> Samples | None:
+    """Return None for an image of 8 bits, without decoding it."""
+    with opened(image.file if isinstance(image, Crop) else image) as picture:
+        if not isinstance(picture, Deep):
+            return None
+        values, turn = picture.load(), orientation(picture)
+    values = values.swapaxes(0, 1) if turn > 4 else values
+    values = values[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
+    if isinstance(image, Crop):
+        values = values[image.box.top : image.box.bottom, image.box.left : image.box.right]
+    return Samples(values, picture.profile)
+
+
+def extent_of(image: ImageLike) -> Extent | None:
+    return Extent.of(samples.values) if (samples := samples_of(image)) else None
+
+
+def lossless(image: ImageLike) -> bytes:
+    """Return the upright picture as a PNG, or a deep one as a TIFF."""
+    samples = samples_of(image)
+    return deep.as_tiff(*samples) if samples else encoded(open_image(image), "PNG")
 
 
 def upright_size(file: PathLike) -> tuple[int, int]:
     """Return the width and height that a viewer would show."""
     with opened(file) as picture:
-        # Pillow turns a TIFF by itself, and gives its size as turned.
-        on_its_side = picture.format != "TIFF" and orientation(picture) > 4
-        return (picture.height, picture.width) if on_its_side else picture.size
+        is_turned = not isinstance(picture, Deep) and picture.format == "TIFF"  # By Pillow itself.
+        width, height = picture.size
+        return (height, width) if not is_turned and orientation(picture) > 4 else (width, height)
 
 
-def _cut_out(crop: Crop, at_least: int | None) -> Image.Image:
+def _cut_out(crop: Crop, at_least: int | None, levels: Scale) -> Image.Image:
     (width, height), (left, top, right, bottom) = upright_size(crop.file), crop.box
     if at_least:
         at_least = math.ceil(at_least * min(width, height) / min(right - left, bottom - top))
-    whole = open_image(crop.file, at_least)
+    whole = open_image(crop.file, at_least, levels)
     across, down = whole.width / width, whole.height / height
     return whole.crop((left * across, top * down, right * across, bottom * down))
 
@@ -135,34 +176,58 @@ def count_pixels(image: ImageLike, at_least: int | None = None) -> int:
     """
     image = settled(image, copy=False)
     with opened(image) as picture:
-        whole = picture.width * picture.height
+        whole = math.prod(picture.size)
         if not at_least:
             return whole
+        if isinstance(picture, Deep):
+            return _area(picture.size) * picture.cost
         if picture is not image:
             picture.draft(None, (at_least, at_least))
         saving = PROGRESSIVE_SAVING if picture.info.get("progressive") else MOST_SAVING
-        decoded = max(picture.width, THINNEST) * max(picture.height, THINNEST)
-        return max(decoded, whole // saving) * COSTS.get(picture.format or "", 1)
+        return max(_area(picture.size), whole // saving) * COSTS.get(picture.format or "", 1)
+
+
+def _area(size: tuple[int, int]) -> int:
+    return math.prod(max(side, THINNEST) for side in size)
 
 
 @contextmanager
-def opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Image]:
+def opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Image | Deep]:
     with _explaining():
         if path_of(image) is None and not isinstance(image, bytes):
-            picture = image if isinstance(image, Image.Image) else _from_array(image)
+            picture = _if_deep(image) if isinstance(image, Image.Image) else _from_array(image)
             if 0 in picture.size:
-                raise UnreadableError(f"it has no pixels: {picture.width} x {picture.height}")
+                raise UnreadableError("it has no pixels: {} x {}".format(*picture.size))
             yield picture
             return
         with _stream_of(image) as file:
-            if not (start := file.read(12)):
-                raise UnreadableError("it is empty")
-            picture = Image.open(file, formats=_formats(start))
-            if picture.width * picture.height > MAX_PIXELS:
+            picture = _header_of(file)
+            cost = picture.cost if isinstance(picture, Deep) else 1
+            if math.prod(picture.size) * max(1, cost / MOST_COST) > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if at_least:
+            if at_least and not isinstance(picture, Deep):
                 picture.draft(None, (at_least, at_least))
             yield picture
+
+
+def _header_of(file: IO[bytes]) -> Image.Image | Deep:
+    if not (start := file.read(12)):
+        raise UnreadableError("it is empty")
+    if start.startswith(deep.TIFF_MARKS):
+        return _if_deep(deep.open_tiff(file))
+    picture = Image.open(file, formats=_formats(start))
+    if picture.format == "PNG" and picture.mode in ("RGB", "RGBA") and deep.is_deep_png(file):
+        load, profile = partial(deep.png_samples, file), picture.info.get("icc_profile")
+        return Deep(picture.size, load, orientation(picture), profile, cost=4)
+    return _if_deep(picture)
+
+
+def _if_deep(picture: Image.Image | Deep) -> Image.Image | Deep:
+    """Pillow holds deep grey pictures itself."""
+    if isinstance(picture, Deep) or not picture.mode.startswith(("I", "F")):
+        return picture
+    turn = 1 if picture.format == "TIFF" else orientation(picture)
+    return Deep(picture.size, partial(np.asarray, picture), turn, cost=2)
 
 
 def _stream_of(file: PathLike | bytes) -> IO[bytes]:
@@ -185,7 +250,9 @@ def _explaining() -> Iterator[None]:
 
 def suffix_of(image: bytes, given: str = "") -> str:
     """Return the suffix that was `given` if it fits the file's format, and else the usual one."""
-    kind = Image.open(io.BytesIO(image), formats=_formats(image[:12])).format or ""
+    kind = "TIFF"
+    if not image.startswith(deep.TIFF_MARKS):
+        kind = Image.open(io.BytesIO(image), formats=_formats(image[:12])).format or ""
     kind = "JPEG" if kind == "MPO" else kind
     if Image.registered_extensions().get(given.lower()) == kind and given.lower() in SUFFIXES:
         return given
@@ -222,7 +289,7 @@ def _formats(start: bytes) -> list[str]:
     return [name for name in (*FORMATS, *["HEIF"] * heic) if name in Image.OPEN]
 
 
-def _from_array(image: ImageLike) -> Image.Image:
+def _from_array(image: ImageLike) -> Image.Image | Deep:
     is_tensor = hasattr(image, "detach")
     if is_tensor:  # NumPy has no bfloat16.
         image = image.detach().cpu()
@@ -236,29 +303,30 @@ def _from_array(image: ImageLike) -> Image.Image:
     shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in channels)
     if not shaped or not array.size or array.dtype.kind not in "buif":
         raise UnreadableError(f"not an image: a {type(image).__name__} of shape {array.shape}")
-    if not float(array.min()) >= -UNDERSHOOT * float(array.max()):
+    low, high, is_float = float(array.min()), float(array.max()), array.dtype.kind == "f"
+    if is_float and not low >= -UNDERSHOOT * high:
         raise UnreadableError("it has negative or NaN values; pass pixels that are not normalised")
-    return Image.fromarray(eight_bits(array))
+    if not is_float and array.dtype.itemsize != 2 and low >= 0 and high <= 255:
+        return Image.fromarray(array.astype(np.uint8, copy=False))
+    return Deep((array.shape[1], array.shape[0]), lambda: array)
 
 
-def orientation(picture: Image.Image) -> int:
+def orientation(picture: Image.Image | Deep) -> int:
     """`ImageOps.exif_transpose` also writes the EXIF back, and fails on any odd tag in it."""
+    if isinstance(picture, Deep):
+        return picture.orientation if picture.orientation in TURNS else 1
     with suppress(Exception):  # A viewer shows a photo whose EXIF is beyond reading too.
         if (value := picture.getexif().get(ExifTags.Base.Orientation)) in TURNS:
             return int(value)
     return 1
 
 
-def _as_shown(given: Image.Image) -> Image.Image:
-    given.load()
-    picture = given
+def _as_shown(given: Image.Image, orientation: int) -> Image.Image:
+    picture, turn = given, TURNS.get(orientation)
     profile, is_jpeg = picture.info.get("icc_profile"), picture.format in ("JPEG", "MPO")
-    turn = TURNS.get(orientation(picture))
-    if picture.mode.startswith(("I", "F")):
-        picture = Image.fromarray(eight_bits(np.asarray(picture)))
     if picture.has_transparency_data:
         layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")
-        picture = Image.new("RGB", layer.size, "white")
+        picture = Image.new("RGB", layer.size, "black" if _is_white_art(layer) else "white")
         picture.paste(layer, mask=layer)
     if not is_jpeg and picture.mode in ("L", "RGB") and np.max(picture.getextrema()) == 1:
         picture = picture.point(lambda value: 255 * value)  # A mask of 0 and 1.
@@ -278,31 +346,12 @@ def _as_shown(given: Image.Image) -> Image.Image:
     return picture
 
 
+def _is_white_art(layer: Image.Image) -> bool:
+    greys = layer.convert("L").histogram(layer.getchannel("A"))
+    is_pale = sum(greys[PALE:]) > MOST_PALE * sum(greys)
+    return is_pale and sum(greys) < MOST_OPAQUE * math.prod(layer.size)
+
+
 def short(content: str) -> str:
     """Return as much of a content hash as a model keeps of each image that it trained on."""
     return content[:16]
-
-
-def eight_bits(array: np.ndarray) -> np.ndarray:
-    if array.dtype == np.uint8:
-        return array
-    if array.shape[2:] == (4,):  # Alpha often has a range of its own.
-        return np.dstack([eight_bits(array[..., :3]), eight_bits(array[..., 3])])
-    values = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0, copy=False)
-    values *= 255 / _white(values, is_integer=array.dtype.kind in "ui")
-    return values.round(out=values).clip(0, 255, out=values).astype(np.uint8)
-
-
-def _white(values: np.ndarray, is_integer: bool) -> float:
-    """Return the smallest usual white that holds the picture, apart from a few hot pixels."""
-    pixels = values.reshape(values.shape[0] * values.shape[1], -1).max(1)
-    hot = min(max(FEWEST_HOT, HOT_SHARE * len(pixels)), MOST_HOT_SHARE * len(pixels))
-    rank = len(pixels) - 1 - int(hot)
-    pixels.partition(rank)
-    peak = float(pixels[rank]) or float(pixels.max())
-    if peak < 2:
-        return 1.0
-    if is_integer and peak <= WHITES[-1] and not any((row % WIDENED).any() for row in values):
-        return WHITES[-1]
-    slack = INTEGER_SLACK if is_integer else FLOAT_SLACK
-    return next((white for white in WHITES if peak <= white * slack), peak)

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from fewvit.images.decoding import open_image
+from fewvit.images.levels import Scale
 from fewvit.images.sources import ImageLike
 from fewvit.options import Size
 
@@ -18,13 +19,14 @@ INK_CANVAS = 2048
 class Preprocess:
     size: Size
     fit: str
+    levels: Scale = None  # Of deep images.
 
     @property
     def least_side(self) -> int:
         return max(self.size) * 3 // 2
 
     def open(self, image: ImageLike) -> Image.Image:
-        return open_image(image, at_least=self.least_side)
+        return open_image(image, self.least_side, self.levels)
 
     def pixels(self, picture: Image.Image) -> np.ndarray:
         """Return (height, width, 3) bytes."""

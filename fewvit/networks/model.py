@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import inspect
 import json
@@ -29,6 +30,7 @@ from fewvit.heads.contract import Head
 from fewvit.heads.fitter import Saved
 from fewvit.heads.records import Reading, Shape
 from fewvit.heads.registry import HeadLike, HeadSpec, fault_in_head
+from fewvit.images.levels import EACH, Scale, scale_from_json
 from fewvit.images.resizing import Preprocess
 from fewvit.images.sources import ImageLike
 from fewvit.networks.devices import choose_device, torch_engine
@@ -64,7 +66,7 @@ class Model(nn.Module):
         self.backbone = backbone
         self.shape = Shape(backbone.width, backbone.grid)
         self.head: Head = spec.create(labels, self.shape, settings.seed) if head is None else head
-        self.preprocess = Preprocess(settings.size, settings.fit)
+        self.levels: Scale = None  # Of the deep images that it is for.
         self.trained_on: list[str] = []  # The start of each training image's content hash.
         self.earlier_labels: list[str] = []  # Other labels, of the models that it started from.
         self.summary: dict[str, Any] = {}  # How training went.
@@ -119,6 +121,10 @@ class Model(nn.Module):
         return calls.embed(self.head, self.backbone(pixels), len(pixels))
 
     @property
+    def preprocess(self) -> Preprocess:
+        return Preprocess(self.settings.size, self.settings.fit, self.levels)
+
+    @property
     def device(self) -> torch.device:
         return self.backbone.mean.device
 
@@ -139,8 +145,14 @@ class Model(nn.Module):
         """Return a model with the same backbone and past, which embeds with another head."""
         other = Model(self.settings, spec, self.labels, self.backbone, head)
         other.trained_on, other.earlier_labels = self.trained_on, self.earlier_labels
-        other.summary = self.summary
+        other.summary, other.levels = self.summary, self.levels
         return other.to(self.device)
+
+    def with_levels(self, levels: Scale) -> Model:
+        """Return a model that shares all else with this one."""
+        other = copy.copy(self)
+        other.levels = levels
+        return other
 
     def encoder(self, name: str = MAIN, **rest: Any) -> Encoder:
         revision = self.backbone.architecture.get("revision")
@@ -243,6 +255,7 @@ def pack(model: Model, whole: bool) -> Saved:
         "trained_on": model.trained_on,
         "earlier_labels": model.earlier_labels,
         "asked": model.asked,
+        "levels": model.levels,
         "shared": model.backbone.shared,
     }
     return Saved(manifest, weights)
@@ -272,6 +285,7 @@ def unpack(saved: Saved) -> Model:
     calls.load_weights(model.head if pinned else model, safetensors.torch.load(weights), spec)
     model.trained_on, model.summary = manifest["trained_on"], manifest["summary"]
     model.asked, model.earlier_labels = manifest.get("asked"), manifest.get("earlier_labels", [])
+    model.levels = scale_from_json(manifest.get("levels", EACH))
     return model
 
 

@@ -44,7 +44,9 @@ class Tuner:
 
     def _run(self, request: TuningRequest) -> None:
         recipe = "accurate" if request.accurate else None
-        rebuild = methodcaller("rebuild", tune=True, minutes=request.minutes, recipe=recipe)
+        rebuild = methodcaller(
+            "rebuild", tune=True, minutes=request.minutes, recipe=recipe, strict=False
+        )
         try:
             warnings = self._worker.call(rebuild, self._note).warnings
             ended = TuningState(state="done", warnings=warnings)

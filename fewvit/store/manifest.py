@@ -10,6 +10,7 @@ from fewvit.calibration.calibration import ENGINE_SLACK, Calibration, Rates
 from fewvit.calibration.estimate import Estimate
 from fewvit.encoders.encoder import Encoder
 from fewvit.heads.memory import Scoring
+from fewvit.images.levels import Scale
 
 Rule = Literal["mean", "each"]  # A class's references: its photos' mean, or one for each photo.
 
@@ -37,7 +38,10 @@ class Build:
     extra_views: int = 0  # Of each enrolled photo.
     text_tower: str | None = None  # Under `--names`: its hub name or folder.
     tune_backbone: str | None = None  # What the recipe gave, for a later `rebuild --tune`.
-    white: float | None = None  # Of deep images, unless each is judged by itself.
+
+    @property
+    def levels(self) -> Scale:
+        return self.encoders[0].preprocess.levels
 
     @property
     def dimensions(self) -> int:

@@ -20,6 +20,7 @@ from fewvit.heads.fitter import Saved
 from fewvit.heads.registry import PLAIN
 from fewvit.images.copying import without_metadata
 from fewvit.images.decoding import UnreadableError
+from fewvit.images.levels import EACH
 from fewvit.images.resizing import Preprocess
 from fewvit.options import Size
 from fewvit.store import history, schema
@@ -149,7 +150,7 @@ def _from_format_2(connection: sqlite3.Connection) -> None:
         MAIN,
         old["backbone"],
         None,
-        Preprocess(Size(old["height"], old["width"]), old["fit"]),
+        Preprocess(Size(old["height"], old["width"]), old["fit"], EACH),
         old["dimensions"],
         graph="" if old["graph"] == _sha256(b"") else old["graph"],
         precision=old["precision"],

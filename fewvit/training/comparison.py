@@ -12,18 +12,21 @@ import torch
 from torch import Tensor
 
 import fewvit
-from fewvit.datasets.examples import Example, shared_labels
-from fewvit.datasets.reading import Data, load_examples
+from fewvit.datasets.examples import Dataset, Example, shared_labels
+from fewvit.datasets.problems import Cause, Problem, judge, problems_of
+from fewvit.datasets.reading import TESTING, Data, load
+from fewvit.datasets.vetting import extents_of
 from fewvit.encoders.cache import digest
 from fewvit.encoders.encoder import MAIN
-from fewvit.encoders.ensemble import hashed, labelled, vectors_of
-from fewvit.errors import FewvitError, complain, listing, log, plural
+from fewvit.encoders.ensemble import vectors_of
+from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.files import PathLike
 from fewvit.heads import registry
 from fewvit.heads.calls import overrides, scores_each_photo, seeded
 from fewvit.heads.contract import Head
 from fewvit.heads.scoring import TorchFitter
 from fewvit.images.decoding import short
+from fewvit.images.levels import Extent, widened
 from fewvit.images.sources import caption_of
 from fewvit.networks.model import Model
 from fewvit.networks.pairing import DEFAULT_HEAD, doubts_about, pair
@@ -132,14 +135,12 @@ class Field:
     """Readable images. Which those are does not depend on any model."""
 
     examples: list[Example]
-    hashes: list[str]
-    _last: tuple[str, Tensor] | None = None  # Rivals often embed alike, and follow each other.
+    extents: list[Extent]  # Of the deep images here and in any other field of the comparison.
+    _last: tuple[object, Tensor] | None = None  # Rivals often embed alike, and follow each other.
 
-    @classmethod
-    def of(cls, examples: Sequence[Example], strict: bool) -> "Field":
-        results = list(hashed([example.image for example in examples], decode=True))
-        hashes = [result.hash for result in labelled(examples, results, strict)]
-        return cls([e for e, r in zip(examples, results, strict=True) if not r.error], hashes)
+    @property
+    def hashes(self) -> list[str]:
+        return [example.hash for example in self.examples]
 
     @property
     def labels(self) -> list[str]:
@@ -147,8 +148,9 @@ class Field:
 
     def embedded_by(self, model: Model) -> Tensor:
         """The result may serve the next caller too, so it must not be changed."""
-        ensemble = model.ensemble()
-        if self._last is None or self._last[0] != ensemble.engines[MAIN].key:
+        ensemble = model.ensemble().with_levels(levels := widened(model.levels, self.extents))
+        key = ensemble.engines[MAIN].key, levels
+        if self._last is None or self._last[0] != key:
             results = list(ensemble.embed([example.image for example in self.examples]))
             for example, result in zip(self.examples, results, strict=True):
                 if result.error:
@@ -156,7 +158,7 @@ class Field:
                     raise FewvitError(
                         f"Cannot evaluate {model.spec.name} on {name}: {result.error}."
                     )
-            self._last = ensemble.engines[MAIN].key, torch.from_numpy(vectors_of(results))
+            self._last = key, torch.from_numpy(vectors_of(results))
         return self._last[1]
 
     def overlap(self, subject: str, labels: Sequence[str], hashes: Sequence[str]) -> Iterator[str]:
@@ -183,7 +185,7 @@ def episode_eval(
     imbalance: float | None = None,
     episodes: int = 600,
     seed: int = 0,
-    strict: bool = False,
+    strict: bool = True,
     device: str = "auto",
     **options: Any,
 ) -> list[dict[str, Any]]:
@@ -198,13 +200,14 @@ def episode_eval(
     queries = None if queries is None else whole_number("queries", queries, 1)
     if (imbalance := coerce("imbalance", imbalance, float | None)) is not None and imbalance <= 0:
         raise FewvitError(f"--imbalance must be above 0, not {imbalance}. The usual value is 2.")
-    examples = load_examples(data, strict, label_column)
+    novel = load(data, label_column, TESTING)
+    known = Dataset([], "nothing") if base is None else load(base, label_column)
+    extents = extents_of(example.image for example in novel.examples + known.examples)
+    field = Field(novel.examples, extents)
+    base_field = None if base is None else Field(known.examples, extents)
+    span, support, queries, small = _fitted_to(field, ways, shots, queries)
+    judge(novel.problems + known.problems + small, strict)
     entries = list_entries(heads, model, options, device)
-    field = Field.of(examples, strict)
-    base_field = None
-    if base is not None:
-        base_field = Field.of(load_examples(base, strict, label_column), strict)
-    span, support, queries = _fitted_to(field, ways, shots, queries, strict)
     protocol = Protocol(str(span), str(support), queries, episodes, seed, imbalance)
     try:
         groups = [example.group for example in field.examples]
@@ -231,22 +234,19 @@ def episode_eval(
 
 
 def _fitted_to(
-    field: Field, ways: int | str | None, shots: int | str, queries: int | None, strict: bool
-) -> tuple[Span, Span, int]:
-    """Return the ways, shots and queries, with those that were not given fitted to the data."""
+    field: Field, ways: int | str | None, shots: int | str, queries: int | None
+) -> tuple[Span, Span, int, list[Problem]]:
+    """Fit the ways, shots and queries that were not given to the data, and name small classes."""
     labels, support = field.labels, coerce("shots", shots, Span)
     if queries is None:
         median = int(np.median(np.unique(labels, return_counts=True)[1]))
         queries = max(1, min(USUAL_QUERIES, median - support.high))
-    if small := too_small(labels, support.high, queries, [e.group for e in field.examples]):
-        complain(
-            f"Leaving out classes with fewer than {support.high + queries} images: "
-            f"{listing(small)}.",
-            strict,
-        )
+    small = too_small(labels, support.high, queries, [e.group for e in field.examples])
+    why = f"with fewer than {support.high + queries} images"
+    cause = Cause("class", why, "Add photos, or lower --shots and --queries")
     if ways is None:
         ways = max(2, min(USUAL_WAYS, len(set(labels)) - len(small)))
-    return coerce("ways", ways, Span), support, queries
+    return coerce("ways", ways, Span), support, queries, problems_of(cause, small)
 
 
 @torch.no_grad()

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewvit.datasets.examples import Example, report_conflicts, report_unreadable
-from fewvit.datasets.reading import Data, load_examples
+from fewvit.datasets.examples import Example
+from fewvit.datasets.vetting import name_of
 from fewvit.encoders.cache import digest
 from fewvit.errors import FewvitError
 from fewvit.images.decoding import UnreadableError, content_hash
 from fewvit.images.resizing import Preprocess
 from fewvit.progress import counted
-from fewvit.settings import Settings
 from fewvit.threads import in_threads
 
 IN_MEMORY_BYTES = 2**28
@@ -68,8 +67,7 @@ class Photos:
 
     examples: Sequence[Example]
     pixels: Rows
-    hashes: dict[int, str]  # Of the readable ones.
-    errors: dict[int, str]  # Of the others.
+    hashes: dict[int, str]
     first_held: int  # Those from here on came as `--val`.
 
     @property
@@ -90,22 +88,6 @@ class Photos:
         )
 
 
-def read_photos(
-    data: Data,
-    val: Data | None,
-    settings: Settings,
-    strict: bool,
-    folder: Path | None,
-    label_column: str | None = None,
-) -> Photos:
-    own = load_examples(data, strict, label_column)
-    held = [] if val is None else load_examples(val, strict, label_column)
-    photos = decode(own, held, Preprocess(settings.size, settings.fit), folder)
-    report_unreadable(photos.examples, photos.errors, strict)
-    report_conflicts(photos.examples, photos.hashes, strict)
-    return photos
-
-
 def decode(
     own: Sequence[Example], held: Sequence[Example], preprocess: Preprocess, folder: Path | None
 ) -> Photos:
@@ -117,11 +99,10 @@ def decode(
 
     examples = [*own, *held]
     table = Rows(len(examples), (*preprocess.size, 3), np.uint8, folder)
-    hashes, errors = {}, {}
+    hashes = {}
     for number, result in enumerate(in_threads(read, counted("Reading", examples))):
         if isinstance(result, UnreadableError):
-            errors[number] = str(result)
-        else:
-            hashes[number], pixels = result
-            table.put(number, pixels)
-    return Photos(examples, table, hashes, errors, len(own))
+            raise FewvitError(f"Cannot read {name_of(examples[number].image, number)}: {result}")
+        hashes[number], pixels = result
+        table.put(number, pixels)
+    return Photos(examples, table, hashes, len(own))

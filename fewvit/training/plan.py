@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fewvit.datasets.examples import Example
-from fewvit.errors import FewvitError, complain, listing, log
+from fewvit.datasets.problems import Cause, Problem, problems_of
+from fewvit.errors import FewvitError, listing, log
 from fewvit.options import Span
 from fewvit.settings import Settings
 from fewvit.training.augment import TURNS
@@ -25,6 +26,7 @@ class Plan:
     held_out: np.ndarray
     sampler: EpisodeSampler | BatchSampler
     pool: np.ndarray  # The number of each image that the sampler knows, turned ones included.
+    problems: Sequence[Problem] = ()  # Of the classes that are left out.
 
     def draw(self, episode: int) -> Draw:
         try:
@@ -41,16 +43,16 @@ def make_plan(
     val: list[int],
     settings: Settings,
     chosen: Collection[str],
-    strict: bool,
 ) -> Plan:
     """Plan a run. Settings that the user has not `chosen` shrink to fit the data."""
     if len({examples[i].label for i in train}) < 2:
         raise FewvitError("Training would learn nothing from one class. Give it at least two.")
     idle = {"batch"} if settings.sampling == "episodes" else {"ways", "shots", "queries"}
     if ignored := sorted(idle.intersection(chosen)):
-        complain(f"Ignoring {listing(ignored)}: this run has sampling={settings.sampling}.", strict)
+        log.warning(f"Ignoring {listing(ignored)}: this run has sampling={settings.sampling}.")
+    problems: list[Problem] = []
     if settings.sampling == "episodes":
-        train, settings = _drop_small_classes(examples, train, settings, chosen, strict)
+        train, settings, problems = _drop_small_classes(examples, train, settings, chosen)
     if not val and settings.val_share:
         train, val, settings = _split(examples, train, settings, chosen)
     labels, groups = _columns(examples, train)
@@ -81,7 +83,7 @@ def make_plan(
         raise FewvitError(
             f"Cannot train: {error}. Add images, or lower --ways, --shots or --queries."
         ) from None
-    return Plan(settings, np.array(train), np.array(val, dtype=int), sampler, pool)
+    return Plan(settings, np.array(train), np.array(val, dtype=int), sampler, pool, problems)
 
 
 def _columns(examples: Sequence[Example], rows: list[int]) -> tuple[list[str], list[str | None]]:
@@ -93,8 +95,7 @@ def _drop_small_classes(
     rows: list[int],
     settings: Settings,
     chosen: Collection[str],
-    strict: bool,
-) -> tuple[list[int], Settings]:
+) -> tuple[list[int], Settings, list[Problem]]:
     labels, groups = _columns(examples, rows)
     small = too_small(labels, settings.shots.high, settings.queries, groups)
     if "queries" not in chosen and len(small) * 2 > len(set(labels)):
@@ -107,10 +108,15 @@ def _drop_small_classes(
             f"Training needs two classes that can give {need}. Too small: {listing(small, 50)}. "
             "Add photos or lower --shots and --queries; `index build` needs no training."
         )
-    if small:
-        complain(f"Leaving out classes too small to give {need}: {listing(small, 200)}.", strict)
+    cause = Cause(
+        "class", f"too small to give {need}", "Add photos, or lower --shots and --queries"
+    )
     left_out = set(small)
-    return [i for i in rows if examples[i].label not in left_out], settings
+    return (
+        [i for i in rows if examples[i].label not in left_out],
+        settings,
+        problems_of(cause, small),
+    )
 
 
 def _split(

@@ -11,13 +11,18 @@ import numpy as np
 import torch
 
 from fewvit import ranks as processes
-from fewvit.datasets.reading import Data
+from fewvit.datasets.examples import Dataset
+from fewvit.datasets.problems import judge
+from fewvit.datasets.reading import VALIDATION, Data, load
+from fewvit.datasets.vetting import extents_of
 from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.files import PathLike
 from fewvit.heads import registry
 from fewvit.heads.calls import load_weights, overrides, seeded
 from fewvit.heads.registry import HeadLike, HeadSpec
 from fewvit.images.decoding import short
+from fewvit.images.levels import Levels, widened
+from fewvit.images.resizing import Preprocess
 from fewvit.networks.devices import choose_device
 from fewvit.networks.model import Model, is_model, untrained
 from fewvit.networks.pairing import require_same_settings
@@ -30,7 +35,7 @@ from fewvit.training.checkpoint import Asked, Run
 from fewvit.training.feed import make_feed
 from fewvit.training.loop import Loop, learns_nothing
 from fewvit.training.output import RunFiles, claim_run
-from fewvit.training.photos import Photos, read_photos
+from fewvit.training.photos import Photos, decode
 from fewvit.training.plan import Plan, make_plan
 from fewvit.training.step import Step
 from fewvit.training.validation import Validator, summarise
@@ -51,7 +56,7 @@ def train(
     label_column: str | None = None,
     resume: bool = False,
     force: bool = False,
-    strict: bool = False,
+    strict: bool = True,
     device: str = "auto",
     **options: Any,
 ) -> Model:
@@ -81,19 +86,27 @@ def train(
         spec, settings = choose(head, recipe, options, earlier, parent)
         chosen = earlier.chosen if earlier else sorted(options)
         folder = output.path if output else None
-        photos = read_photos(data, val, settings, strict, folder, label_column)
+        own = load(data, label_column)
+        held = Dataset([], "nothing") if val is None else load(val, label_column, VALIDATION)
+        judge(own.problems + held.problems, strict)
+        learned = parent.levels if parent and isinstance(parent.levels, Levels) else None
+        levels = widened(learned, extents_of(e.image for e in own.examples + held.examples))
+        preprocess = Preprocess(settings.size, settings.fit, levels)
+        photos = decode(own.examples, held.examples, preprocess, folder)
         if earlier and earlier.data != photos.identity:
             raise cannot_resume("the images, labels or --val have changed")
         if finished:
             log.warning(f"The run in {out} has finished, so there is nothing to resume.")
             return finished
         asked = Asked(asdict(spec), settings.to_json(), chosen, photos.identity, place)
-        plan = make_plan(photos.examples, photos.own, photos.held, settings, chosen, strict)
+        plan = make_plan(photos.examples, photos.own, photos.held, settings, chosen)
+        judge(plan.problems, strict)
         plan.settings = without_harm(plan.settings, chosen, photos, plan.train.tolist())
         if parent:
             _warn_if_not_new(parent, photos, plan)
         labels = (photos.examples[i].label for i in plan.train)
         fresh = starting_model(plan.settings, spec, labels, chosen, parent).to(target)
+        fresh.levels = levels
         return _run(fresh, photos, plan, resumed or Run(asked), output, started)
 
 

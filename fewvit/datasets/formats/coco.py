@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from fewvit.datasets.formats.boxes import Style, frame_of, numbers_of, region_of
+from fewvit.datasets.formats.boxes import Style, frame_of, numbers_of, region_of, rotation_in
 from fewvit.datasets.formats.columns import named_column
-from fewvit.datasets.formats.source import Listing, Row, Source, left_out, text_of
+from fewvit.datasets.formats.source import NOT_ONE_OBJECT, Listing, Row, Source, attempt, text_of
 
 PARTS = ("images", "annotations", "categories")
+
+Record = dict[str, Any]
 
 
 def read(source: Source, label_column: str | None) -> Listing | None:
@@ -16,38 +18,40 @@ def read(source: Source, label_column: str | None) -> Listing | None:
     images, categories = _by_id(document, "images"), _by_id(document, "categories")
     keys = list(dict.fromkeys(key for category in categories.values() for key in category))
     column = named_column(keys, label_column) if label_column else "name"
-    rows, crowds = [], []
-    for number, annotation in enumerate(document["annotations"], 1):
-        where = f"annotation {number}"
-        image = images.get(annotation["image_id"])
-        category = categories.get(annotation["category_id"])
-        if image is None or category is None:
-            key = "image_id" if image is None else "category_id"
-            rows.append(Row(where, "", "", problem=f"its {key} {annotation[key]} is not listed."))
-        elif annotation.get("iscrowd") in ("1", True):
-            crowds.append(where)
-        else:
-            rows.append(_row(where, image, text_of(category.get(column), where), annotation))
+    labels = {key: text_of(each.get(column), f"category {key}") for key, each in categories.items()}
+    files = {key: text_of(image["file_name"], f"image {key}") for key, image in images.items()}
+    rows = [
+        attempt(f"annotation {number}", files.get(each["image_id"], ""), _row, each, images, labels)
+        for number, each in enumerate(document["annotations"], 1)
+    ]
     annotated = {annotation["image_id"] for annotation in document["annotations"]}
-    bare = [image["file_name"] for key, image in images.items() if key not in annotated]
-    remarks = left_out(bare, "image", "with no annotation")
-    remarks += left_out(crowds, "annotation", "marked as a crowd")
-    cut = ", cut to its boxes" if any(row.region for row in rows) else ""
-    layout = f"COCO, labelled by category {column!r}{cut}"
-    return Listing(layout, rows, label_column, remarks=remarks)
+    rows += [Row(f"image {key}", file) for key, file in files.items() if key not in annotated]
+    return Listing(f"COCO, labelled by category {column!r}", rows, label_column)
 
 
-def _by_id(document: dict[str, Any], part: str) -> dict[str, dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
+def _by_id(document: Record, part: str) -> dict[str, Record]:
+    found: dict[str, Record] = {}
     for record in document[part]:
         if found.setdefault(record["id"], record) != record:
             raise ValueError(f"two of its {part} have the id {record['id']}.")
     return found
 
 
-def _row(where: str, image: dict[str, Any], label: str, annotation: dict[str, Any]) -> Row:
-    region = None
+def _row(
+    where: str, file: str, annotation: Record, images: dict[str, Record], labels: dict[str, str]
+) -> Row:
+    for key, listed in (("image_id", images), ("category_id", labels)):
+        if annotation[key] not in listed:
+            raise ValueError(f"its {key} {annotation[key]} is not listed.")
+    if annotation.get("iscrowd") in ("1", True):
+        return Row(where, file, remark=NOT_ONE_OBJECT)
+    image, region = images[annotation["image_id"]], None
+    frame = frame_of(image.get("width"), image.get("height"))
     if box := annotation.get("bbox"):
-        frame = frame_of(image.get("width"), image.get("height"))
-        region = region_of(numbers_of(box, where), Style.CORNER_AND_SIZE, frame)
-    return Row(where, text_of(image["file_name"], where), label, region=region)
+        region = region_of(numbers_of(box), Style.CORNER_AND_SIZE, frame, rotation_in(annotation))
+    elif outlines := annotation.get("segmentation"):
+        if not isinstance(outlines, list):
+            raise ValueError("it has a mask and no bbox. Export it with boxes.")
+        points = [number for outline in outlines for number in numbers_of(outline, None)]
+        region = region_of(points, Style.CORNERS, frame)
+    return Row(where, file, labels[annotation["category_id"]], region=region)

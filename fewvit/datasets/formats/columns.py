@@ -28,8 +28,10 @@ NEVER_LABEL = re.compile(
     r"|unnamed\d*|index|(annotation|task)?id|(image|img|original)?(width|height)|(file)?size|bytes"
     r"|notes?|comments?|date|time(stamp)?|(created|updated)at|leadtime|annotator|fold|isvalid"
     r"|licen[cs]e|credits?|author|photographer|source|url|md5|sha\d+|hash|lat(itude)?|lon(gitude)?"
+    r"|(weight|mass|length|area|temp(erature)?|price|cost|duration)(in)?(k?g|[cm]?m|[cfs]|usd|eur)?"
+    r"|score|confidence|quantity|description|caption|datetime|(sub)?(folder|dir(ectory)?)(name)?"
 )
-LABEL_IF_ALONE = {"id", "author", "photographer", "source"}
+LABEL_IF_ALONE = re.compile(r"id|author|photographer|source|caption|(sub)?(folder|dir).*")
 IMAGE_NAME = re.compile(
     rf"(?i)({'|'.join(map(re.escape, sorted(SUFFIXES)))})(\?\S*)?\s*\Z"  # A URL may have a query.
 )
@@ -70,7 +72,7 @@ def likely_labels(header: Sequence[str]) -> list[str]:
     keys = {name: key_of(name) for name in header}
     unfit = GROUP_NAMES | SPLIT_NAMES | ({"x", "y"} if {"x", "y"} <= {*keys.values()} else set())
     possible = [n for n in header if keys[n] not in unfit and not NEVER_LABEL.fullmatch(keys[n])]
-    if len(header) == 1 and keys[header[0]] in LABEL_IF_ALONE:
+    if len(header) == 1 and LABEL_IF_ALONE.fullmatch(keys[header[0]]):
         return list(header)
     is_plain = not PLAINLY_LABEL.isdisjoint(keys.values())
     usual = CLASS_NAMES if is_plain else LABEL_NAMES | RIVAL_NAMES
@@ -96,7 +98,7 @@ def only_label(candidates: Sequence[str], header: Sequence[str], where: str = ""
         raise RivalsError(candidates, where)
     if not candidates:
         raise NoLabelsError(
-            f"it has no label column among {listing([repr(name) for name in header])}. Add one, "
-            "or name it with --label-column."
+            f"no column looks like a label: {listing([repr(name) for name in header])}. Add a "
+            "label column, or name it with --label-column."
         )
     return candidates[0]

@@ -8,10 +8,17 @@ from itertools import islice, product
 from typing import NamedTuple
 
 from fewvit.datasets.formats import columns as names
+from fewvit.datasets.formats.cells import Table
 from fewvit.datasets.formats.columns import is_image_name
 from fewvit.datasets.formats.finder import Finder
-from fewvit.datasets.formats.source import Listing, NoLabelsError, Source, require_few_values
-from fewvit.datasets.formats.table import Table, interpret
+from fewvit.datasets.formats.source import (
+    TABLE_SUFFIXES,
+    Listing,
+    NoLabelsError,
+    Source,
+    require_few_values,
+)
+from fewvit.datasets.formats.table import interpret
 
 HEADER_WITHIN = 50  # Lines. Spreadsheets put titles above the header.
 SPACES = " "
@@ -38,15 +45,19 @@ class Split(NamedTuple):
 
 
 def read(source: Source, label_column: str | None) -> Listing | None:
-    if source.is_json:
+    if source.suffix not in TABLE_SUFFIXES:
         return None
-    lines = io.StringIO(source.text, newline="")
-    start = _find_start([line[:10_000] for line in islice(lines, HEADER_WITHIN)], source.finder)
-    require_few_values(source.text.count(start.delimiter))
+    return read_text(source.text, source.finder, label_column)
+
+
+def read_text(text: str, finder: Finder, label_column: str | None) -> Listing:
+    lines = io.StringIO(text, newline="")
+    start = _find_start([line[:10_000] for line in islice(lines, HEADER_WITHIN)], finder)
+    require_few_values(text.count(start.delimiter))
     lines.seek(0)
     body = enumerate(islice(lines, start.skipped, None), start.skipped + 1)
     rows = _words(body, start.header) if start.delimiter == SPACES else _records(body, start)
-    return interpret(_table(rows, start), source.finder, label_column)
+    return interpret(_table(rows, start), finder, label_column)
 
 
 def _find_start(lines: list[str], finder: Finder) -> Start:
@@ -68,7 +79,9 @@ def _find_start(lines: list[str], finder: Finder) -> Start:
     for split in splits:  # Or the images may be missing.
         if split.delimiter != SPACES and names.image_columns(split.cells):
             return split.as_header()
-    raise NoLabelsError("no line names an image and its label. Add a header: filename,label")
+    raise NoLabelsError(
+        "no column names an image beside a label. Each line needs both, as in: filename,label"
+    )
 
 
 def _is_usual_header(split: Split) -> bool:

@@ -13,8 +13,9 @@ from itertools import chain, dropwhile, groupby
 from pathlib import Path
 from urllib.parse import unquote
 
+from fewvit.datasets.folder_names import LABEL_FOLDERS, is_container, split_of
 from fewvit.datasets.paths import absolute
-from fewvit.datasets.tree import LABEL_FOLDERS, is_container, split_of, walk
+from fewvit.datasets.tree import walk
 from fewvit.errors import FewvitError
 
 SEARCH_DEPTH = 5
@@ -34,7 +35,7 @@ class Catalogue:
         """The images by name, and by name without extension."""
         by_name = defaultdict(list)
         for image in self.images:
-            for name in {_folded(image.name), _folded(image.stem)}:
+            for name in {folded(image.name), folded(image.stem)}:
                 by_name[name].append(image)
         return by_name
 
@@ -54,11 +55,15 @@ class Catalogue:
 class Finder:
     """It searches the images below the label file, and then the rest of a given `catalogue`."""
 
-    def __init__(self, label_file: Path, catalogue: Catalogue | None = None) -> None:
-        self._file, self._given = label_file, catalogue
-        folder = label_file.parent
-        is_apart = absolute(folder).name.lower() in LABEL_FOLDERS
-        self._root = parent_of(folder) if is_apart else folder
+    def __init__(
+        self, label_file: Path, catalogue: Catalogue | None = None, fence: Path | None = None
+    ) -> None:
+        self._file, self._given, self._fence = label_file, catalogue, fence
+
+    @cached_property
+    def _root(self) -> Path:
+        folder = self._file.parent
+        return parent_of(folder) if absolute(folder).name.lower() in LABEL_FOLDERS else folder
 
     def find_all(self, names: Collection[str]) -> dict[str, list[Path]]:
         """Return the different files that each name could mean, the likeliest first.
@@ -67,7 +72,7 @@ class Finder:
         """
         found = {name: self._as_written(name) for name in names}
         if 2 * sum(map(bool, found.values())) <= len(found):
-            found = {name: [*paths, *self._search(name)] for name, paths in found.items()}
+            found = {name: paths or self._search(name) for name, paths in found.items()}
         return {name: _different(paths) for name, paths in found.items()}
 
     def knows(self, name: str) -> bool:
@@ -81,6 +86,7 @@ class Finder:
         forms = (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
         spellings = dict.fromkeys([slashed, *forms])
         paths = (place / each for each in spellings for place in (folder / "images", folder))
+        paths = (path for path in paths if is_within(path, self._fence))
         # Unlike Path's, these never raise. A pipe is found, so that it is refused by name later.
         return [path for path in paths if os.path.exists(path) and not os.path.isdir(path)]  # noqa: PTH110, PTH112
 
@@ -92,7 +98,7 @@ class Finder:
         text = name.replace("\\", "/")
         if is_foreign := bool(FOREIGN.match(text)):
             text = unquote(LABEL_STUDIO.sub("/", text).partition("?")[0])
-        *folders, last = [part for part in _folded(text).split("/") if part != "."] or [""]
+        *folders, last = [part for part in folded(text).split("/") if part != "."] or [""]
         files = self._named(catalogue, last)
         if not files and is_foreign and UPLOAD_PREFIX.match(last):
             own = last.partition("-")[2]  # It also turns spaces into underscores.
@@ -104,7 +110,7 @@ class Finder:
 
     def _lies_in(self, file: Path, folders: list[str], is_foreign: bool) -> bool:
         """A path may begin higher up, and one from another machine anywhere."""
-        own = _folded(absolute(file).parent.as_posix()).split("/")
+        own = folded(absolute(file).parent.as_posix()).split("/")
         if own[-len(folders) :] == folders:
             return True
         below = list(dropwhile(is_container, own[len(absolute(self._root).parts) :]))
@@ -143,12 +149,16 @@ class Finder:
         return list(filter(is_container, parts))
 
 
+def is_within(path: Path, fence: Path | None) -> bool:
+    return fence is None or absolute(path).is_relative_to(fence)
+
+
 def parent_of(folder: Path) -> Path:
     """Unlike `parent`, it goes above . and .. too."""
     return absolute(folder).parent if folder.name in ("", "..") else folder.parent
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 

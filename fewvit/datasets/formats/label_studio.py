@@ -1,13 +1,14 @@
-"""Label Studio's JSON export, of choices or rectangles. Choices in JSON-MIN are plain records."""
+"""Label Studio's JSON export, of choices or shapes. Choices in JSON-MIN are plain records."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from fewvit.datasets.formats.boxes import FRACTIONS, Style, numbers_of, region_of
+from fewvit.datasets.formats.boxes import FRACTIONS, Region, Style, numbers_of, region_of, turn_of
 from fewvit.datasets.formats.columns import image_columns, is_image_name, named_column, only_label
-from fewvit.datasets.formats.source import Listing, Row, Source, left_out, text_of
+from fewvit.datasets.formats.source import Listing, Row, Source, attempt, text_of
 
-KINDS = ("choices", "rectanglelabels", "taxonomy", "text")
+SHAPES = ("rectanglelabels", "polygonlabels", "ellipselabels")
+KINDS = (*SHAPES, "labels", "choices", "taxonomy", "text")
 
 Task = dict[str, Any]
 Mark = dict[str, Any]  # What someone chose or drew.
@@ -20,38 +21,36 @@ def read(source: Source, label_column: str | None) -> Listing | None:
     marks = [list(_marks(task)) for task in tasks]
     fields = list(dict.fromkeys(field for own in marks for field, _ in own))
     field = named_column(fields, label_column) if label_column else only_label(fields, fields)
-    rows, bare = [], []
+    rows = []
     for number, (task, own) in enumerate(zip(tasks, marks, strict=True), 1):
         where = f"task {number}"
         file = _image_of(task.get("data", task), where)
-        rows += [_row(where, file, mark) for name, mark in own if name == field]
-        bare += [] if field in dict(own) else [file]
-    cut = ", cut to its boxes" if any(row.region for row in rows) else ""
-    layout = f"Label Studio's export, labelled by {field!r}{cut}"
-    return Listing(layout, rows, field, remarks=left_out(bare, "image", "with no label"))
+        labelled = [attempt(where, file, _row, mark) for name, mark in own if name == field]
+        rows += labelled or [Row(where, file)]
+    return Listing(f"Label Studio's export, labelled by {field!r}", rows, field)
 
 
 def _is_task(task: Any) -> bool:
     if not isinstance(task, dict):
         return False
     is_full = isinstance(task.get("data"), dict) and "annotations" in task
-    return is_full or any(map(_are_rectangles, task.values()))
+    return is_full or any(map(_are_shapes, task.values()))
 
 
-def _are_rectangles(value: Any) -> bool:
+def _are_shapes(value: Any) -> bool:
     return isinstance(value, list) and any(
-        isinstance(mark, dict) and "rectanglelabels" in mark for mark in value
+        isinstance(mark, dict) and not mark.keys().isdisjoint(SHAPES) for mark in value
     )
 
 
 def _marks(task: Task) -> Iterator[tuple[str, Mark]]:
-    """Yield each mark with the name of its field."""
+    """Yield each mark with the name of its field. A bare shape comes again with its `labels`."""
     for field, value in task.items():
-        if _are_rectangles(value):
+        if _are_shapes(value):
             yield from ((field, mark) for mark in value)
     for annotation in task.get("annotations", []):
         for result in [] if annotation.get("was_cancelled") else annotation["result"]:
-            if "value" in result:
+            if "value" in result and result.get("type") not in ("rectangle", "polygon", "ellipse"):
                 yield result.get("from_name", "label"), result["value"]
 
 
@@ -63,13 +62,26 @@ def _image_of(data: dict[str, Any], where: str) -> str:
 
 
 def _row(where: str, file: str, mark: Mark) -> Row:
-    kind = next((kind for kind in KINDS if kind in mark), None)
-    if kind is None or float(mark.get("rotation", 0)):
-        return Row(where, file, "", problem="fewvit reads only choices and upright rectangles.")
+    if (kind := next((kind for kind in KINDS if kind in mark), None)) is None:
+        raise ValueError("fewvit reads only choices, rectangles, ellipses and polygons.")
     chosen = ["/".join(path) for path in mark[kind]] if kind == "taxonomy" else mark[kind]
-    label = text_of(chosen, where)
-    if kind != "rectanglelabels":
-        return Row(where, file, label)
-    percent = numbers_of([mark[key] for key in ("x", "y", "width", "height")], where)
-    region = region_of([number / 100 for number in percent], Style.CORNER_AND_SIZE, FRACTIONS)
-    return Row(where, file, label, region=region)
+    return Row(where, file, text_of(chosen, where), region=_region(mark))
+
+
+def _region(mark: Mark) -> Region | None:
+    """A rectangle turns about the corner at x and y, and an ellipse about its centre there."""
+
+    def fractions(values: list[Any]) -> list[float]:
+        return [percent / 100 for percent in numbers_of(values, None)]
+
+    turn = turn_of(mark.get("rotation"))
+    if "points" in mark:
+        points = fractions([value for point in mark["points"] for value in point])
+        return region_of(points, Style.CORNERS, FRACTIONS)
+    if "radiusX" in mark:
+        x, y, a, b = fractions([mark[key] for key in ("x", "y", "radiusX", "radiusY")])
+        return Region(x - a, y - b, x + a, y + b, FRACTIONS, turn, is_round=True)
+    if "x" in mark:
+        x, y, width, height = fractions([mark[key] for key in ("x", "y", "width", "height")])
+        return Region(x, y, x + width, y + height, FRACTIONS, turn, turns_about_corner=True)
+    return None

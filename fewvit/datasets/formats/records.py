@@ -3,22 +3,26 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fewvit.datasets.formats.cells import Table
 from fewvit.datasets.formats.columns import image_columns, is_image_name
 from fewvit.datasets.formats.finder import Finder
 from fewvit.datasets.formats.source import (
+    JSON_SUFFIXES,
     Listing,
     NoLabelsError,
     OtherShapeError,
+    Row,
     Source,
-    left_out,
     require_few_values,
 )
-from fewvit.datasets.formats.table import Table, interpret
+from fewvit.datasets.formats.table import interpret
 
 EXAMPLE = '{"filename": "a.jpg", "label": "cat"}'
 
 
 def read(source: Source, label_column: str | None) -> Listing | None:
+    if source.suffix not in JSON_SUFFIXES:
+        return None
     places, records, bare = [], [], []
     for number, entry in enumerate(_entries(source.document, source.finder), 1):
         if not (entry and isinstance(entry, dict)):
@@ -26,7 +30,7 @@ def read(source: Source, label_column: str | None) -> Listing | None:
         objects = list(_each_object(entry, where := f"entry {number}"))
         places += [where] * len(objects)
         records += objects
-        bare += [] if objects else [where]
+        bare += [] if objects else [(where, entry)]
     if not records:
         raise NoLabelsError(f"it has no entries like {EXAMPLE}.")
     keys = dict.fromkeys(key for record in records for key in record)
@@ -34,7 +38,8 @@ def read(source: Source, label_column: str | None) -> Listing | None:
     columns = {key: [record.get(key) for record in records] for key in keys}
     table = Table("JSON records", columns, places, "entry 1")
     found = interpret(table, source.finder, label_column)
-    found.remarks += left_out(bare, "image", "with no objects")
+    for where, entry in bare:
+        found.rows += [Row(where, name) for name in filter(is_image_name, entry.values())][:1]
     return found
 
 

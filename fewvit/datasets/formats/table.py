@@ -1,80 +1,33 @@
-"""A table of labels, from CSV or JSON: which columns are the file, label, group and box."""
+"""A table of labels, from CSV, JSON or a workbook: which columns are the file and the label."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import product
-from typing import Any
+from collections.abc import Iterator
 
+from fewvit.datasets.folder_names import SPLITS, Split, words_of
 from fewvit.datasets.formats import columns as names
-from fewvit.datasets.formats.boxes import FRACTIONS, Region, Style, frame_of, numbers_of, region_of
-from fewvit.datasets.formats.columns import is_image_name, key_of
+from fewvit.datasets.formats.box_columns import box_columns
+from fewvit.datasets.formats.cells import SAMPLE, Table, flag_of
+from fewvit.datasets.formats.columns import key_of
 from fewvit.datasets.formats.finder import Finder
-from fewvit.datasets.formats.source import Listing, NoLabelsError, Row, text_of
-from fewvit.datasets.tree import SPLITS
+from fewvit.datasets.formats.source import Listing, NoLabelsError, Row
 from fewvit.errors import listing
 
-SAMPLE = 50  # Rows that show what a column holds.
-FLAGS = dict.fromkeys(("", "0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0", "true"), True)
-LARGEST_FRACTION = 1.5  # A box may reach over the edge.
-BOX_COLUMNS = {
-    "xmin ymin xmax ymax": Style.CORNERS,
-    "x1 y1 x2 y2": Style.CORNERS,
-    "x0 y0 x1 y1": Style.CORNERS,
-    "left top right bottom": Style.CORNERS,
-    "xtl ytl xbr ybr": Style.CORNERS,
-    "centerx centery width height": Style.CENTRE_AND_SIZE,
-    "xcenter ycenter width height": Style.CENTRE_AND_SIZE,
-    "cx cy width height": Style.CENTRE_AND_SIZE,
-    "xcenter ycenter w h": Style.CENTRE_AND_SIZE,
-    "cx cy w h": Style.CENTRE_AND_SIZE,
-    "xmin ymin width height": Style.CORNER_AND_SIZE,
-    "xmin ymin w h": Style.CORNER_AND_SIZE,
-    "left top width height": Style.CORNER_AND_SIZE,
-    "x y w h": Style.CORNER_AND_SIZE,
-    "x y width height": Style.CORNER_AND_SIZE,
-    "bbox": Style.CORNER_AND_SIZE,  # As in COCO.
-}
-PREFIXES = ("bbox", "box", "roi", "")
-BOX_PARTS = {"xmin", "ymin", "xmax", "ymax", "box", "boxes", "bboxes", "boundingbox"}
-
-
-@dataclass
-class Table:
-    layout: str
-    columns: dict[str, list[Any]]  # A cell is text, or any JSON value.
-    places: list[str]  # Of the rows.
-    header_place: str
-
-    def keyed(self, keys: Iterable[str]) -> list[str]:
-        return [name for key in keys for name in self.columns if key_of(name) == key]
-
-    def texts(self, name: str) -> list[str]:
-        return list(map(text_of, self.columns[name], self.places))
-
-    def holds_images(self, name: str) -> bool:
-        cells = [cell for cell in self.columns[name][:SAMPLE] if cell]
-        return 2 * sum(map(is_image_name, cells)) > len(cells)
-
-    def holds_flags(self, name: str) -> bool:
-        cells = self.columns[name]
-        return any(cells) and all(flag_of(cell) is not None for cell in cells)
-
-    def variety(self, *header: str) -> int:
-        """Count the different values of a column, or of several together."""
-        return len(set(zip(*(map(str, self.columns[name]) for name in header), strict=True)))
-
-
-def flag_of(cell: Any) -> bool | None:
-    return FLAGS.get(str(cell or "").strip().lower())
+# A decimal number, perhaps with its unit, a date or a time, a checksum, or a web address.
+MEASURED = re.compile(
+    r"-?\d+[.,]\d*[1-9]\d* ?\D{0,3}|\d{1,4}([-/.:])\d\d?\1\d{2,4}([T ].*)?|(?=.*[a-f])[\da-f]{32,}"
+    r"|https?://.*"
+)
 
 
 def interpret(table: Table, finder: Finder, wanted: str | None) -> Listing:
     label = names.named_column(list(table.columns), wanted) if wanted else None
     file = _file_column(table, finder, [name for name in table.columns if name != label])
-    boxes, style = _box_columns(table)
+    folder, boxes = _folder_column(table, finder, file), box_columns(table)
     group = _only(table, table.keyed(names.GROUP_NAMES), "group")
-    rest = [n for n in table.columns if n not in (file, *boxes) and _may_hold_labels(table, n)]
+    taken = (file, *boxes.names)
+    rest = [name for name in table.columns if name not in taken and _may_hold_labels(table, name)]
+    if folder in rest and not names.is_label_name(folder) and len(names.likely_labels(rest)) > 1:
+        rest.remove(folder)
     blanks = [""] * len(table.places)
     if not label and (flags := _one_hot_columns(table, rest)):
         labels, problems = zip(*_one_hot_labels(table, flags), strict=True)
@@ -84,13 +37,45 @@ def interpret(table: Table, finder: Finder, wanted: str | None) -> Listing:
         labels, problems = tuple(table.texts(label)), tuple(blanks)
         layout = f"{table.layout}, labelled by column {label!r}"
         is_explicit = bool(wanted) or names.is_label_name(label)
-    files = map(str.strip, table.texts(file))
+    files = _paths(table, folder, file)
     groups = map(str.strip, table.texts(group) if group and group != label else blanks)
-    regions = _regions(table, boxes, style) if style else [None] * len(blanks)
-    rows = list(map(Row, table.places, files, labels, groups, regions, problems))
-    layout += f", cut to boxes of {style.value}" if style else ""
-    remarks = [*_mixed_splits(table), *_unnamed_boxes(table, label)]
-    return Listing(layout, rows, label, is_explicit, remarks)
+    regions = [None] * len(files)
+    rows = list(
+        map(Row, table.places, files, labels, groups, regions, problems, _splits(table, label))
+    )
+    return Listing(layout + boxes.layout, boxes.given_to(rows), label, is_explicit)
+
+
+def _folder_column(table: Table, finder: Finder, file: str) -> str | None:
+    """Find the column whose cells, put before the file names, lead to most of the images."""
+    files = table.texts(file)[:SAMPLE]
+    knows = finder.is_as_written if all(map(finder.is_as_written, files)) else finder.knows
+
+    def share_found(name: str) -> float:
+        pairs = zip(table.columns[name], files, strict=False)
+        paths = [_joined(cell, each) for cell, each in pairs if cell and isinstance(cell, str)]
+        return sum(map(knows, paths)) / max(1, len(paths))
+
+    shares = {n: share_found(n) for n in table.columns if n != file and not table.holds_images(n)}
+    best = max(shares, key=shares.__getitem__, default=None)
+    return best if best is not None and shares[best] > 0.5 else None
+
+
+def _paths(table: Table, folder: str | None, file: str) -> list[str]:
+    files = table.texts(file)
+    return list(map(_joined, [""] * len(files) if folder is None else table.texts(folder), files))
+
+
+def _joined(folder: str, name: str) -> str:
+    folder, name = folder.strip().rstrip("/\\"), name.strip()
+    return f"{folder}/{name}" if folder and name else name
+
+
+def _splits(table: Table, label: str | None) -> list[Split | None]:
+    for name in table.keyed(sorted(names.SPLIT_NAMES)):
+        if name != label:
+            return [SPLITS.get(str(cell).strip().lower()) for cell in table.columns[name]]
+    return [None] * len(table.places)
 
 
 def _file_column(table: Table, finder: Finder, header: list[str]) -> str:
@@ -107,7 +92,7 @@ def _file_column(table: Table, finder: Finder, header: list[str]) -> str:
         if any(finder.knows(str(cell)) for cell in table.columns[name][:SAMPLE] if cell):
             return name
     raise NoLabelsError(
-        f"none of its columns names image files: {listing([repr(name) for name in header])}. "
+        f"no column names an image: {listing([repr(name) for name in header])}. "
         "Name that column filename."
     )
 
@@ -126,8 +111,23 @@ def _may_hold_labels(table: Table, name: str) -> bool:
     return is_filled or names.is_label_name(name)
 
 
+def _looks_like_labels(table: Table, name: str) -> bool:
+    """Unless it is named so, a column of measurements, serial numbers or splits is none."""
+    cells = [str(cell).strip() for cell in table.columns[name] if cell]
+    if names.is_label_name(name):
+        return True
+    is_measured = 2 * sum(bool(MEASURED.fullmatch(cell)) for cell in cells) > len(cells)
+    is_numbered = len(table.columns) > 2 and all(re.fullmatch(r"[1-9]\d*", cell) for cell in cells)
+    is_serial = is_numbered or (key_of(name) != "id" and "id" in words_of(name))
+    is_unique = 1 < len(cells) == len(set(cells))
+    is_split = all(cell.lower() in SPLITS for cell in cells)
+    return not (is_measured or is_split or (is_serial and is_unique))
+
+
 def _label_column(table: Table, rest: list[str]) -> str:
     likely = names.likely_labels(rest)
+    if not any(_looks_like_labels(table, name) for name in likely):
+        likely = []
     if len(likely) == 2 and (worded := _one_numbers_the_other(table, likely)):
         classes = [name for name in likely if key_of(name) in names.CLASS_NAMES]
         likely = classes if len(classes) == 1 else [worded]
@@ -147,34 +147,17 @@ def _one_numbers_the_other(table: Table, pair: list[str]) -> str | None:
     return worded[0] if len(worded) == 1 and are_alike and are_named else None
 
 
-def _mixed_splits(table: Table) -> Iterator[str]:
-    for name in table.keyed(sorted(names.SPLIT_NAMES)):
-        splits = {SPLITS.get(str(cell).strip().lower()) for cell in table.columns[name]}
-        if "train" in splits and splits & {"val", "test"}:
-            yield (
-                f"Its column {name!r} marks training and test images, and all are read together. "
-                "To keep them apart, make a file for each."
-            )
-
-
-def _unnamed_boxes(table: Table, label: str | None) -> Iterator[str]:
-    unnamed = [cells for name, cells in table.columns.items() if name.isdigit() and name != label]
-    numeric = [cells for cells in unnamed if cells and re.fullmatch(r"[\d. ]+", str(cells[0]))]
-    if label and len(numeric) >= 4:
-        yield "Using whole images. If its numbers are boxes, name their columns in a header."
-
-
 def _one_hot_columns(table: Table, rest: list[str]) -> list[str]:
     """A class may have any name, so columns that mark each row once are taken at their word."""
     binary, likely = list(filter(table.holds_flags, rest)), names.likely_labels(rest)
-    for name in likely:
-        is_other_label = names.is_label_name(name) and name not in binary
-        if is_other_label or key_of(name) in names.PLAINLY_LABEL:
-            return []
-    if len(binary) > 1 and not any(problem for _, problem in _one_hot_labels(table, binary)):
-        return binary
+    if any(names.is_label_name(name) and name not in binary for name in likely):
+        return []
     possible = [name for name in binary if names.likely_labels([name])]  # Not such as `fold`.
-    return possible if len(possible) > 1 and set(likely) <= set(binary) else []
+    has_label = any(key_of(name) in names.PLAINLY_LABEL for name in likely)
+    classes = possible if has_label else binary
+    if len(classes) > 1 and not any(problem for _, problem in _one_hot_labels(table, classes)):
+        return classes
+    return possible if len(possible) > 1 and not has_label and set(likely) <= set(binary) else []
 
 
 def _one_hot_labels(table: Table, flags: list[str]) -> Iterator[tuple[str, str]]:
@@ -186,46 +169,3 @@ def _one_hot_labels(table: Table, flags: list[str]) -> Iterator[tuple[str, str]]
         else:
             classes = listing(marked, 5, " and ") or "no class"
             yield "", f"it marks {classes}. Mark one, or choose a column with --label-column."
-
-
-def _box_columns(table: Table) -> tuple[list[str], Style | None]:
-    for prefix, (parts, style) in product(PREFIXES, BOX_COLUMNS.items()):
-        found = table.keyed(keys := [prefix + part for part in parts.split()])
-        are_classes = all(map(table.holds_flags, found))  # One-hot letters or directions.
-        if list(map(key_of, found)) == keys and not are_classes:
-            return found, style
-    if loose := [name for name in table.keyed(sorted(BOX_PARTS)) if _holds_numbers(table, name)]:
-        raise ValueError(
-            f"{table.header_place}: a box cannot be made of {listing(loose)}. Give it the four "
-            "columns xmin, ymin, xmax and ymax, or rename these to use whole images."
-        )
-    return [], None
-
-
-def _regions(table: Table, header: list[str], style: Style) -> list[Region | None]:
-    """A row with no box means the whole image."""
-    rows = zip(*(table.columns[name] for name in header), strict=True)
-    boxes = [
-        numbers_of(cells if len(cells) > 1 else cells[0], where) if any(cells) else None
-        for where, cells in zip(table.places, rows, strict=True)
-    ]
-    if any(boxes) and all(max(box) < LARGEST_FRACTION for box in boxes if box):
-        if re.fullmatch("(b?box|roi)?x?", key_of(header[0])):
-            raise ValueError(
-                f"{table.header_place}: its boxes are fractions, and could begin at a corner or "
-                "at the centre. Name the columns left, top, width, height or cx, cy, w, h."
-            )
-        return [region_of(box, style, FRACTIONS) if box else None for box in boxes]
-    size = [table.columns[name] for name in table.keyed(["width", "height"]) if name not in header]
-    frames = map(frame_of, *size) if len(size) == 2 else [None] * len(boxes)
-    return [
-        region_of(box, style, frame) if box else None
-        for box, frame in zip(boxes, frames, strict=True)
-    ]
-
-
-def _holds_numbers(table: Table, name: str) -> bool:
-    """A column named box may as well hold a class, or the name of a carton."""
-    cells = "".join(map(str, table.columns[name][:SAMPLE]))
-    is_one_number = key_of(name).endswith(("min", "max"))
-    return is_one_number or len(re.findall(r"\d+", cells)) >= 4 * min(len(table.places), SAMPLE)
