@@ -22,3 +22,5 @@ from .training.comparison import episode_eval as episode_eval
 from .training.train import train as train
 
 __version__: str
+from .datasets.archives import Unpacked as Unpacked
+from .datasets.reading import load_data as load_data

@@ -12,7 +12,7 @@ import numpy as np
 
 from fewvit.answering.live import LiveIndex, predictions
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
-from fewvit.datasets.examples import clean_data
+from fewvit.datasets.examples import Example, clean_data
 from fewvit.datasets.inputs import gather, stream
 from fewvit.datasets.problems import Problem, judge
 from fewvit.datasets.reading import (
@@ -20,8 +20,8 @@ from fewvit.datasets.reading import (
     Data,
     accepted,
     first_of_each,
-    load,
     load_class,
+    load_data,
     load_strangers,
 )
 from fewvit.datasets.vetting import extents_of
@@ -105,7 +105,7 @@ class Index:
         shots = None if shots is None else whole_number("shots", shots, 1)
         with claim_file(out, force, is_index) as output:
             require_torch("Building an index")
-            examples, source = accepted(load(data, label_column), strict), Source.of(data)
+            examples, source = accepted(load_data(data, label_column), strict), Source.of(data)
             examples = first_of_each(examples, shots) if shots else examples
             from fewvit.building.build import build
             from fewvit.building.recipe import resolve
@@ -225,7 +225,7 @@ class Index:
         """
         return Batch(self._live, labels, self._make_room)
 
-    def prepare(self, images: ImageLike | Iterable[ImageLike]) -> Prepared:
+    def prepare(self, images: ImageLike | Iterable[ImageLike | Example]) -> Prepared:
         """Embed images for a batch's `add`. Pickle the result, and that process needs no model."""
         return prepare(self._live, images)
 
@@ -300,7 +300,7 @@ class Index:
 
         `prune` also drops those that came from it and are gone. If most are, that takes `force`.
         """
-        found = load(data, label_column, known=sync.enrolled_hashes(self._live))
+        found = load_data(data, label_column, known=sync.enrolled_hashes(self._live))
         judge(found.problems, strict)
         asked = sync.Asked(Source.of(data), prune, force)
         return sync.sync(self._live, found, asked, None if dry_run else self._make_room)
@@ -380,7 +380,10 @@ class Index:
         shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
         """
         rates = Rates(share("keep", keep), share("coverage", coverage))
-        own, others = load(data, label_column, VALIDATION), load_strangers(unknown, label_column)
+        own, others = (
+            load_data(data, label_column, VALIDATION),
+            load_strangers(unknown, label_column),
+        )
         path, source, parts = self._live.path, Source.of(data), (own.examples, others.examples)
         judge(own.problems + others.problems + calibrating.unfit(path, *parts), strict)
         with intake(self._live, enrolling=False, keep_photos=source.is_zip) as take_in:

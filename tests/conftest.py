@@ -135,3 +135,9 @@ def server(running, saved_index):
 
     restore(running.index.path, saved_index)
     return running
+
+
+@pytest.fixture
+def twins_allowed(monkeypatch):
+    """An index of an earlier release may hold one photo in two classes."""
+    monkeypatch.setattr("fewvit.datasets.vetting._conflicts", lambda *_: ())

@@ -5,8 +5,12 @@ A writer takes a folder and (label, picture) pairs, and returns the ways to name
 
 import csv
 import json
+import shutil
 from urllib.parse import quote
+from xml.sax.saxutils import escape, quoteattr
 
+import openpyxl
+import yaml
 from PIL import Image
 
 WRITERS = []
@@ -228,3 +232,199 @@ def label_studio_rectangles(root, photos):
         place = dict(zip(("x", "y", "width", "height"), fractions(box, size, 100), strict=True))
         tasks.append(task(name, [place | {"rotation": 0, "rectanglelabels": [label]}]))
     return document(root / "project-3.json", tasks)
+
+
+def by_scene(marks):
+    """Return {(name, size): [(label, box), ...]}."""
+    scenes = {}
+    for name, label, box, size in marks:
+        scenes.setdefault((name, size), []).append((label, box))
+    return scenes
+
+
+def corners(box):
+    x, y, w, h = box
+    return [(x, y), (x + w, y), (x + w, y + h), (x, y + h)]
+
+
+def text(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def as_yolo(photos, images, labels, classes, polygons=False):
+    for (name, size), objects in by_scene(in_scenes(photos, images)).items():
+        lines = []
+        for label, (x, y, w, h) in objects:
+            numbers = fractions((x + w / 2, y + h / 2, w, h), size)
+            if polygons:
+                numbers = [p[axis] / size[axis] for p in corners((x, y, w, h)) for axis in (0, 1)]
+            lines.append(" ".join(map(str, [classes.index(label), *numbers])))
+        text((labels / name).with_suffix(".txt"), lines)
+
+
+@layout
+def yolo_of_roboflow(root, photos):
+    classes = classes_of(photos)
+    for split, part in (("train", photos), ("valid", photos[:1]), ("test", photos[-1:])):
+        as_yolo(part, root / split / "images", root / split / "labels", classes)
+    config = {"train": "../train/images", "val": "../valid/images", "names": classes}
+    text(root / "data.yaml", [yaml.safe_dump(config | {"nc": len(classes)})])
+    text(root / "README.roboflow.txt", ["This dataset was exported."])
+    return [root, root / "data.yaml", root / "train", root / "train/images"]
+
+
+@layout
+def yolo_polygons_in_folders_that_the_yaml_names(root, photos):
+    classes = classes_of(photos)
+    for split, part in (("may", photos), ("june", photos[:1])):
+        as_yolo(part, root / "images" / split, root / "labels" / split, classes, polygons=True)
+    config = {"path": "/gone", "train": "images/may", "val": ["C:\\work\\images\\june"]}
+    names = [f"  {number}: {json.dumps(name)}" for number, name in enumerate(classes)]
+    text(root / "shop.yml", [yaml.safe_dump(config), "names:", *names])
+    return [root, root / "shop.yml", root / "images/may"]
+
+
+@layout
+def yolo_beside_its_images(root, photos):
+    as_yolo(photos, root, root, classes_of(photos))
+    text(root / "classes.txt", classes_of(photos))
+    return [root]
+
+
+@layout
+def darknet(root, photos):
+    as_yolo(photos, folder := root / "obj_train_data", folder, classes_of(photos))
+    text(root / "obj.names", classes_of(photos))
+    text(root / "train.txt", [f"data/obj_train_data/{each.name}" for each in folder.glob("*.png")])
+    return [root, folder]
+
+
+def as_voc(photos, images, labels):
+    for (name, (width, height)), objects in by_scene(in_scenes(photos, images)).items():
+        lines = ["<annotation><filename>before renaming.jpg</filename>"]
+        lines.append(f"<size><width>{width}</width><height>{height}</height></size>")
+        for label, (x, y, w, h) in objects:
+            box = (
+                f"<xmin>{x + 1}</xmin><ymin>{y + 1}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax>"
+            )
+            lines.append(f"<object><name>{escape(label)}</name><bndbox>{box}</bndbox></object>")
+        text((labels / name).with_suffix(".xml"), [*lines, "</annotation>"])
+
+
+@layout
+def voc_root(root, photos):
+    as_voc(photos, root / "JPEGImages", root / "Annotations")
+    shutil.copytree(root / "JPEGImages", root / "SegmentationClass")
+    text(root / "ImageSets/Main/trainval.txt", [p.stem for p in root.glob("JPEGImages/*")])
+    return [root, root / "JPEGImages"]
+
+
+@layout
+def voc_beside_its_images(root, photos):
+    for day in range(2):
+        as_voc(photos[day::2], root / f"day{day}", root / f"day{day}")
+    return [root]
+
+
+@layout
+def voc_in_a_folder_of_any_name(root, photos):
+    as_voc(photos, root / "shots", root / "marks")
+    return [root]
+
+
+@layout
+def labelme_shapes(root, photos):
+    for (name, (width, height)), objects in by_scene(in_scenes(photos, root)).items():
+        shapes = [
+            {"label": label, "points": corners(box)[::-2] if place else corners(box)}
+            | {"shape_type": "rectangle" if place else "polygon", "group_id": None}
+            for place, (label, box) in enumerate(objects)
+        ]
+        whole = {"shapes": shapes, "imagePath": name, "imageWidth": width, "imageHeight": height}
+        document((root / name).with_suffix(".json"), whole)
+    return [root]
+
+
+@layout
+def labelme_flags(root, photos):
+    for name, label in saved(photos, root / "img"):
+        flags = {each: each == label for each in ["__ignore__", *classes_of(photos)]}
+        whole = {"flags": flags, "shapes": [], "imagePath": f"..\\img\\{name}"}
+        document((root / "ann" / name).with_suffix(".json"), whole)
+    return [root]
+
+
+@layout
+def cvat_project(root, photos):
+    lines = []
+    for subset, part in (("Train", photos), ("Test", photos[:1])):
+        for (name, size), objects in by_scene(in_scenes(part, root / "images" / subset)).items():
+            lines.append(
+                f'<image name="{name}" subset="{subset}" width="{size[0]}" height="{size[1]}">'
+            )
+            for label, (x, y, w, h) in objects:
+                box = f'xtl="{x}" ytl="{y}" xbr="{x + w}" ybr="{y + h}"'
+                lines.append(f"<box label={quoteattr(label)} {box}/>")
+            lines.append("</image>")
+    return [root, text(root / "annotations.xml", ["<annotations>", *lines, "</annotations>"])]
+
+
+@layout
+def cvat_tags(root, photos):
+    lines = [
+        f'<image name="{name}" subset="default"><tag label={quoteattr(label)}/></image>'
+        for name, label in saved(photos, root / "images")
+    ]
+    return [root, text(root / "annotations.xml", ["<annotations>", *lines, "</annotations>"])]
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.active.append(["Made by Ann"])
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return [path.parent, path]
+
+
+@layout
+def excel(root, photos):
+    rows = [["Stock, March"], [], ["Photo", "Product"], *saved(photos, root / "images")]
+    return workbook(root / "Book1.xlsx", stock=rows)
+
+
+@layout
+def numbers_with_their_names(root, photos):
+    classes = classes_of(photos)
+    lines = [f"{name} {classes.index(label)}" for name, label in saved(photos, root)]
+    text(root / "classes.txt", classes)
+    return [root, text(root / "train.txt", lines)]
+
+
+@layout
+def numbers_from_one_with_their_names(root, photos):
+    classes = classes_of(photos)
+    table_rows = [(name, classes.index(label) + 1) for name, label in saved(photos, root)]
+    table(root / "classes.csv", [("id", "name"), *enumerate(classes, 1)])
+    return table(root / "train.csv", [("file", "label"), *table_rows])
+
+
+@layout
+def folder_and_file_in_two_columns(root, photos):
+    rows = [
+        (name, folder, label)
+        for day, folder in enumerate(["site/day0/", "site\\day1"])
+        for name, label in saved(photos[day::2], root / f"site/day{day}")
+    ]
+    return table(root / "labels.csv", [("File", "Where", "Species"), *rows])
+
+
+@layout
+def zipped(root, photos):
+    voc_root(root, photos)
+    flat = shutil.make_archive(root.parent / "flat", "zip", root)
+    return [flat, shutil.make_archive(root.parent / "wrapped", "zip", root.parent, root.name)]

@@ -67,7 +67,7 @@ class Server(httpx.Client):
 def require_as_described(response):
     response.read()
     path = re.sub(r"/-?\d+(?=/|$)", "/{id}", response.request.url.path)
-    path = re.sub(r"(?<=^/v1/uploads/).+", "{upload}", path)
+    path = re.sub(r"(?<=^/v1/uploads/)[^/]+", "{upload}", path)
     if operation := SCHEMA["paths"].get(path, {}).get(response.request.method.lower()):
         status = "4XX" if response.is_client_error else str(response.status_code)
         kind = response.headers["content-type"].partition(";")[0]

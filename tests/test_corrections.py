@@ -150,6 +150,7 @@ def test_folders_that_are_merged_on_disk_join_their_data(index, shop, caplog):
     index.set("b", {"sku": "2"})
     for file in list((shop / "a").iterdir()):
         file.rename(shop / f"b/a{file.name}")
+    (shop / "a").rmdir()
     assert index.sync(shop)["merged"] == {"a": "b"}
     assert index.info()["data"] == {"b": {"sku": "2", "shelf": "top"}}
     assert "sku=2 and not sku=1" in caplog.text

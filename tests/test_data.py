@@ -41,23 +41,22 @@ def test_symlinks_work_and_loops_end(tmp_path):
         ("self", data / "self"),
     ):
         (data / name).symlink_to(target)
-    assert [example.label for example in load_examples(data)] == ["a", "a", "a", "b"]
+    assert [example.label for example in load_examples(data, False)] == ["a", "a", "a", "b"]
 
 
 @pytest.mark.parametrize(
     ("classes", "extra", "message"),
     [
-        (["a"], "hollow/", "empty classes.*hollow"),
-        (["a"], "stray.png", "1 loose image.*stray.png"),
-        (["train/a", "test/a"], "train/", "holds train and test"),
+        (["a"], "hollow/", "empty class.*\n.*hollow"),
+        (["a"], "stray.png", "1 loose image.*\n.*stray.png"),
     ],
 )
 def test_odd_folders_get_a_message(classes, extra, message, tmp_path, caplog):
     write_classes(tmp_path, classes, 1)
     (tmp_path / extra).mkdir(exist_ok=True) if extra.endswith("/") else (tmp_path / extra).touch()
-    assert labels_of(tmp_path) == sorted(classes) and len(caplog.records) == 1
+    assert labels_of(tmp_path, strict=False) == sorted(classes) and len(caplog.records) == 1
     with pytest.raises(FewvitError, match=message):
-        load_examples(tmp_path, strict=True)
+        load_examples(tmp_path)
 
 
 ROWS = [("x/0.png", "007"), ("x/1.png", "NA"), ("x/2.png", "1.50"), ("x/é 3.png", 'a, "b"; 구')]
@@ -121,7 +120,7 @@ def test_json_in_its_usual_shapes(text, encoding, folder):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"apples,pears\n", "Add a header"),
+        ("a.csv", b"apples,pears\n", "no column names an image"),
         ("a.csv", b"file,label,class\nx/0.png,a,b\n", "line 1: 'label' and 'class'"),
         ("a.csv", b"file,label\nx/0.png,a,b\n", "line 2 has more cells"),
         ("a.csv", b'file,label\nx/0.png,"a\nx/1.png,b\n', "quote"),
@@ -144,7 +143,7 @@ def test_all_problems_are_listed_together(folder):
         "file,label\nx/0.png,a\ngone.png,a\nx/0.png,b\nx/1.png,\nlost.png,c\n"
     )
     with pytest.raises(
-        FewvitError, match=r"(?s)4 problems.*gone.png.*'b'.*'a' on line 2.*line 5.*lost.png"
+        FewvitError, match=r"(?s)gone.png.*lost.png.*'b'.*'a' in .*line 2.*line 5: A label"
     ):
         load_examples(folder / "a.csv")
 

@@ -2,15 +2,24 @@
 
 import itertools
 import os
-import shutil
 from collections import Counter
 
 import pytest
 
 import fewvit
 from fewvit import FewvitError
-from helpers import TINY, TINY_FLAGS, load_examples, picture, write_classes
+from helpers import TINY, load_examples, picture, write_classes
 from layouts import table
+
+BINS = [
+    "#recycle/a",
+    "@Recycle",
+    "$Recycle.Bin/S-1-5",
+    "a/@eaDir/00.png",
+    "a/.@__thumb",
+    "#snapshot",
+]
+BINS += [".Trash-1000/files", "RECYCLER", "@Recently-Snapshot/GMT", "b/.sh_thumbnails/large"]
 
 
 @pytest.fixture
@@ -42,33 +51,35 @@ ODDITIES = {
     r"extension.*a/x\.CR3": lambda data: (data / "a/x.CR3").write_text("raw"),
     "link to a folder that is read already": lambda data: (data / "0").symlink_to(data / "b"),
     "limit of 64 levels": deep,
-    r"Not using .*cameras\.csv": lambda data: table(
+    r"other labels than the class folders.*cameras\.csv": lambda data: table(
         data / "cameras.csv", [("file", "camera"), *rows_for(data, lambda path: path.stem)]
     ),
 }
 
 
 @pytest.mark.parametrize("remark", ODDITIES)
-def test_what_is_left_out_is_named_and_stops_a_strict_command(remark, data, cli):
+def test_what_is_left_out_is_named_and_stops_a_command(remark, data, cli):
     ODDITIES[remark](data)
     (found,) = cli("check", data, "--json").records
     assert found["labels"] == {"a": 3, "b": 3} and len(found["warnings"]) == 1 and not found["ok"]
     cli("check", data, "--strict", ok=False)
-    with pytest.raises(FewvitError, match=remark):
-        load_examples(data, strict=True)
+    with pytest.raises(FewvitError, match=f"(?s){remark}"):
+        load_examples(data)
+    assert sizes(data, strict=False) == {"a": 3, "b": 3}
 
 
 def test_a_pile_to_predict_has_the_same_remarks(index, data, cli):
     write_classes(data, [".22LR"], 1)
-    assert ".22LR" in cli("predict", index.path, data).stderr
+    assert ".22LR" in cli("predict", index.path, data, "--skip-bad").stderr
     for command in (["predict", index.path], ["index", "add", index.path, "new"]):
-        assert ".22LR" in cli(*command, data, "--strict", ok=False).stderr
+        assert ".22LR" in cli(*command, data, ok=False).stderr
 
 
 def test_clutter_and_models_are_no_classes_and_need_no_remark(data, photos):
     fewvit.train(photos, data / "model", episodes=1, **TINY)
     fewvit.export(data / "model", data / "exported")
-    write_classes(data, ["lost+found", ".git", ".thumbnails"], 1)
+    write_classes(data, ["lost+found", ".git", ".thumbnails", *BINS], 1)
+    (data / "~$labels.xlsx").write_text("lock")
     picture("a", 7).save(data / "a/no extension", "PNG")
     (data / "a/README").write_text("00.png is blurred")
     (data / "notes.txt").write_text("a/00.png is blurred\nRetake it soon")
@@ -82,25 +93,25 @@ def test_clutter_and_models_are_no_classes_and_need_no_remark(data, photos):
     table(data / "sums.txt", [row[::-1] for row in rows_for(data, hash)], delimiter=" ")
     (data / "a/00.CR3").write_text("raw")
     table(data / "sources.csv", [("path", "upstream"), *rows_for(data, lambda path: path.name)])
-    assert sizes(data, strict=True) == {"a": 4, "b": 3}
+    assert sizes(data) == {"a": 4, "b": 3}
 
 
 def test_answers_never_pass_for_labels(index, data, cli):
     answers = cli("predict", index.path, data, "--json", "--csv", data / "labels.csv").stdout
     (data.parent / "test.jsonl").write_text(answers.replace('"label": "a"', '"label": "z"'))
-    assert sizes(data, strict=True) == {"a": 3, "b": 3}
+    assert sizes(data) == {"a": 3, "b": 3}
 
 
 def test_folders_that_link_to_each_other_are_read_once(tmp_path):
     data = write_classes(tmp_path / "data", "abcd", 1)
     for one, other in itertools.permutations("abcd", 2):
         (data / one / other).symlink_to(data / other)
-    assert sizes(data) == dict.fromkeys("abcd", 1)
+    assert sizes(data, strict=False) == dict.fromkeys("abcd", 1)
 
 
 def test_a_class_may_link_into_a_hidden_store(data):
     (data / "c").symlink_to(write_classes(data / ".store", "c", 2) / "c")
-    assert sizes(data, strict=True) == {"a": 3, "b": 3, "c": 2}
+    assert sizes(data) == {"a": 3, "b": 3, "c": 2}
 
 
 def test_a_closed_folder_is_named_and_a_sync_keeps_its_photos(data, tmp_path, monkeypatch):
@@ -112,34 +123,47 @@ def test_a_closed_folder_is_named_and_a_sync_keeps_its_photos(data, tmp_path, mo
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", guarded)
-    with pytest.raises(FewvitError, match=r"folder that cannot be read.*data/b"):
-        load_examples(data, strict=True)
-    assert index.sync(data, prune=True)["removed"] == 0
+    with pytest.raises(FewvitError, match=r"folder that cannot be read.*\n.*data/b"):
+        load_examples(data)
+    assert index.sync(data, prune=True, strict=False)["removed"] == 0
 
 
-@pytest.mark.parametrize("splits", [("train", "test"), ("x/Training", "x/valid_images")])
-def test_flat_splits_get_the_warning_of_nested_ones(splits, tmp_path):
-    with pytest.raises(FewvitError, match="holds train and test folders"):
-        load_examples(write_classes(tmp_path, splits, 1), strict=True)
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        (["train", "test"], "a split"),
+        (["train/a", "train/b", "val/a"], "a split"),
+        (["x/Training", "x/valid_images"], "a split"),
+        (["seg_train/a", "seg_test/a"], "a split"),
+        (["cat", "dog", "test"], "a split"),
+        (["images"], "for a format"),
+        (["images", "masks"], "for a format"),
+        (["cat/images", "cat/masks", "dog/images"], "for a format"),
+        (["JPEGImages", "SegmentationClass"], "for a format"),
+    ],
+)
+def test_splits_and_the_folders_of_a_format_are_no_classes(folders, cause, tmp_path):
+    with pytest.raises(FewvitError, match=f"{cause}.*--label-column none"):
+        load_examples(write_classes(tmp_path, folders, 1), strict=False)
+    assert sizes(tmp_path, label_column="none") == dict.fromkeys(folders, 1)
 
 
-def test_folders_that_merge_are_named(data):
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["bus", "train"],
+        ["photos", "drawings"],
+        ["trash", "recycled", "thumbs"],
+        ["test tube", "jar"],
+    ],
+)
+def test_a_class_may_have_a_name_that_only_looks_so(classes, tmp_path):
+    assert sizes(write_classes(tmp_path, classes, 1)) == dict.fromkeys(classes, 1)
+
+
+def test_folders_that_merge_are_named(data, caplog):
     assert sizes(write_classes(data, ["a "], 1)) == {"a": 4, "b": 3}
-    with pytest.raises(FewvitError, match="'a' and 'a ' as one class"):
-        load_examples(data, strict=True)
-
-
-def test_one_photo_under_two_labels(index, shop, tmp_path, cli):
-    shutil.copy(shop / "a/00.png", shop / "b/copy.png")
-    for command in (
-        ["index", "build", shop, "--out", tmp_path / "i.fv", *TINY_FLAGS],
-        ["episode-train", shop, "--out", tmp_path / "model", "--episodes", 1, *TINY_FLAGS],
-        ["episode-eval", shop, "--episodes", 2, *TINY_FLAGS],
-        ["evaluate", index.path, shop],
-        ["index", "sync", index.path, shop],
-    ):
-        for result in (cli(*command, "--strict", ok=False), cli(*command)):
-            assert "00.png as 'a' and" in result.stderr and "copy.png as 'b'" in result.stderr
+    assert "'a' and 'a '" in caplog.text
 
 
 def test_a_forgotten_label_is_no_class(index, photos, cli):
@@ -153,7 +177,7 @@ def test_a_forgotten_label_is_no_class(index, photos, cli):
 def test_a_label_file_that_agrees_with_the_folders_adds_its_groups(data):
     rows = [(*row, row[0].stem) for row in rows_for(data, lambda path: path.parent.name.upper())]
     table(data / "labels.csv", [("file", "label", "group"), *rows[1:], ("a/gone.png", "A", "")])
-    examples = load_examples(data, strict=True)
+    examples = load_examples(data)
     assert [(e.label, e.group) for e in examples][:2] == [("a", None), ("a", "01")]
 
 
@@ -162,7 +186,7 @@ def test_folders_stay_where_a_file_numbers_them_or_one_rival_names_them(data):
     table(data.parent / "train.csv", [("file", "label"), *numbered])
     rivals = [(*row, "Aves") for row in rows_for(data, lambda path: path.parent.name)]
     table(data / "metadata.csv", [("file", "species", "class"), *rivals])
-    assert sizes(data, strict=True) == {"a": 3, "b": 3}
+    assert sizes(data) == {"a": 3, "b": 3}
 
 
 def beside(data):
@@ -186,13 +210,14 @@ STOPS = {
     r"'label' of .*guesses\.csv disagrees": lambda data: table(
         data / "guesses.csv", [("file", "label"), *rows_for(data, lambda path: "a")]
     ),
-    r"labels\.yaml may hold labels": lambda data: (data / "labels.yaml").write_text(
+    r"labels\.yaml: it is in no format": lambda data: (data / "labels.yaml").write_text(
         "a/00.png: cat\na/01.png: dog"
     ),
-    r"labels\.xlsx may hold labels": lambda data: (data / "labels.xlsx").touch(),
-    r"labels\.csv: line 2 is not UTF-8": lambda data: (data / "labels.csv").write_bytes(
-        b"file,label\na/00.png,caf\xe9"
-    ),
+    r"labels\.xlsx: it is damaged": lambda data: (data / "labels.xlsx").touch(),
+    r"labels\.xls: .*save it as \.xlsx": lambda data: (data / "labels.xls").touch(),
+    r"labels\.csv: line 2 is not UTF-8.*CSV UTF-8.*workbook": lambda data: (
+        data / "labels.csv"
+    ).write_bytes(b"file,label\na/00.png,caf\xe9"),
 }
 
 
@@ -201,22 +226,17 @@ def test_a_label_file_that_cannot_be_used_stops_it(message, data):
     STOPS[message](data)
     with pytest.raises(FewvitError, match=f"(?s){message}.*--label-column none"):
         load_examples(data)
-    assert sizes(data, label_column="none", strict=True) == {"a": 3, "b": 3}
+    assert sizes(data, label_column="none") == {"a": 3, "b": 3}
 
 
-def test_one_file_for_each_image_is_named(data, tmp_path, caplog):
-    write_classes(tmp_path / "yolo", ["images/train"], 2)
-    (tmp_path / "yolo/labels/train").mkdir(parents=True)
+def test_captions_are_no_labels_but_are_named_if_there_are_no_classes(data):
     for name in ("00", "01"):
-        (tmp_path / f"yolo/labels/train/{name}.txt").write_text("0 0.5 0.5 0.2 0.2")
         (data / f"a/{name}.txt").write_text("A caption")
-        (data / f"b/{name}.png.metadata.json").write_text(
-            f'{{"title": "{name}.png", "a": 1, "b": 2}}'
-        )
-    for folder in ("yolo", "yolo/images/train"):
-        with pytest.raises(FewvitError, match=r"00\.txt is one of 2 files.*COCO or CSV"):
-            load_examples(tmp_path / folder)
-    assert sizes(data, strict=True) == {"a": 3, "b": 3} and "00.txt is one of 4" in caplog.text
+        (data / f"b/{name}.png.metadata.json").write_text(f'{{"title": "{name}.png", "a": 1}}')
+    assert sizes(data) == {"a": 3, "b": 3}
+    for folder in "ab":
+        with pytest.raises(FewvitError, match=r"00\..* named after the images.*COCO or CSV"):
+            load_examples(data / folder)
 
 
 @pytest.mark.parametrize("name", ["a.txt", "train_list.txt"])
@@ -234,15 +254,6 @@ def test_a_small_label_file_is_named_among_many_larger_tables(data):
         table(data / f"sensor{number}.csv", [("time", "value"), *[(1, 2)] * 100])
     with pytest.raises(FewvitError, match=r"mine\.csv disagrees"):
         load_examples(data)
-
-
-def test_files_named_after_images_with_dots_are_named(tmp_path, caplog):
-    for label in ("cat", "dog"):
-        (tmp_path / label).mkdir()
-        picture(label, 0).save(tmp_path / label / f"{label}.v1.png")
-        (tmp_path / label / f"{label}.v1.png.json").write_text('{"tags": ["indoors"]}')
-    assert sizes(tmp_path) == {"cat": 1, "dog": 1}
-    assert "cat.v1.png.json is one of 2" in caplog.text
 
 
 def test_a_label_file_may_start_with_an_images_name(tmp_path):
@@ -284,9 +295,9 @@ def test_a_label_file_two_levels_above_a_split_is_named(tmp_path):
 def test_images_that_a_label_file_misses_are_named(tmp_path):
     write_classes(tmp_path, ["images"], 3)
     table(tmp_path / "mine.csv", [("file", "plate"), ("00.png", "AB1")])
-    assert sizes(tmp_path) == sizes(tmp_path / "mine.csv", strict=True) == {"AB1": 1}
-    with pytest.raises(FewvitError, match=r"2 images that .*mine\.csv does not label"):
-        load_examples(tmp_path, strict=True)
+    assert sizes(tmp_path, strict=False) == sizes(tmp_path / "mine.csv") == {"AB1": 1}
+    with pytest.raises(FewvitError, match="2 images that the label file does not list"):
+        load_examples(tmp_path)
 
 
 @pytest.mark.parametrize("text", ["", "filename\n00.png", "filename,plate\n00.png,"])

@@ -66,6 +66,7 @@ def test_a_bad_name_stops_the_whole_edit(edit, message, index, photos, later, cl
     assert placed(message) in result.stderr and index.path.read_bytes() == before
 
 
+@pytest.mark.usefixtures("twins_allowed")
 def test_a_name_that_could_mean_two_photos_is_refused(index, photos, tmp_path, monkeypatch):
     index.sync(dict.fromkeys("ab", photos / "a/00.png"))
     with pytest.raises(fewvit.FewvitError, match=r"more than once, as photo 1 .* and photo 49"):
@@ -94,6 +95,7 @@ def test_a_move_to_a_near_miss_says_so(index, caplog):
     assert "If you meant 'a'" in caplog.text
 
 
+@pytest.mark.usefixtures("twins_allowed")
 def test_a_merge_joins_data_and_holds_a_shared_photo_once(shop, tmp_path, caplog):
     shutil.copy(shop / "b/00.png", shop / "a/twin.png")
     index = fewvit.Index.build(shop, tmp_path / "i.fv", **TINY)
@@ -150,7 +152,7 @@ def test_strangers_stop_counting_once_their_class_is_enrolled(index, photos, lat
     index.calibrate(later, unknown=strangers)
     index.add("w", picture("w", 50))
     edited = index.info()["calibration"]
-    index.calibrate(later, unknown=strangers)
+    index.calibrate(later, unknown=strangers, strict=False)
     assert edited == index.info()["calibration"]
 
 

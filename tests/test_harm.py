@@ -3,10 +3,11 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 
 import fewvit
+from fewvit.images.resizing import Preprocess
 from fewvit.settings import Settings
 from fewvit.training.augment import without_harm
-from fewvit.training.photos import read_photos
-from helpers import TINY
+from fewvit.training.photos import decode
+from helpers import TINY, load_examples
 
 ARROW = np.array([(-9, -2), (1, -2), (1, -7), (9, 0), (1, 7), (1, 2), (-9, 2)])
 WILD = Settings.parse({"size": 32, "recolor": 0.5})
@@ -29,7 +30,7 @@ def tiles(colour, seed):
 
 
 def turned_off(data, settings=WILD):
-    photos = read_photos(data, None, settings, True, None)
+    photos = decode(load_examples(data), [], Preprocess(settings.size, settings.fit), None)
     safe = without_harm(settings, (), photos, photos.own)
     return {name for name, value in vars(settings).items() if getattr(safe, name) != value}
 

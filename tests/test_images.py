@@ -166,16 +166,14 @@ def test_unreadable_files_are_named_and_counted_and_clutter_is_not(
     messy, model_folder, cli, tmp_path
 ):
     build = ["index", "build", messy, "--model", model_folder, "--out", tmp_path / "i.fv"]
-    assert (
-        "cut.jpg" in cli(*build, "--strict", ok=False).stderr and not (tmp_path / "i.fv").exists()
-    )
+    assert "cut.jpg" in cli(*build, ok=False).stderr and not (tmp_path / "i.fv").exists()
     for result in (
-        cli(*build),
+        cli(*build, "--skip-bad"),
         predicted := cli("predict", tmp_path / "i.fv", messy, "--json", ok=False),
     ):
         assert all(
             word in result.stderr
-            for word in ("cut.jpg", "empty.png", "page.jpg", "3 unreadable images")
+            for word in ("cut.jpg", "empty.png", "page.jpg", "3 images that cannot be read")
         )
         assert not any(word in result.stderr for word in ("._00", "Thumbs", "notes", "MACOSX"))
     assert [set(r) == {"path", "error"} for r in predicted.records].count(False) == 48

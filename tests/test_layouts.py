@@ -32,7 +32,7 @@ def test_one_data_set_reads_the_same_in_every_layout(writer, seed, tmp_path):
     ]
     rng.shuffle(photos)
     for data in writer(tmp_path / "shop", photos):
-        examples = load_examples(data, strict=True)
+        examples = load_examples(data)
         assert contents((e.label, open_image(e.image)) for e in examples) == contents(photos), data
 
 
@@ -67,6 +67,11 @@ def read(tmp_path):
         ("filename,cat,dog,camera / a.png,1,,north / b.png,,1,south", "cat dog"),
         ("# c.png was blurred / file,label / a.png,cat / b.png,dog", "cat dog"),
         ("a.png 0 / b.png 1", "0 1"),
+        ("filename, ash, label, oak / a.png, 1, 0, 0 / b.png, 0, 1, 0", "ash label"),
+        ("filename,digit / a.png,3 / b.png,4", "3 4"),
+        ("file,label / a.png,4006381333931 / b.png,1E5", "4006381333931 1E5"),
+        ("file,label / a.png,green tea / b.png,green\xa0tea\u200b", "green tea green tea"),
+        ("file,label,split / a.png,x,train / b.png,y,test", "x"),
         ("cat a.png / dog b.png", "cat dog"),
         ("a,pug / b,collie", "pug collie"),
         ("A.PNG,pug / B.PNG,collie", "pug collie"),
@@ -74,7 +79,7 @@ def read(tmp_path):
     ],
 )
 def test_the_label_column_is_found(text, labels, read):
-    assert read(text, strict=True) == labels
+    assert read(text) == labels
 
 
 @pytest.mark.parametrize(
@@ -107,16 +112,28 @@ def test_rival_columns_stop_it_until_one_is_named(text, column, rivals, labels, 
         ('file,label,notes / a.png,cat,ok / b.png,dog,"x / c.png,fox,5"', "line 3: a quote"),
         ('id,label,notes / a,cat,"big / b,dog,ok / c,fox,ok', "line 2: a quote"),
         ('a.png,cat,"big / b.png,dog,ok', "line 1: a quote"),
-        ("gone,pug / a,collie / b,pug", "line 1: the image gone is missing"),
+        ("gone,pug / a,collie / b,pug", "cannot be found.*\n  gone: missing"),
         ("file,label,camera / a.png,,x / b.png,,y", "line 2: A label is empty"),
         ("file,cat,dog / a.png,1,1 / b.png,0,0", r"(?s)line 2: it marks cat and dog.*no class"),
-        ("file,label / a.png,cat / b.png,cat / old/c.png,dog", "old/c.png is missing"),
+        ("file,label / a.png,cat / b.png,cat / old/c.png,dog", "old/c.png: missing"),
         ("a.png 1,1,9,9,0 / b.png 2,2,8,8,1", "line 1: its label holds boxes"),
         ("file,label,box_x,box_y,box_w,box_h / a.png,cat,30,2,9,9", "its box holds no pixel"),
         ("file,product,cat,dog / a.png,1,0,0 / b.png,0,1,1", "line 3: it marks cat and dog"),
-        ("file,notes / a.png,blurred", "no label column.*--label-column"),
+        ("file,notes / a.png,blurred", "no column looks like a label.*--label-column"),
+        ("file,date,weight / a.png,2025-03-13,12.5 / b.png,2025-03-14,7", "no column looks like"),
+        ("file,wingspan / a.png,12.5 cm / b.png,7.25 cm", "no column looks like a label"),
+        ("file,notes,grams / a.png,x,1200 / b.png,y,1201", "no column looks like a label"),
+        ("file,taken / a.png,13.03.2025 / b.png,14.03.2025", "no column looks like a label"),
+        ("mediaID,filePath / m1,a.png / m2,b.png", "no column looks like a label"),
+        ("mediaID,scientificName / m1,Vulpes vulpes", "no column names an image"),
+        ("file,label / a.png,cat / b.png,#N/A", "means that it has no label"),
+        ("file,sku / a.png,4.00638E+12 / b.png,12", "spreadsheet has rounded"),
+        ("file;sku / a.png;4,00638E+12 / b.png;12", "spreadsheet has rounded"),
+        ("file,sku / a.png,4006380000000 / b.png,12", "spreadsheet has rounded"),
+        ("file,label,x,y,w,h,angle / a.png,cat,2,2,9,9,30", "about their corner or their centre"),
+        ("file,label,cx,cy,w,h,angle / a.png,cat,9,9,9,9,1.5", "degrees or in radians"),
         ("file,label,xmin,ymin,xmax / a.png,cat,1,1,9", "a box cannot be made"),
-        ("file,label,x1,y1,x2,y2 / a.png,cat,2,2,nan,9", "line 2 has the box"),
+        ("file,label,x1,y1,x2,y2 / a.png,cat,2,2,nan,9", "line 2: its box has"),
         ("file,label,x1,y1,x2,y2 / a.png,cat,30,2,40,9", "line 2: its box holds no pixel"),
         ("file,label,x,y,w,h / a.png,cat,.5,.5,.2,.2", "corner or at the centre"),
         ("file,label,width,height,x1,y1,x2,y2 / a.png,cat,96,48,2,2,9,9", "96 x 48.*24 x 24"),
@@ -142,19 +159,16 @@ def test_nan_is_an_empty_cell_and_infinity_no_label(read):
 @pytest.mark.parametrize(
     ("text", "remark"),
     [
-        ("file,label / a.png,cat / b.png,cat ", "'cat' and 'cat ' as one class"),
-        ("file,label / a.png,1 / b.png,1.0", "'1' and '1.0' are two classes"),
-        ("file,label / a.png,cat / b.png,#N/A", "If it means no label"),
-        ("file,label,split / a.png,x,train / b.png,y,test", "training and test"),
+        ("file,label / a.png,cat / b.png,cat ", "'cat' and 'cat '"),
+        ("file,label / a.png,1 / b.png,1.0", "another class than '1'"),
+        ("file,label / a.png,cat / b.png,null", "if it means no label"),
     ],
 )
 def test_doubtful_rows_are_remarked_on(text, remark, read, caplog):
     assert read(text) and remark in caplog.text
-    with pytest.raises(FewvitError, match=remark):
-        read(text, strict=True)
 
 
-@pytest.mark.parametrize("other", ["PUG", "pug.", "ｐｕｇ", "pug\u200b"])
+@pytest.mark.parametrize("other", ["PUG", "pug.", "ｐｕｇ", "p u g"])
 def test_nearly_equal_labels_get_a_warning(other, read, caplog):
     assert read(f"file,label / a.png,pug / b.png,{other}") == f"pug {other}"
     assert "nearly the same" in caplog.text
@@ -163,12 +177,12 @@ def test_nearly_equal_labels_get_a_warning(other, read, caplog):
 def test_a_name_that_matches_two_files(read, tmp_path):
     (tmp_path / "images").mkdir()
     shutil.copy(tmp_path / "a.png", tmp_path / "images")
-    assert read("file,label / a.png,cat", strict=True) == "cat"
+    assert read("file,label / a.png,cat") == "cat"
     shutil.copy(tmp_path / "b.png", tmp_path / "images/a.png")
-    with pytest.raises(FewvitError, match=r"two different files.*images/a\.png"):
-        read("file,label / a.png,cat", strict=True)
+    with pytest.raises(FewvitError, match=r"two different files.*\n.*images/a\.png"):
+        read("file,label / a.png,cat")
     picture("z").save(tmp_path / "c.jpg")
-    with pytest.raises(FewvitError, match=r"c could be .*c\.jpg or .*c\.png"):
+    with pytest.raises(FewvitError, match=r"c: it could be .*c\.jpg or .*c\.png"):
         read("id,label / c,cat")
 
 

@@ -16,6 +16,11 @@ import fewvit
 from helpers import TINY, TINY_FLAGS, capped, picture, write_classes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it caps memory with ulimit")
+ENTITIES = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(10))
+LAUGHS = f'<!DOCTYPE a [<!ENTITY e0 "ha">{ENTITIES}]><annotation>&e10;</annotation>'
+OUTSIDE = '<!DOCTYPE a [<!ENTITY e SYSTEM "other.txt">]><annotation>&e;</annotation>'
+LAYERS = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 10}]\n" for n in range(10))
+ALIASES = f"a0: &a0 ha\n{LAYERS}names: *a10"
 
 
 def test_a_huge_image_is_refused(tmp_path):
@@ -41,7 +46,14 @@ def test_a_huge_image_is_refused(tmp_path):
         ("a.json", lambda: json.dumps([{n: 1} for n in range(10**5)]), "limit of 10,000,000"),
         ("a.csv", lambda: "file,label\n" + "a,b\n" * 15 * 10**6, "limit of 10,000,000 values"),
         ("a.txt", lambda: "a.png 1\n" + "1 " * 30 * 10**6, "limit of 10,000,000 values"),
-        ("a.csv", lambda: "file,label\n" + "a,b\n" * 10**5, "at least 1,000 problems"),
+        ("a.xml", lambda: "<a>" * 10**6, "limit of 32 levels"),
+        ("a.xml", lambda: f"<annotations>{'<a/>' * 6 * 10**6}", "limit of 10,000,000 values"),
+        ("a.xml", lambda: LAUGHS, "declares XML entities"),
+        ("a.xml", lambda: OUTSIDE, "declares XML entities"),
+        ("data.yaml", lambda: ALIASES, "YAML alias"),
+        ("data.yaml", lambda: "names: " + "[" * 10**5, "limit of 32 levels"),
+        ("data.yaml", None, "limit of 1 MB"),
+        ("a.csv", lambda: "file,label\n" + "a,b\n" * 10**5, "that cannot be found"),
     ],
 )
 def test_a_huge_label_file_is_refused(name, make, message, tmp_path):

@@ -8,7 +8,8 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from helpers import write_classes
+import layouts
+from helpers import picture, write_classes
 from serving import png, serving, uploads
 
 CHROMIUM = shutil.which("chromium")
@@ -115,11 +116,38 @@ def test_an_empty_index_is_filled_from_a_folder(page, server, tmp_path):
     page.goto(server.url)
     page.get_by_role("link", name="Add classes").click()
     choose(page, "Add a folder", folder)
-    expect(page.get_by_role("dialog")).to_contain_text("notes.txt")
-    click(page, "Add")
-    told(page, "Added 34 photos. w: Cannot read broken.png")
+    expect(page.get_by_role("dialog")).to_contain_text("w/broken.png: not an image")
+    click(page, "Add without the bad files")
+    told(page, "Added 34 photos.")
     expect(page.get_by_role("list", name="Classes").locator("img")).to_have_count(2)
     assert server.counts() == {"fruit/x": 17, "w": 17}
+
+
+@pytest.mark.parametrize("writer", ["yolo_of_roboflow", "zipped"])
+def test_a_folder_or_a_zip_is_read_by_its_label_files(writer, page, server, tmp_path):
+    photos = [(label, picture(label, number)) for number in range(2) for label in ("w", MARKUP)]
+    data, before = getattr(layouts, writer)(tmp_path / "shop", photos)[0], server.counts()
+    page.goto(f"{server.url}/#view=gallery")
+    choose(page, "Add a zip" if writer == "zipped" else "Add a folder", data)
+    expect(page.get_by_role("dialog")).to_contain_text(re.compile("Read as (YOLO|Pascal VOC)"))
+    click(page, "Add")
+    told(page, "Added 4 photos.")
+    assert server.counts() == before | {"w": 2, MARKUP: 2}
+    assert len({photo["group"] for photo in server.index.list("w")}) == 2
+
+
+def test_the_page_asks_which_column_is_the_label(page, server, tmp_path):
+    rows = [
+        (name, "Aves", label) for name, label in layouts.saved([("owl", picture("w"))], tmp_path)
+    ]
+    layouts.table(tmp_path / "birds.csv", [("file", "class", "species"), *rows])
+    page.goto(f"{server.url}/#view=gallery")
+    choose(page, "Add photos", sorted(tmp_path.iterdir()))
+    expect(page.get_by_role("dialog")).to_contain_text("birds.csv: line 1: 'class' and 'species'")
+    answer(page, "species")
+    click(page, "Add")
+    told(page, "Added 1 photo.")
+    assert server.counts()["owl"] == 1
 
 
 def test_an_upload_is_one_edit(page, server, tmp_path):
@@ -137,14 +165,14 @@ def test_an_upload_is_one_edit(page, server, tmp_path):
 
 def test_a_class_that_changes_during_its_upload_does_not_come_back(page, server, tmp_path):
     def meanwhile(route):
-        if "label=a" in route.request.url and "a" in server.counts():
+        if "a" in server.counts():
             server.index.rename("a", "apple")
             server.index.remove("b")
             server.index.merge("c", "d")
         route.continue_()
 
     page.goto(f"{server.url}/#view=gallery")
-    page.route("**/v1/photos?*upload=*", meanwhile)
+    page.route("**/v1/uploads/*/next*", meanwhile)
     choose(page, "Add a folder", write_classes(tmp_path / "more", "abc", 17, seed=3))
     click(page, "Add")
     told(page, "Added 34 photos. Left out the photos for 'b'")

@@ -72,12 +72,12 @@ def test_without_copies_it_names_what_is_missing_and_changes_nothing(shop, tmp_p
 def test_lost_calibration_photos_are_named(index, later, tmp_path, caplog, monkeypatch):
     index.calibrate(probes := shutil.copytree(later, tmp_path / "later"))
     (probes / "a/00.png").unlink()
-    index.rebuild(strict=True)  # Its own model's vectors still hold.
+    index.rebuild()  # Its own model's vectors still hold.
     assert index.info()["calibration"]["images"] == 60
     with monkeypatch.context() as patch, pytest.raises(fewvit.FewvitError, match=r"a/00\.png"):
         patch.delattr(Ensemble, "embed")  # It says so before any work.
-        index.rebuild(strict=True, **TINY | {"width": 64})
-    index.rebuild(**TINY | {"width": 64})
+        index.rebuild(**TINY | {"width": 64})
+    index.rebuild(strict=False, **TINY | {"width": 64})
     assert "1 calibration photo" in caplog.text and index.info()["calibration"]["images"] == 59
     shutil.copy(later / "a/00.png", probes / "a")
     index.rebuild()

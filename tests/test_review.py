@@ -77,7 +77,7 @@ def test_the_command_lists_every_readable_photo_once(
 ):
     (broken := tmp_path / "broken.png").write_text("no image")
     pile = [broken, photos / "a/00.png", later, strangers]
-    result = cli("review", index.path, *pile, "--json")
+    result = cli("review", index.path, *pile, "--json", "--skip-bad")
     paths = [path for group in result.records for path in group["paths"]]
     files = [pile[1], *later.glob("*/*"), *strangers.glob("*/*")]
     assert sorted(paths) == sorted(map(str, files)) and "broken.png" in result.stderr
@@ -89,9 +89,9 @@ def test_the_command_lists_every_readable_photo_once(
         "confidence": 1,
         "positions": [1],
     }
-    assert [g["paths"] for g in index.review(pile[::-1])] == [g["paths"] for g in result.records]
+    assert [g["paths"] for g in index.review(pile[:0:-1])] == [g["paths"] for g in result.records]
     assert "likely a new class" in cli("review", index.path, strangers).stdout
-    cli("review", index.path, *pile, "--strict", ok=False)
+    cli("review", index.path, *pile, ok=False)
 
 
 @pytest.mark.parametrize("labels", ["a", "ab"])

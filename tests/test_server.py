@@ -18,6 +18,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import fewvit
+from fewvit.images.decoding import encoded
 from fewvit.server.wording import for_client
 from helpers import ROOT
 from serving import SCHEMA, png, serving, until, uploads
@@ -307,3 +308,37 @@ def test_a_missing_index_starts_empty(real_data, tmp_path):
     facts = fewvit.Index(tmp_path / "new.fv").info()
     assert facts["keep_photos"] and "siglip2" in facts["backbone"]
     assert all("on drawings" in encoder["reason"] for encoder in facts["encoders"])
+
+
+def send_folder(server, files):
+    path = "/v1/uploads/" + server.ok("POST", "/v1/uploads", json={"labels": []})["upload"]
+    server.ok("POST", f"{path}/files", files=[("files", each) for each in files])
+    return path
+
+
+def test_a_folder_comes_in_parts_and_its_bad_files_need_consent(server, photos):
+    whole, before = png("w"), server.counts()
+    rows = f"file,label,group\nx/a b.png,w,g\n{photos / 'a/00.png'},mine,\nhuge.png,w,"
+    files = [("x%2Fa%20b.png", whole[:50]), ("x/a b.png", whole[50:]), ("l.csv", rows.encode())]
+    path = send_folder(server, [*files, ("huge.png", encoded(Image.new("1", (6000, 6000)), "PNG"))])
+    plan = server.ok("POST", f"{path}/plan")
+    assert plan["classes"] == {"w": 1} and plan["has_bad"] and "fewvit-" not in str(plan)
+    assert "huge.png, which is over the limit" in plan["warnings"][0]
+    assert "skip_bad" in server.refusal(400, "POST", f"{path}/next")
+    assert server.ok("POST", f"{path}/next", json={"skip_bad": True}) == {"left": 0}
+    assert server.counts() == before and server.ok("POST", path) == {"added": 1}
+    assert [photo["group"] for photo in server.index.list("w")] == ["g"]
+    server.refusal(404, "POST", f"{path}/plan")
+
+
+def test_an_uploaded_file_stays_in_its_folder_until_the_upload_ends(saved_index, tmp_path):
+    (spool := tmp_path / "spool").mkdir()
+    with serving(shutil.copy(saved_index, tmp_path), TMPDIR=str(spool)) as server:
+        path = send_folder(server, [("train/a.png", png("a")), ("test/b.png", png("b"))])
+        for name in ("../a.png", "%2Fa.png", "..%5Ca.png", "train"):
+            server.refusal(400, "POST", f"{path}/files", files=[("files", (name, b"x"))])
+        error = server.refusal(400, "POST", f"{path}/plan")
+        assert "named like a split" in error and "--" not in error and str(spool) not in error
+        assert len(list(spool.rglob("*.png"))) == 2
+        server.ok("DELETE", path)
+        until(lambda: not list(spool.glob("fewvit-*")))

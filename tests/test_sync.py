@@ -90,10 +90,10 @@ def test_a_photo_that_is_out_of_reach_is_not_pruned(mount_point, shop, tmp_path,
         disk.mkdir()
     (shop / "b/00.png").write_bytes((shop / "b/00.png").read_bytes()[:60])
     for dry_run in (True, False):
-        assert counts(index.sync(shop, prune=True, dry_run=dry_run)) == (0, 0, 0)
+        assert counts(index.sync(shop, prune=True, dry_run=dry_run, strict=False)) == (0, 0, 0)
     assert "b/00.png" in caplog.text and len(index.list()) == 48
-    with pytest.raises(fewvit.FewvitError, match=r"b/00\.png|empty classes|target is missing"):
-        index.sync(shop, strict=True)
+    with pytest.raises(fewvit.FewvitError, match=r"b/00\.png"):
+        index.sync(shop)
 
 
 def test_a_renamed_folder_keeps_its_data_and_calibration(index, shop, later):
@@ -122,6 +122,7 @@ def test_it_follows_a_label_file_and_its_groups(index, shop, tmp_path):
     assert index.sync(shop, dry_run=True)["updated"] == 0  # A folder has no groups to set.
 
 
+@pytest.mark.usefixtures("twins_allowed")
 def test_one_image_in_two_classes_is_followed_in_both(index, shop):
     shutil.copy(shop / "a/00.png", shop / "b/copy.png")
     assert counts(index.sync(shop)) == (1, 0, 0)

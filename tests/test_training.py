@@ -185,10 +185,10 @@ def test_a_hopeless_run_stops_and_says_why(how, message, photos, tmp_path):
 
 def test_defaults_shrink_to_small_data_and_name_what_is_left_out(tmp_path, caplog):
     write_classes(write_classes(tmp_path, "abc", 2), ["lonely"], 1)
-    model = fewvit.train(tmp_path, episodes=2, **TINY)
+    model = fewvit.train(tmp_path, episodes=2, strict=False, **TINY)
     assert model.labels == ["a", "b", "c"] and "lonely" in caplog.text
     with pytest.raises(fewvit.FewvitError, match="lonely"):
-        fewvit.train(tmp_path, episodes=2, strict=True, **TINY)
+        fewvit.train(tmp_path, episodes=2, **TINY)
 
 
 def test_flags_beat_the_recipe_which_beats_the_head():

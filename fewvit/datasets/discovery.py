@@ -23,7 +23,7 @@ from fewvit.datasets.folder_names import (
 from fewvit.datasets.folders import Filing, false_classes, read_folders
 from fewvit.datasets.formats import class_names, sidecars, workbook
 from fewvit.datasets.formats.class_names import ClassNames
-from fewvit.datasets.formats.columns import RivalsError, key_of
+from fewvit.datasets.formats.columns import RivalsError, is_image_name, key_of
 from fewvit.datasets.formats.finder import Catalogue, Finder, folded, is_within, parent_of
 from fewvit.datasets.formats.matching import UNLABELLED, Labels
 from fewvit.datasets.formats.reading import LabelFileError, read_labels
@@ -31,6 +31,7 @@ from fewvit.datasets.formats.sidecars import Sidecars
 from fewvit.datasets.formats.source import (
     SUFFIXES,
     WORKBOOK_SUFFIXES,
+    YAML_SUFFIXES,
     NoLabelsError,
     OtherShapeError,
     Request,
@@ -85,6 +86,12 @@ class Candidate:
             return rivals.are_named
         return bool(self.labels and self.labels.listing.is_explicit)
 
+    @property
+    def makes_classes(self) -> bool:
+        """A list of sizes or checksums gives each image a value of its own."""
+        labels = [row.label for row in self.labels.listing.rows] if self.labels else []
+        return not 1 < len(labels) == len(set(labels))
+
 
 def read_folder(
     root: Path, request: Request, names: ClassNames | None = None, needs_labels: bool = True
@@ -102,7 +109,9 @@ def read_folder(
     rivals = [each for each in found if each not in agreeing]
     if search.filing.has_classes:
         unsure = [each for each in rivals if not (each.is_named or each.has_label_column)]
-        folders.problems += [Problem(UNUSED, str(each.path)) for each in unsure]
+        folders.problems += [
+            Problem(UNUSED, str(each.path)) for each in unsure if each.makes_classes
+        ]
         rivals = [each for each in rivals if each not in unsure]
     elif needs_labels and not found and search.doubts:
         raise FewvitError(f"{search.doubts[0]}\n{USE_FOLDERS}.")
@@ -220,41 +229,51 @@ class _Search:
 
     def _among(self, files: list[Path], per_image: Sidecars) -> Iterator[Candidate]:
         for candidate in map(Candidate, files):
-            is_of_one_image = per_image.has(candidate.path) and not candidate.is_named
+            file = candidate.path
+            is_of_one_image = per_image.has(file) and file.stem.lower() not in LABEL_WORDS
             if not is_of_one_image and (found := self._tried(candidate)):
                 yield found
 
     def _tried(self, candidate: Candidate) -> Candidate | None:
-        """Only a file that mentions the images, or is named like a label file, is worth reading."""
         file, is_inside = candidate.path, self.is_inside(candidate.path)
         is_sample = "submission" in words_of(file.stem)  # A competition's, of answers.
         if is_sample or file.suffix.lower() not in (*SUFFIXES, *UNREAD_SUFFIXES):
             return None
-        is_expected, start = candidate.is_named and is_inside, _start_of(file)
-        is_opaque = start is None and (is_expected or (is_inside and not self.filing.has_classes))
+        start = _start_of(file)
         mentions = self._mentions(start or "", candidate)
-        if OWN_OUTPUT.match(start or "") or not (mentions or is_expected or is_opaque):
+        may_be_notes = file.suffix.lower() in (".txt", *YAML_SUFFIXES) and not candidate.is_named
+        if OWN_OUTPUT.match(start or "") or not (mentions or (is_inside and not may_be_notes)):
             return None
         try:
             labels = self._read(file)
         except LabelFileError as error:
-            cause = error.__cause__
-            has_none = isinstance(cause, NoLabelsError) and not isinstance(cause, OtherShapeError)
-            if is_inside and (is_expected if is_opaque else mentions and not has_none):
-                return replace(candidate, error=error)
-            if is_inside or not has_none:
-                self.doubts.append(str(error))
-            return None
-        if not self._images.isdisjoint(labels.listed) and (mentions or not _names_classes(file)):
+            return self._failed(replace(candidate, error=error), mentions, start is None)
+        has_names = any(is_image_name(row.file) for row in labels.listing.rows)
+        is_meant = mentions or has_names or (candidate.is_named and not _names_classes(file))
+        if is_meant and not self._images.isdisjoint(labels.listed):
             return replace(candidate, labels=labels)
-        if is_inside:
+        if is_inside and (has_names or candidate.is_named):
             self.doubts.append(f"The label file {file} names none of the images beside it.")
         return None
 
-    def _mentions(self, text: str, candidate: Candidate) -> bool:
-        """A name with no extension may be any word or number, so it takes many of those.
+    def _failed(self, candidate: Candidate, mentions: bool, is_opaque: bool) -> Candidate | None:
+        """A file that cannot be read counts if it mentions the images.
 
-        So it does in a text file, which may be a note, and in a file that lies outside.
+        One that cannot even be searched for their names counts if it is named like a label file.
+        """
+        cause = candidate.error and candidate.error.__cause__
+        has_none = isinstance(cause, NoLabelsError) and not isinstance(cause, OtherShapeError)
+        is_inside = self.is_inside(candidate.path)
+        if is_inside and (candidate.is_named if is_opaque else mentions and not has_none):
+            return candidate
+        if (is_inside or not has_none) and (mentions or is_opaque or candidate.is_named):
+            self.doubts.append(str(candidate.error))
+        return None
+
+    def _mentions(self, text: str, candidate: Candidate) -> bool:
+        """One image's name is enough in a likely file. Any other must name half of them.
+
+        So must a file of names with no extension, since those may be any word or number.
         """
         words, file = set(SEPARATORS.split(folded(text))), candidate.path
         is_likely = candidate.is_named or (self.is_inside(file) and file.suffix.lower() != ".txt")

@@ -10,7 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewvit.datasets.problems import Cause, Grade, Problem
+from fewvit.datasets.problems import Cause, Grade, Problem, refusal, warnings_of, worst
 from fewvit.errors import FewvitError
 from fewvit.images.sources import Box, Crop, ImageLike
 
@@ -45,6 +45,17 @@ class Dataset:
     layout: str  # In a user's words, such as "one folder per class".
     problems: list[Problem] = field(default_factory=list)
     backgrounds: list[Path] = field(default_factory=list)  # Scenes that hold no object.
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether a command would stop, unless it is to skip bad files."""
+        return worst(self.problems) > Grade.REMARK
+
+    def warnings(self) -> list[str]:
+        """Say what skipping the bad files leaves out. Raise if that would not help."""
+        if worst(self.problems) is Grade.FATAL:
+            raise refusal(self.problems)
+        return warnings_of(self.problems)
 
     @property
     def scenes(self) -> list[Scene]:

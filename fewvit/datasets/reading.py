@@ -31,7 +31,7 @@ LONGEST_SYMBOL = 2  # Characters. Such labels as a and A are meant to differ.
 MOST_IN_VAIN = 5000  # Images that are still examined when the command is sure to stop.
 
 
-def load(
+def load_data(
     data: Data,
     label_column: str | None = None,
     splits: tuple[Split, ...] = TRAINING,
@@ -71,7 +71,7 @@ def load_strangers(data: Data | None, label_column: str | None) -> Dataset:
             _announce(path, found)
             return sound(found)
     elif not isinstance(data, list) or any(isinstance(item, tuple) for item in data):
-        return load(data, label_column, TESTING)
+        return load_data(data, label_column, TESTING)
     problems: list[Problem] = []
     images = gather(data, problems.extend)
     log.info(f"Read {path or 'the list'} as {plural(len(images), 'image')} of other classes.")

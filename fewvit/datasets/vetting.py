@@ -25,6 +25,7 @@ from fewvit.progress import counted
 from fewvit.threads import in_threads
 
 GLANCE = 32  # Pixels. A JPEG that is decoded so small still shows any damage.
+CLOSER_LOOK = 768  # For one that then seems flat.
 IN_TWO_CLASSES = Cause("image", "with the same picture in another class", "Remove the wrong copy")
 FLAT = Cause("image", "of one flat colour", "Check how it was saved", Grade.REMARK, "Keeping")
 
@@ -115,7 +116,7 @@ def _hashed(image: ImageLike) -> Finding:
 
 def _decoded(image: ImageLike, levels: Scale) -> Finding:
     try:
-        colour = _only_colour(image, GLANCE, levels) and _only_colour(image, 2**16, levels)
+        colour = _only_colour(image, GLANCE, levels) and _only_colour(image, CLOSER_LOOK, levels)
     except UnreadableError as error:
         return Finding(error=str(error))
     return Finding(colour=colour)

@@ -201,7 +201,7 @@ def labelled(
 def all_readable(results: Sequence[Embedded]) -> Sequence[Embedded]:
     for result in results:
         if result.error:
-            raise FewvitError(f"Cannot read {result.path or 'an image'}: {result.error}")
+            raise FewvitError(f"Cannot read {result.caption or 'an image'}: {result.error}")
     return results
 
 

@@ -18,7 +18,7 @@ from fewvit.datasets.examples import Example
 from fewvit.datasets.inputs import Report
 from fewvit.datasets.paths import root_of, shown_path
 from fewvit.datasets.problems import UNREADABLE, judge
-from fewvit.datasets.reading import TESTING, Data, load, load_strangers
+from fewvit.datasets.reading import TESTING, Data, load_data, load_strangers
 from fewvit.encoders.encoder import MAIN
 from fewvit.encoders.ensemble import Embedded, labelled
 from fewvit.errors import FewvitError
@@ -198,7 +198,7 @@ def run_test(
                 "--unknown needs an index. Make one with `fewvit index build --model`."
             )
         source.require_reader()
-    own, unfamiliar = load(data, label_column, TESTING), load_strangers(unknown, label_column)
+    own, unfamiliar = load_data(data, label_column, TESTING), load_strangers(unknown, label_column)
     judge(problems := own.problems + unfamiliar.problems, strict)
     examples, others, report = own.examples, unfamiliar.examples, partial(judge, strict=strict)
     total = len(examples) + len(others)

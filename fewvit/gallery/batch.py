@@ -47,12 +47,19 @@ class Batch:
 
     def __init__(self, index: LiveIndex, labels: Iterable[str], make_room: MakeRoom) -> None:
         self._index, self._images, self._make_room = index, list[Embedded](), make_room
+        self._classes: dict[str, int] = {}
+        self.follow(labels)
         with reading(index.path) as reader:
-            rows = (reader.class_named(stored_label(index, label)) for label in labels)
-            self._classes = {row.label: row.id for row in rows if row}
             self._first_correction = reader.next_id("corrections")
         self._stack = ExitStack()
         self._copier = self._stack.enter_context(copying(index.path, keep_photos=True))
+
+    def follow(self, labels: Iterable[str]) -> None:
+        """Take more `labels`."""
+        stored = [stored_label(self._index, label) for label in labels]
+        with reading(self._index.path) as reader:
+            rows = filter(None, map(reader.class_named, stored))
+            self._classes = {row.label: row.id for row in rows} | self._classes
 
     def add(self, label: str | None, images: Prepared | Images) -> None:
         """Without a `label`, they are examples with their own."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from fewvit.answering.snapshot import require_build
 from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Rates
 from fewvit.datasets.examples import Example
-from fewvit.datasets.problems import Cause, Problem, problems_of
+from fewvit.datasets.problems import Cause, Grade, Problem, problems_of
 from fewvit.datasets.vetting import name_of
 from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, log, plural
@@ -19,8 +19,8 @@ from fewvit.store.reader import Reader
 
 NOT_ENROLLED = Cause("class", "that the index does not have", "Give each as --unknown")
 NO_STRANGER = Cause("class", "of --unknown that the index has", "Take each out of --unknown")
-ENROLLED = Cause("enrolled image", "among the calibration's", "Calibration needs new ones")
-TRAINED_ON = Cause("image", "that the model trained on", "Calibration needs new ones")
+ENROLLED = Cause("image", "that the index has", "Calibration needs new ones", Grade.REMARK)
+TRAINED_ON = Cause("image", "that the model trained on", "Calibration needs new ones", Grade.REMARK)
 
 
 def unfit(path: Path, known: Sequence[Example], strangers: Sequence[Example]) -> list[Problem]:

@@ -23,7 +23,11 @@ def begin(labels: Sequence[str], index: fewvit.Index) -> str:
     return key
 
 
-def add(key: str | None, label: str, prepared: Any, index: fewvit.Index) -> int:
+def follow(key: str, labels: Sequence[str], index: fewvit.Index) -> None:
+    _batch(key).follow(labels)
+
+
+def add(key: str | None, label: str | None, prepared: Any, index: fewvit.Index) -> int:
     """Without a `key`, these images are the whole upload."""
     if key is not None:
         _batch(key).add(label, prepared)

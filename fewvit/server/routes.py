@@ -16,7 +16,7 @@ from fewvit.server.guard import only_gets_answers
 from fewvit.server.schemas import LARGEST_ID, Error
 from fewvit.server.service import Served
 from fewvit.server.settings import PAGE
-from fewvit.server.uploads import IMAGES_IN_OPENAPI, Uploads
+from fewvit.server.uploads import FILES_IN_OPENAPI, IMAGES_IN_OPENAPI, Files, Uploads
 from fewvit.server.worker import Outcome
 
 Json = dict[str, Any]
@@ -150,15 +150,41 @@ async def begin_upload(service: Served, reported: Reported, plan: schemas.Labels
     return reported(await service.in_worker(partial(batches.begin, plan.labels)), "upload")
 
 
+@router.post("/v1/uploads/{upload}/files", openapi_extra=FILES_IN_OPENAPI, **giving(schemas.Done))
+async def add_files(service: Served, upload: str, files: Files) -> Json:
+    """Take files of a folder, or a zip. Each is named by its percent-encoded path.
+
+    A file whose name comes again is continued, so a large one can go in parts.
+    """
+    await service.take_files(upload, files)
+    return {}
+
+
+@router.post("/v1/uploads/{upload}/plan", **giving(schemas.Plan))
+async def plan_upload(service: Served, upload: str, how: schemas.Reading | None = None) -> Json:
+    """Read the files as `fewvit index build` would, and say what they hold."""
+    return await service.plan(upload, how.label_column if how else None)
+
+
+@router.post("/v1/uploads/{upload}/next", **giving(schemas.Left))
+async def embed_next(
+    service: Served, reported: Reported, upload: str, how: schemas.Skipping | None = None
+) -> Json:
+    """Add the next few photos of the plan to the upload. Repeat until none is `left`."""
+    return reported(await service.embed_next(upload, bool(how and how.skip_bad)), "left")
+
+
 @router.post("/v1/uploads/{upload}", **giving(schemas.Added))
 async def finish_upload(service: Served, reported: Reported, upload: str) -> Json:
     """Enrol all the images of an upload."""
+    service.drop_folder(upload)
     return reported(await service.in_worker(partial(batches.finish, upload)), "added")
 
 
 @router.delete("/v1/uploads/{upload}", **giving(schemas.Done))
 async def cancel_upload(service: Served, reported: Reported, upload: str) -> Json:
     """End an upload, and enrol nothing."""
+    service.drop_folder(upload)
     return reported(await service.in_worker(partial(batches.cancel, upload)))
 
 

@@ -23,6 +23,14 @@ class Labels(Taken):
     labels: list[str]
 
 
+class Reading(Taken):
+    label_column: str | None = Field(None, description="As --label-column.")
+
+
+class Skipping(Taken):
+    skip_bad: bool = Field(False, description="Go on without the bad files that the plan names.")
+
+
 class Selection(Taken):
     ids: Ids
 
@@ -124,6 +132,18 @@ class Added(Done):
 
 class Begun(Done):
     upload: str
+
+
+class Plan(BaseModel):
+    layout: str = Field(description="How the files were read.")
+    photos: int
+    classes: dict[str, int] = Field(description="The number of photos of each label.")
+    has_bad: bool = Field(description="Whether going on takes `skip_bad`.")
+    warnings: list[str]
+
+
+class Left(Done):
+    left: int
 
 
 class Moved(Done):

@@ -13,6 +13,7 @@ from fastapi import Depends, HTTPException, Request
 import fewvit
 from fewvit.server import batches
 from fewvit.server.admission import Admission
+from fewvit.server.folders import Folder
 from fewvit.server.metrics import Metrics
 from fewvit.server.settings import Settings
 from fewvit.server.tuning import Tuner
@@ -30,6 +31,7 @@ class Service:
         self.metrics = Metrics(self.admission)
         self._predicting = ThreadPoolExecutor(settings.cores + 1)  # One may wait for a lock.
         self._editing, self._editor = ThreadPoolExecutor(1), Worker(settings)
+        self._folders: dict[str, tuple[Folder, asyncio.TimerHandle]] = {}  # By upload.
         self._predicting_large = ThreadPoolExecutor(1)  # Their turns must hold up no other.
         if self.index.status()["classes"]:  # So that the first client waits for no loading.
             self.index.predict(ONE_PIXEL)
@@ -53,6 +55,47 @@ class Service:
         unread = [self.worded(str(problem)) for problem in problems.values()]
         return done._replace(warnings=unread + done.warnings)
 
+    async def take_files(self, upload: str, parts: list[Upload]) -> None:
+        folder = await self._folder_of(upload)
+        await _done_by(self._editing, partial(folder.write, parts))
+
+    async def plan(self, upload: str, label_column: str | None) -> dict[str, Any]:
+        folder = await self._folder_of(upload)
+        plan = await _done_by(self._editing, partial(folder.plan, label_column))
+        await self.in_worker(partial(batches.follow, upload, list(plan["classes"])))
+        return plan | {"warnings": list(map(self.worded, plan["warnings"]))}
+
+    async def embed_next(self, upload: str, skip_bad: bool) -> Outcome:
+        """The outcome's value is how many photos are left."""
+        folder = await self._folder_of(upload)
+
+        def embed() -> Outcome:
+            examples, left = folder.next_examples(skip_bad)
+            add = partial(batches.add, upload, None, self.index.prepare(examples))
+            return self._editor.call(add)._replace(value=left)
+
+        return await _done_by(self._editing, embed)
+
+    def drop_folder(self, upload: str) -> None:
+        if upload in self._folders:
+            folder, timer = self._folders.pop(upload)
+            timer.cancel()
+            self._editing.submit(folder.close)
+
+    async def _folder_of(self, upload: str) -> Folder:
+        await self.in_worker(partial(batches.follow, upload, []))  # It may be over.
+        if upload not in self._folders and len(self._folders) >= batches.MOST_OPEN:
+            self.drop_folder(next(iter(self._folders)))
+        folder, timer = self._folders.pop(upload, None) or (Folder(self.settings.limits), None)
+        if timer:
+            timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._folders[upload] = (
+            folder,
+            loop.call_later(batches.IDLE_SECONDS, self.drop_folder, upload),
+        )
+        return folder
+
     async def call(self, method: str, *arguments: Any, **options: Any) -> Outcome:
         """Call a method of the index in the worker, after the calls that came earlier."""
         return await self.in_worker(methodcaller(method, *arguments, **options))
@@ -68,6 +111,8 @@ class Service:
         for threads in (self._predicting, self._predicting_large, self._editing):
             threads.shutdown(cancel_futures=True)
         self._editor.close()
+        for folder, _ in self._folders.values():
+            folder.close()
 
     def _add(self, label: str, uploads: list[Upload], batch: str | None) -> Outcome:
         """This process has the model and the bound on decoding, so it does the embedding."""

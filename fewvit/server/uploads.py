@@ -1,7 +1,7 @@
 """The images in a request. They stay in memory, and a file's name is only its caption."""
 
 import io
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, NamedTuple
 
 from fastapi import Depends, HTTPException, Request
@@ -18,14 +18,26 @@ LARGEST_SIDE = 768  # That an image is decoded for: its kept copy's.
 HOW = "Send one image as the body, or several as multipart files named `images`."
 
 _FILE = {"type": "string", "format": "binary"}
-_FILES = {"type": "object", "properties": {"images": {"type": "array", "items": _FILE}}}
+
+
+def _parts(name: str) -> dict[str, Any]:
+    files = {name: {"type": "array", "items": _FILE}}
+    return {"type": "object", "properties": files, "required": [name]}
+
+
 IMAGES_IN_OPENAPI: dict[str, Any] = {
     "requestBody": {
         "required": True,
         "content": {
             "application/octet-stream": {"schema": _FILE},
-            "multipart/form-data": {"schema": _FILES | {"required": ["images"]}},
+            "multipart/form-data": {"schema": _parts("images")},
         },
+    }
+}
+FILES_IN_OPENAPI: dict[str, Any] = {
+    "requestBody": {
+        "required": True,
+        "content": {"multipart/form-data": {"schema": _parts("files")}},
     }
 }
 
@@ -63,30 +75,30 @@ def inspect(uploads: list[Upload], limits: Limits) -> Inspection:
     problems, usable, largest = {}, {}, 0
     for place, upload in enumerate(uploads):
         try:
-            largest = max(largest, _decoded_pixels(upload, limits))
+            largest = max(largest, decoded_pixels(upload.content, limits))
             usable[place] = upload
         except fewvit.FewvitError as error:
             problems[place] = Problem(upload.name, str(error), status_of(error))
     return Inspection(problems, usable, largest > limits.shared_pixels)
 
 
-def _decoded_pixels(upload: Upload, limits: Limits) -> int:
-    decoded = fewvit.count_pixels(upload.content, at_least=LARGEST_SIDE)
-    if decoded > limits.decoded_pixels or fewvit.count_pixels(upload.content) > limits.pixels:
+def decoded_pixels(image: bytes | Path, limits: Limits) -> int:
+    decoded = fewvit.count_pixels(image, at_least=LARGEST_SIDE)
+    if decoded > limits.decoded_pixels or fewvit.count_pixels(image) > limits.pixels:
         any_kind, jpeg = min(limits.decoded_pixels, limits.pixels) / 1e6, limits.pixels / 1e6
         raise refusal(
             "too large",
             f"over the limit of {any_kind:g} megapixels, which is half that for WebP and JPEG "
-            f"2000, and {jpeg:g} for a JPEG of usual shape. Send a smaller copy",
+            f"2000, less for deep images, and {jpeg:g} for a JPEG of usual shape. Send a smaller "
+            "copy",
         )
     return decoded
 
 
 async def _uploads_of(request: Request) -> list[Upload]:
-    limits: Limits = request.app.state.service.settings.limits
     try:
         if request.headers.get("content-type", "").lower().startswith("multipart/"):
-            uploads = await _parts_of(request, limits)
+            uploads = list(map(_with_caption, await _parts_of(request, "images")))
         else:
             uploads = [Upload(None, body)] if (body := await request.body()) else []
     except ClientDisconnect:
@@ -96,7 +108,19 @@ async def _uploads_of(request: Request) -> list[Upload]:
     return uploads
 
 
-async def _parts_of(request: Request, limits: Limits) -> list[Upload]:
+async def _files_of(request: Request) -> list[Upload]:
+    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
+        raise HTTPException(400, "Send the files as multipart files named `files`.")
+    return await _parts_of(request, "files")
+
+
+def _with_caption(upload: Upload) -> Upload:
+    name = PureWindowsPath(upload.name or "").name  # It splits at either kind of slash.
+    return upload._replace(name=name[-LONGEST_NAME:] or None)
+
+
+async def _parts_of(request: Request, name: str) -> list[Upload]:
+    limits: Limits = request.app.state.service.settings.limits
     parser = MultiPartParser(request.headers, request.stream(), max_files=limits.images)
     parser.spool_max_size = limits.body_bytes  # Or a large part would go to a temporary file.
     try:
@@ -110,12 +134,12 @@ async def _parts_of(request: Request, limits: Limits) -> list[Upload]:
         raise HTTPException(400, f"{error.message} {HOW}") from None
     uploads = []
     for field, part in form.multi_items():
-        if field != "images" or isinstance(part, str):
-            raise HTTPException(400, f"The part `{field}` is not a file named `images`. {HOW}")
-        name = PureWindowsPath(part.filename or "").name  # It splits at either kind of slash.
-        uploads.append(Upload(name[-LONGEST_NAME:] or None, await part.read()))
+        if field != name or isinstance(part, str):
+            raise HTTPException(400, f"The part `{field}` is not a file named `{name}`. {HOW}")
+        uploads.append(Upload(part.filename, await part.read()))
         await part.close()
     return uploads
 
 
 Uploads = Annotated[list[Upload], Depends(_uploads_of)]
+Files = Annotated[list[Upload], Depends(_files_of)]

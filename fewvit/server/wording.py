@@ -25,6 +25,15 @@ ON_THE_PAGE = {
     "--names does not carry": "The new model cannot read class names, and goes by photos alone.",
     "--force": f"{OWNER} to restore a copy.",
 }
+# What takes the place of a flag, within a sentence that is otherwise of use.
+IN_PLACE = {
+    "add --label-column": "give the label column",
+    "with --label-column": "as the label column",
+    "--label-column": "the label column",
+    "as DATA": "with only its own images",
+    "in place of the folder": "along with the folder",
+    "\nTo go on without these, add --skip-bad.": "",
+}
 FOR_A_SHELL = re.compile(
     r"`(fewvit|pip) |pip install|\s--(backbone|device|force|head|model|names|recipe|tune)\b"
 )
@@ -34,6 +43,8 @@ FOLDERS = re.compile(r"(?<=[\s(])(?:/|[A-Z]:\\)(?:[^\s/\\]+[/\\])+")
 
 def for_client(message: str, index: Path) -> str:
     message = message.replace(f"{index.parent}{os.sep}", "")
+    for flag, words in IN_PLACE.items():
+        message = message.replace(flag, words)
     return SENTENCE.sub(_for_the_page, FOLDERS.sub("", f" {message}")[1:])
 
 

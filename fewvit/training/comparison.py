@@ -14,7 +14,7 @@ from torch import Tensor
 import fewvit
 from fewvit.datasets.examples import Dataset, Example, shared_labels
 from fewvit.datasets.problems import Cause, Problem, judge, problems_of
-from fewvit.datasets.reading import TESTING, Data, load
+from fewvit.datasets.reading import TESTING, Data, load_data
 from fewvit.datasets.vetting import extents_of
 from fewvit.encoders.cache import digest
 from fewvit.encoders.encoder import MAIN
@@ -200,8 +200,8 @@ def episode_eval(
     queries = None if queries is None else whole_number("queries", queries, 1)
     if (imbalance := coerce("imbalance", imbalance, float | None)) is not None and imbalance <= 0:
         raise FewvitError(f"--imbalance must be above 0, not {imbalance}. The usual value is 2.")
-    novel = load(data, label_column, TESTING)
-    known = Dataset([], "nothing") if base is None else load(base, label_column)
+    novel = load_data(data, label_column, TESTING)
+    known = Dataset([], "nothing") if base is None else load_data(base, label_column)
     extents = extents_of(example.image for example in novel.examples + known.examples)
     field = Field(novel.examples, extents)
     base_field = None if base is None else Field(known.examples, extents)

@@ -13,7 +13,7 @@ import torch
 from fewvit import ranks as processes
 from fewvit.datasets.examples import Dataset
 from fewvit.datasets.problems import judge
-from fewvit.datasets.reading import VALIDATION, Data, load
+from fewvit.datasets.reading import VALIDATION, Data, load_data
 from fewvit.datasets.vetting import extents_of
 from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.files import PathLike
@@ -86,8 +86,8 @@ def train(
         spec, settings = choose(head, recipe, options, earlier, parent)
         chosen = earlier.chosen if earlier else sorted(options)
         folder = output.path if output else None
-        own = load(data, label_column)
-        held = Dataset([], "nothing") if val is None else load(val, label_column, VALIDATION)
+        own = load_data(data, label_column)
+        held = Dataset([], "nothing") if val is None else load_data(val, label_column, VALIDATION)
         judge(own.problems + held.problems, strict)
         learned = parent.levels if parent and isinstance(parent.levels, Levels) else None
         levels = widened(learned, extents_of(e.image for e in own.examples + held.examples))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fewvit.datasets.folder_names import SPLITS
 from fewvit.datasets.formats import (
     class_names,
     coco,
@@ -20,6 +21,7 @@ from fewvit.datasets.formats.matching import Labels, matched
 from fewvit.datasets.formats.source import (
     MALFORMED,
     Listing,
+    NoLabelsError,
     OtherShapeError,
     Request,
     Source,
@@ -64,7 +66,12 @@ def _listing_of(source: Source, label_column: str | None) -> Listing:
         found.rows = without_tags(found.rows)
         return found
     if found := next(filter(None, (read(source, label_column) for read in TABLES)), None):
+        labels = {(row.label or "").strip().lower() for row in found.rows}
+        if len(labels) > 1 and labels <= SPLITS.keys() and not label_column:
+            raise NoLabelsError("it puts the images into splits, and not into classes.")
         found.rows, names = class_names.for_list(source.path, found.rows)
         found.layout += f", with the names in {names.name}" if names else ""
         return found
-    raise OtherShapeError("it is in no format that fewvit reads. Export it as COCO or CSV.")
+    raise OtherShapeError(
+        "it is in no format that fewvit reads. Export it as COCO or CSV, or save it as .xlsx."
+    )

@@ -118,7 +118,8 @@ class Sidecars:
         while is_within(folder, fence):
             yield folder
             place = absolute(folder)
-            if root not in place.parents and not _is_storage(place.name):
+            is_part = _is_storage(place.name) or place.parent.name.lower() in LABEL_FOLDERS
+            if root not in place.parents and not is_part:
                 return
             folder = parent_of(folder)
 

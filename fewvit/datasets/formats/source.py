@@ -24,6 +24,7 @@ YAML_SUFFIXES = (".yaml", ".yml")
 SUFFIXES = (*TABLE_SUFFIXES, *WORKBOOK_SUFFIXES, *JSON_SUFFIXES, ".xml", *YAML_SUFFIXES)
 MAX_MEGABYTES, YAML_MEGABYTES = 256, 1
 MAX_VALUES = 10_000_000  # Each takes some 60 bytes once it is parsed, however short it is.
+XML_COST = 2  # A tag counts as so many values.
 MAX_NESTING = 32
 VALUE_MARKS = dict.fromkeys(JSON_SUFFIXES, ",[{\n") | {".json": ",[{"}  # Each brings one value.
 MALFORMED = (ValueError, KeyError, IndexError, TypeError, AttributeError)
@@ -162,7 +163,7 @@ def _require_shallow(depth: int) -> None:
 def _xml_root(data: bytes) -> Element:
     from defusedxml import DefusedXmlException, ElementTree
 
-    require_few_values(data.count(b"<") + data.count(b"="))
+    require_few_values(XML_COST * data.count(b"<") + data.count(b"="))
     depth = 0
     try:
         for event, element in ElementTree.iterparse(io.BytesIO(data), ("start", "end")):

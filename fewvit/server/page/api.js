@@ -11,7 +11,11 @@ export function setToken(token) {
 
 export const hasToken = () => Boolean(sessionStorage.getItem("token"));
 
-export async function send(method, path, { query = {}, json, files, signal } = {}) {
+export async function send(
+  method,
+  path,
+  { query = {}, json, files, field = "images", signal } = {},
+) {
   const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem("token")}` } : {};
   let body;
   if (json) {
@@ -19,7 +23,7 @@ export async function send(method, path, { query = {}, json, files, signal } = {
     body = JSON.stringify(json);
   } else if (files) {
     body = new FormData();
-    for (const file of files) body.append("images", file, file.name);
+    for (const file of files) body.append(field, file, file.name);
   }
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null));
   for (let tries = 1; ; tries++) {

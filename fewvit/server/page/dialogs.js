@@ -13,6 +13,7 @@ function ask(title, Body, details) {
 export const confirm = (title, verb, content) => ask(title, Confirmation, { verb, content });
 export const askClass = (title, details) => ask(title, ClassChoice, details);
 export const askName = (title, name) => ask(title, NameField, { name });
+export const askColumn = (title, why) => ask(title, ColumnField, { why });
 export const askData = (title, data) => ask(title, DataFields, { data });
 export const showPhoto = (title, id) => ask(title, LargePhoto, { id });
 
@@ -75,6 +76,14 @@ function NameField({ answer, name }) {
       set=${setText}
       onFocus=${({ target }) => target.select()}
     />
+  <//>`;
+}
+
+function ColumnField({ answer, why }) {
+  const [text, setText] = useState("");
+  return html`<${Form} answer=${answer} value=${text.trim()} verb="Read again" ready=${text.trim()}>
+    <p class="warning">${why}</p>
+    <${Field} label="Label column" value=${text} set=${setText} />
   <//>`;
 }
 

@@ -3,19 +3,19 @@ import { showFailure, state } from "./store.js";
 import { html, useEffect, useRef } from "./ui.js";
 
 const PHOTO_NAME = /\.(jpe?g|jpe|jfif|mpo|png|gif|bmp|tiff?|webp|avif|hei[cf]|jp2|p[bgp]m)$/i;
-const CLUTTER = /^(\..*|__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN)$/;
+const CLUTTER = /^(\..*|__MACOSX|__pycache__|@eaDir|(\$|#|@)recycle(\.bin)?|#snapshot)$/i;
 
 export const isPhoto = (file) => file.type.startsWith("image/") || PHOTO_NAME.test(file.name);
 
-const isVisible = ({ file, folders }) =>
+export const isVisible = ({ file, folders }) =>
   ![...folders.slice(1), file.name].some((name) => CLUTTER.test(name));
 
 const picked = (file) => ({ file, folders: file.webkitRelativePath.split("/").slice(0, -1) });
 
-export function PickButton({ onFiles, folder, capture, ...button }) {
+export function PickButton({ onFiles, folder, anyFile, capture, ...button }) {
   const input = useRef();
   function changed({ target }) {
-    const files = [...target.files].map(picked).filter(isVisible);
+    const files = [...target.files].map(picked);
     target.value = ""; // So that the same files can be picked again.
     onFiles(files);
   }
@@ -25,7 +25,7 @@ export function PickButton({ onFiles, folder, capture, ...button }) {
       multiple
       type="file"
       ref=${input}
-      accept=${folder ? undefined : "image/*,.heic"}
+      accept=${folder || anyFile ? undefined : "image/*,.heic"}
       webkitdirectory=${folder}
       capture=${capture}
       onChange=${changed}
@@ -65,7 +65,7 @@ async function dropped({ items }) {
       const entry = item.webkitGetAsEntry();
       return entry?.isDirectory ? filesIn(entry, []) : picked(item.getAsFile());
     });
-  return (await Promise.all(found)).flat().filter(isVisible);
+  return (await Promise.all(found)).flat();
 }
 
 async function filesIn(entry, folders) {

@@ -41,6 +41,7 @@ function UploadButtons() {
   return html`<div class="row">
     <${PickButton} class="primary" onFiles=${enrol}>Add photos<//>
     <${PickButton} folder onFiles=${enrol}>Add a folder<//>
+    <${PickButton} anyFile onFiles=${enrol}>Add a zip<//>
   </div>`;
 }
 
@@ -50,7 +51,8 @@ function NoClasses() {
       canEdit()
         ? html`<p>
               A class is one thing to recognise, such as a product. Add about five photos of each. A
-              folder with one subfolder per class adds them all at once.
+              folder or zip with one subfolder per class, or with a label file, adds them all at
+              once.
             </p>
             <${UploadButtons} />`
         : html`<p>

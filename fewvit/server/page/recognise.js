@@ -3,7 +3,7 @@ import { call } from "./api.js";
 import { Camera, hasLiveCamera } from "./camera.js";
 import { askClass } from "./dialogs.js";
 import { edit } from "./edits.js";
-import { PickButton, isPhoto, useDropAndPaste } from "./files.js";
+import { PickButton, isPhoto, isVisible, useDropAndPaste } from "./files.js";
 import { Data, EditButton, Thumbnail } from "./parts.js";
 import { canEdit, classLink, link, showFailure, state, update } from "./store.js";
 import { html, percent, useState } from "./ui.js";
@@ -29,7 +29,9 @@ async function answer(card) {
 }
 
 function recognise(found) {
-  const wanted = found.filter(({ file, folders }) => !folders.length || isPhoto(file));
+  const wanted = found
+    .filter(isVisible)
+    .filter(({ file, folders }) => !folders.length || isPhoto(file));
   const waiting = wanted.map(({ file }) => ({ file, url: URL.createObjectURL(file) }));
   if (!waiting.length) return showFailure(NO_PHOTOS);
   update({ cards: [...waiting, ...state.cards], notice: null });
