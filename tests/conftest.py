@@ -140,4 +140,4 @@ def server(running, saved_index):
 @pytest.fixture
 def twins_allowed(monkeypatch):
     """An index of an earlier release may hold one photo in two classes."""
-    monkeypatch.setattr("fewvit.datasets.vetting._conflicts", lambda *_: ())
+    monkeypatch.setattr("fewvit.datasets.vetting._conflicts", lambda *_: {})

@@ -329,6 +329,12 @@ def test_class_names_that_are_missing_or_disagree_stop_it(chess):
         load_examples(chess)
 
 
+def test_two_sets_of_files_for_the_same_images_stop_it(chess):
+    shutil.copytree(chess / "train/labels", chess / "train/labels_old")
+    with pytest.raises(FewvitError, match=r"2 label files: .*labels/scene0.*labels_old/scene0"):
+        load_examples(chess)
+
+
 def test_two_formats_in_one_folder_stop_it(scene):
     write_turned("yolo", scene, 50, 50, 9, 9, 0)
     write_turned("coco", scene, 50, 50, 9, 9, 0)

@@ -87,3 +87,10 @@ def test_a_no_break_space_makes_no_second_class_and_hides_no_old_one(index, late
         index.rename("b", "mint\xa0tea")
     index.remove("mint\xa0tea")
     assert len(index.info()["classes"]) == 5
+
+
+def test_a_photo_that_was_saved_again_is_still_the_same_photo(shop, tmp_path):
+    Image.open(shop / "a/00.png").save(shop / "b/again.tif")
+    assert len(fewvit.check(shop)["duplicates_across"]) == 1
+    with pytest.raises(FewvitError, match=r"again\.tif: as 'b', and also in 'a'"):
+        fewvit.Index.build(shop, tmp_path / "i.fv", **TINY)

@@ -121,7 +121,7 @@ def read_folder(
     return _with_groups(folders, agreeing)
 
 
-def _only(found: list[Candidate], search: "_Search") -> list[Labels]:
+def _only(found: list[Candidate], search: "_Search") -> list[Candidate]:
     """Files of one name in several folders are one label file, unless the folders are splits."""
     root, paths = search.tree.root, [each.path for each in found]
     splits = {split_of_folders(path.parent.parts) for path in paths} - {None}
@@ -140,7 +140,7 @@ def _only(found: list[Candidate], search: "_Search") -> list[Labels]:
             )
     if search.filing.has_classes and not search.request.label_column:
         _require_plain(found[0], search.filing)
-    return [each.labels for each in found if each.labels]
+    return found
 
 
 def _require_plain(candidate: Candidate, filing: Filing) -> None:
@@ -167,7 +167,8 @@ def _with_groups(folders: Dataset, agreeing: list[Candidate]) -> Dataset:
     return folders
 
 
-def _by_files(parts: list[Labels], search: "_Search") -> Dataset:
+def _by_files(chosen: list[Candidate], search: "_Search") -> Dataset:
+    parts, is_sidecar = [each.labels for each in chosen if each.labels], chosen[0].is_sidecar
     root, whole = search.tree.root, Dataset([], parts[0].dataset.layout)
     for part in parts:
         whole.examples += part.dataset.examples
@@ -175,8 +176,8 @@ def _by_files(parts: list[Labels], search: "_Search") -> Dataset:
         whole.backgrounds += part.dataset.backgrounds
     listed = {absolute(problem.image) for problem in whole.problems if problem.image}
     listed = listed.union(*(part.listed for part in parts))
-    is_sidecar = parts[0].path.stem == "*"  # Their tools write none for an image with no object.
     whole.problems += search.tree.problems if is_sidecar else []
+    # A tool that writes a file for each image writes none for an image with no object.
     cause = UNLABELLED if is_sidecar and not search.filing.has_classes else UNLISTED
     for image in search.tree.images:
         if absolute(image) not in listed and _needs_label(image.relative_to(root)):
@@ -218,13 +219,17 @@ class _Search:
             labels = per_image.read(".txt", names)
             self.doubts.append(f"No image in {self.tree.root} has a YOLO file of labels.")
             return [Candidate(labels.path, labels, is_sidecar=True)] if labels else []
-        sets = filter(None, map(per_image.read, sidecars.SUFFIXES))
+        sets = filter(None, map(per_image.read, sidecars.READERS))
         found = [Candidate(labels.path, labels, is_sidecar=True) for labels in sets]
         found += self._among(inside, per_image)
         found = found or list(self._among(beside, per_image))
         named = list(filter(per_image.has, inside + beside))
         if not found and 2 * len(named) >= len(self._images) > 0:
-            self.doubts.append(per_image.why_unread(named[0]))
+            self.doubts += per_image.faults
+            self.doubts.append(
+                f"{named[0]} and others are named after the images, but hold no labels of YOLO, "
+                "Pascal VOC or LabelMe. If they hold labels, export those as COCO or CSV."
+            )
         return found
 
     def _among(self, files: list[Path], per_image: Sidecars) -> Iterator[Candidate]:

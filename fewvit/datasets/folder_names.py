@@ -36,6 +36,10 @@ def is_container(name: str) -> bool:
     return bool(words) and all(word in CONTAINERS or word in SPLITS for word in words)
 
 
+def is_storage(name: str) -> bool:
+    return is_container(name) or name.lower() in LABEL_FOLDERS
+
+
 def is_of_a_format(name: str) -> bool:
-    """Whether a format keeps its images, labels, masks or splits in a folder of this name."""
+    """Whether a format keeps its images, masks or splits in a folder of this name."""
     return is_container(name) or bool(MASK_FOLDERS.fullmatch(name))

@@ -1,16 +1,16 @@
 """Reading every image once before any work, to find those that no recogniser should get."""
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from fewvit.datasets.examples import Dataset, Example
 from fewvit.datasets.problems import UNREADABLE, Cause, Grade, Problem
-from fewvit.errors import listing
 from fewvit.images.budget import room_for
 from fewvit.images.decoding import (
     UnreadableError,
@@ -33,56 +33,38 @@ FLAT = Cause("image", "of one flat colour", "Check how it was saved", Grade.REMA
 class Finding(NamedTuple):
     """What reading an example's image showed."""
 
-    hash: str = ""
+    hash: str = ""  # Of its bytes.
     error: str = ""
-    colour: str = ""  # If the whole image has only one.
+    picture: str = ""  # The hash of its pixels, which a change of tags leaves as it is.
+    is_flat: bool = False
 
 
 def vetted(dataset: Dataset, findings: Sequence[Finding], has_classes: bool = True) -> Dataset:
     """Keep the sound examples, with their hashes. The others become problems."""
-    examples, problems, bad = dataset.examples, list(dataset.problems), set[int]()
+    examples, problems, sound = dataset.examples, list(dataset.problems), []
+    conflicts = _conflicts(examples, findings) if has_classes else {}
     for number, (example, found) in enumerate(zip(examples, findings, strict=True)):
+        image = example.image
         if found.error:
-            problems.append(unreadable(_whole(example.image), number, found.error))
-            bad.add(number)
-    for numbers in _conflicts(examples, findings) if has_classes else ():
-        for number in numbers:
-            image, label = examples[number].image, examples[number].label
-            others = sorted({examples[other].label for other in numbers[:100]} - {label})
-            detail = f"as {label!r}, and also in {listing(list(map(repr, others)), 3)}"
+            problems.append(unreadable(_whole(image), number, found.error))
+        elif number in conflicts:
+            detail = f"as {example.label!r}, and also in {conflicts[number]!r}"
             problems.append(Problem(IN_TWO_CLASSES, name_of(image, number), detail, _file(image)))
-        bad.update(numbers)
-    kept = [number for number in range(len(examples)) if number not in bad]
-    problems += [Problem(FLAT, name_of(examples[n].image, n)) for n in kept if findings[n].colour]
-    sound = [replace(examples[number], hash=findings[number].hash) for number in kept]
+        else:
+            problems += [Problem(FLAT, name_of(image, number))] if found.is_flat else []
+            sound.append(replace(example, hash=found.hash))
     return replace(dataset, examples=sound, problems=problems)
 
 
 def examine(images: Sequence[ImageLike], known: Container[str] = ()) -> list[Finding]:
     """A scene is read once for all its boxes. A photo whose hash is `known` is not decoded."""
-    wholes = _wholes(images)
-    hashed = dict(
-        zip(wholes, in_threads(_hashed, counted("Reading", [*wholes.values()])), strict=True)
-    )
-
-    def finding_for(image: ImageLike) -> Finding:
-        found = hashed[_key(image)]
-        if isinstance(image, Crop) and not found.error:
-            return Finding(crop_hash(found.hash, image.box))
-        return found
-
-    findings = list(map(finding_for, images))
-    new = [i for i, found in zip(images, findings, strict=True) if found.hash not in known]
-    wholes = {key: whole for key, whole in _wholes(new).items() if not hashed[key].error}
-    decode = partial(_decoded, levels=widened(None, extents_of(wholes.values())))
-    looks = in_threads(decode, counted("Checking", [*wholes.values()]))
-    seen = dict(zip(wholes, looks, strict=True))
-
-    def with_look(image: ImageLike, found: Finding) -> Finding:
-        look = seen.get(_key(image), found)
-        return Finding(found.hash, look.error, "" if isinstance(image, Crop) else look.colour)
-
-    return list(map(with_look, images, findings))
+    found = _each_whole(_hashed, images, "Reading")
+    hashed = [(image, _part_of(image, found[_key(image)])) for image in images]
+    new = [image for image, each in hashed if not each.error and each.hash not in known]
+    decode = partial(_decoded, levels=widened(None, extents_of(new)))
+    for key, seen in _each_whole(decode, new, "Checking").items():
+        found[key] = seen._replace(hash=found[key].hash)
+    return [_part_of(image, found[_key(image)]) for image in images]
 
 
 def extents_of(images: Iterable[ImageLike]) -> list[Extent]:
@@ -98,13 +80,30 @@ def name_of(image: ImageLike, number: int) -> str:
     return caption_of(image) or f"image {number}"
 
 
-def _conflicts(examples: Sequence[Example], findings: Sequence[Finding]) -> Iterator[list[int]]:
-    """Yield the places of each picture that has two labels, under any file names."""
-    by_picture = defaultdict(list)
-    for number, found in enumerate(findings):
-        if not found.error:
-            by_picture[found.colour or found.hash].append(number)
-    return (same for same in by_picture.values() if len({examples[n].label for n in same}) > 1)
+def _conflicts(examples: Sequence[Example], findings: Sequence[Finding]) -> dict[int, str]:
+    """Return another label for each example whose picture has one, under any file name."""
+    labels: dict[str, dict[str, None]] = defaultdict(dict)  # In order, by either hash.
+    for example, found in zip(examples, findings, strict=True):
+        for key in filter(None, (found.hash, found.picture)):
+            labels[key][example.label] = None
+    return {
+        number: other
+        for number, (example, found) in enumerate(zip(examples, findings, strict=True))
+        for other in chain(islice(labels[found.hash], 2), islice(labels[found.picture], 2))
+        if other != example.label
+    }
+
+
+def _each_whole(
+    work: Callable[[ImageLike], Finding], images: Iterable[ImageLike], title: str
+) -> dict[Hashable, Finding]:
+    wholes = {_key(image): _whole(image) for image in images}
+    return dict(zip(wholes, in_threads(work, counted(title, [*wholes.values()])), strict=True))
+
+
+def _part_of(image: ImageLike, whole: Finding) -> Finding:
+    is_part = isinstance(image, Crop) and not whole.error
+    return Finding(crop_hash(whole.hash, image.box)) if is_part else whole
 
 
 def _hashed(image: ImageLike) -> Finding:
@@ -116,16 +115,19 @@ def _hashed(image: ImageLike) -> Finding:
 
 def _decoded(image: ImageLike, levels: Scale) -> Finding:
     try:
-        colour = _only_colour(image, GLANCE, levels) and _only_colour(image, CLOSER_LOOK, levels)
+        found = _seen(image, GLANCE, levels)
+        return _seen(image, CLOSER_LOOK, levels) if found.is_flat else found
     except UnreadableError as error:
         return Finding(error=str(error))
-    return Finding(colour=colour)
 
 
-def _only_colour(image: ImageLike, side: int, levels: Scale) -> str:
+def _seen(image: ImageLike, side: int, levels: Scale) -> Finding:
+    """Flat images of one colour are the same picture, whatever their sizes."""
     with room_for(image, side):
-        colours = open_image(image, side, levels).getcolors(1)
-    return str(colours[0][1]) if colours else ""
+        picture = open_image(image, side, levels)
+        if colours := picture.getcolors(1):
+            return Finding(picture=str(colours[0][1]), is_flat=True)
+        return Finding(picture=f"{picture.size} {content_hash(picture.tobytes())}")
 
 
 def _extent(image: ImageLike) -> Extent | None:
@@ -135,16 +137,11 @@ def _extent(image: ImageLike) -> Extent | None:
 
 
 def _each_file_once(images: Iterable[ImageLike]) -> Iterator[ImageLike]:
-    """Unlike `_wholes`, it holds on to no image."""
     seen = set()
     for image in images:
         if not (path := path_of(image)) or path not in seen:
             seen.add(path)
             yield _whole(image)
-
-
-def _wholes(images: Iterable[ImageLike]) -> dict[Hashable, ImageLike]:
-    return {_key(image): _whole(image) for image in images}
 
 
 def _whole(image: ImageLike) -> ImageLike:

@@ -59,7 +59,8 @@ def check(
     labels = sorted({example.label for example in examples})
     within: list[list[str | None]] = []
     across: list[list[str | None]] = []
-    for rows in positions(result.hash for result in good).values():
+    pictures = (each.picture or each.hash for each in findings if not each.error)
+    for rows in positions(pictures).values():
         if len(rows) > 1:
             is_across = len({good[row].label for row in rows}) > 1
             (across if is_across else within).append([good[row].path for row in rows])
@@ -73,7 +74,7 @@ def check(
         "unreadable": [{"path": r.path, "error": r.error} for r in results if r.error]
         + [{"path": each.name, "error": each.detail} for each in dict.fromkeys(listed[UNREADABLE])],
         "flat": [
-            result.path for result, each in zip(results, findings, strict=True) if each.colour
+            result.path for result, each in zip(results, findings, strict=True) if each.is_flat
         ],
         "empty_classes": [each.name for each in listed[EMPTY]]
         + [label for label in labels if not sizes[label]],

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from fewvit.datasets.formats.source import (
     Source,
     explained,
 )
-from fewvit.errors import FewvitError, cause_of
+from fewvit.errors import FewvitError
 
 FILE_NAME = re.compile(
     r"(?i).*\.(names|labels|ya?ml)"
@@ -40,18 +40,15 @@ class ClassNames(NamedTuple):
 
 
 def find(folders: Iterable[Path]) -> ClassNames | None:
-    """Return the names from the first of these folders that has any."""
-    for folder in folders:
-        found = list(filter(None, map(read, _files_in(folder))))
-        for first, second in pairwise(found):
-            if first.names != second.names:
-                raise FewvitError(
-                    f"{first.source.path} and {second.source.path} give the classes different "
-                    "names. Remove one."
-                )
-        if found:
-            return max(found, key=lambda each: each.source.suffix in YAML_SUFFIXES)
-    return None
+    """Return the names that these folders give. A data.yaml says most, so it comes first."""
+    found = [names for folder in folders for names in map(read, _files_in(folder)) if names]
+    for first, second in combinations(found, 2):
+        if any(second.names.get(number, name) != name for number, name in first.names.items()):
+            raise FewvitError(
+                f"{first.source.path} and {second.source.path} give the classes different names. "
+                "Remove one."
+            )
+    return max(found, key=lambda n: (n.source.suffix in YAML_SUFFIXES, len(n.names)), default=None)
 
 
 def read(file: Path) -> ClassNames | None:
@@ -62,8 +59,7 @@ def read(file: Path) -> ClassNames | None:
     try:
         names = _names_in(source)
     except (*MALFORMED, OSError) as error:
-        cause = cause_of(error) if isinstance(error, OSError) else explained(error)
-        raise FewvitError(f"Cannot read the class names in {file}: {cause}") from None
+        raise FewvitError(f"Cannot read the class names in {file}: {explained(error)}") from None
     are_names = names and all(isinstance(name, str) for name in names.values())
     return ClassNames(source, names) if are_names else None
 

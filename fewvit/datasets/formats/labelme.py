@@ -12,7 +12,7 @@ NO_CLASS = ("__ignore__", "_background_")
 Shape = dict[str, Any]
 
 
-def read(source: Source, label_column: str | None) -> Listing | None:
+def read(source: Source, label_column: str | None = None) -> Listing | None:
     document = source.document
     if not (isinstance(document, dict) and {"shapes", "imagePath"} <= document.keys()):
         return None

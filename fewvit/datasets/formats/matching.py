@@ -56,7 +56,7 @@ def matched(path: Path, found: Listing, finder: Finder, request: Request) -> Lab
     names = {row.file for row in found.rows if row.file and isinstance(row.file, str)}
     files = finder.find_all(names)
     rows, layout = _of_one_split(path, found, request)
-    matcher = _Matcher(files, path)
+    matcher = _Matcher(files)
     for row in rows:
         matcher.add(row)
     examples = _grouped_by_scene(sorted(matcher.examples(), key=_order), path.parent)
@@ -85,8 +85,8 @@ def _of_one_split(path: Path, found: Listing, request: Request) -> tuple[list[Ro
 
 
 class _Matcher:
-    def __init__(self, files: dict[str, list[Path]], path: Path) -> None:
-        self._files, self._path = files, path
+    def __init__(self, files: dict[str, list[Path]]) -> None:
+        self._files, self._first_named = files, dict[str, str]()
         self._size_of, self._real = cache(upright_size), cache(os.path.realpath)
         self._kept: dict[tuple[str, str], tuple[Row, Example]] = {}  # By image and box.
         self._conflicts: set[tuple[str, str]] = set()
@@ -114,9 +114,8 @@ class _Matcher:
         if not row.file or re.search(r"[\r\n]", row.file):
             raise ValueError(row.problem or "its file name is empty, or has an open quote.")
         if not (matches := self._files[row.file]):
-            raise RowError(
-                MISSING, row.file.lstrip("/")[:200], f"missing, but named in {self._path}"
-            )
+            first = self._first_named.setdefault(row.file, row.where)
+            raise RowError(MISSING, row.file.lstrip("/")[:200], f"missing, but named in {first}")
         if len(matches) > 1:
             raise RowError(AMBIGUOUS, row.file, f"it could be {listing(matches, 3, ' or ')}")
         return matches[0]

@@ -28,7 +28,7 @@ from fewvit.datasets.formats.source import (
     explained,
     without_tags,
 )
-from fewvit.errors import FewvitError, cause_of
+from fewvit.errors import FewvitError
 
 # A reader returns None for another layout, and raises ValueError for a fault in its own.
 TOOLS = (coco.read, cvat.read, voc.read, labelme.read, fiftyone.read, label_studio.read)
@@ -53,9 +53,7 @@ def explaining(path: Path) -> Iterator[None]:
     start = f"Cannot read the label file {path}:"
     try:
         yield
-    except OSError as error:
-        raise LabelFileError(f"{start} {cause_of(error)}") from error
-    except MALFORMED as error:
+    except (*MALFORMED, OSError) as error:
         raise LabelFileError(f"{start} {explained(error)}") from error
     except MemoryError:
         raise LabelFileError(f"{start} it does not fit in memory. Split it.") from None

@@ -15,6 +15,7 @@ from fewvit.datasets.folder_names import Split
 from fewvit.datasets.formats.boxes import Region
 from fewvit.datasets.formats.finder import Finder
 from fewvit.datasets.problems import Cause, Grade, Problem
+from fewvit.errors import cause_of
 from fewvit.files import read_up_to
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".manifest")
@@ -122,6 +123,8 @@ def attempt(where: str, file: str, read: Callable[..., Row], *arguments: Any) ->
 
 
 def explained(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return cause_of(error)
     if isinstance(error, KeyError):
         return f"an entry lacks the key {error}."
     return (

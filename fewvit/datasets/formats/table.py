@@ -117,7 +117,11 @@ def _looks_like_labels(table: Table, name: str) -> bool:
     if names.is_label_name(name):
         return True
     is_measured = 2 * sum(bool(MEASURED.fullmatch(cell)) for cell in cells) > len(cells)
-    is_numbered = len(table.columns) > 2 and all(re.fullmatch(r"[1-9]\d*", cell) for cell in cells)
+    is_numbered = (
+        len(table.columns) > 2
+        and not name.isdigit()
+        and all(re.fullmatch(r"[1-9]\d*", cell) for cell in cells)
+    )
     is_serial = is_numbered or (key_of(name) != "id" and "id" in words_of(name))
     is_unique = 1 < len(cells) == len(set(cells))
     is_split = all(cell.lower() in SPLITS for cell in cells)

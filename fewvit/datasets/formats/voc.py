@@ -15,7 +15,7 @@ from fewvit.datasets.formats.boxes import (
 from fewvit.datasets.formats.source import NOT_ONE_OBJECT, Listing, Row, Source, attempt
 
 
-def read(source: Source, label_column: str | None) -> Listing | None:
+def read(source: Source, label_column: str | None = None) -> Listing | None:
     if (root := source.xml) is None or root.tag != "annotation":
         return None
     file = _text(root, "filename") or source.path.stem
