@@ -22,6 +22,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image
 
@@ -29,6 +30,7 @@ import fewvit
 import synthetic
 from common import FAST, FEWVIT, GROCERY, WORK, indexed, main, run, show
 from fewvit.images.decoding import encoded, open_image, thumbnail
+from fewvit.images.deep import as_tiff
 from fewvit.server.settings import Limits
 
 PHOTOS = sorted(GROCERY.glob("test/*/*/*.jpg"))
@@ -168,7 +170,7 @@ def large_images() -> Iterator[tuple[str, bytes]]:
         costly = (int(side / 2**0.5),) * 2
         kinds += [
             ("PNG", "RGBA", (side, side), {"exif": turned}),
-            ("PNG", "I;16", (side, side), {}),
+            ("PNG", "I;16", costly, {}),
             ("TIFF", "F", (side, side), {"compression": "tiff_deflate"}),
             ("WEBP", "RGBA", costly, {"method": 0}),
             ("AVIF", "RGBA", (side, side), {"speed": 10, "subsampling": "4:4:4"}),
@@ -179,6 +181,11 @@ def large_images() -> Iterator[tuple[str, bytes]]:
         if mode == "RGBA":
             picture.putalpha(200)
         yield f"{kind} {mode} {size[0]} x {size[1]}", encoded(picture, kind, **options)
+    for kind, samples, cost in (("PNG", "u2", 4), ("TIFF", "u2", 2), ("TIFF", "f4", 4)):
+        side = int((Limits.decoded_pixels / cost) ** 0.5)
+        deep = np.tile(np.arange(side, dtype=samples)[:, None, None], (1, side, 4))
+        file = bytes(imagecodecs.png_encode(deep)) if kind == "PNG" else as_tiff(deep, None)
+        yield f"{kind} RGBA {samples} {side} x {side}", file
 
 
 def megabytes_of(server: int) -> float:

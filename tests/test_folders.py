@@ -213,6 +213,7 @@ STOPS = {
     r"labels\.yaml: it is in no format": lambda data: (data / "labels.yaml").write_text(
         "a/00.png: cat\na/01.png: dog"
     ),
+    r"labels\.csv: no column names an image": lambda data: (data / "labels.csv").touch(),
     r"labels\.xlsx: it is damaged": lambda data: (data / "labels.xlsx").touch(),
     r"labels\.xls: .*save it as \.xlsx": lambda data: (data / "labels.xls").touch(),
     r"labels\.csv: line 2 is not UTF-8.*CSV UTF-8.*workbook": lambda data: (

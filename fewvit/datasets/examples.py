@@ -17,7 +17,9 @@ from fewvit.images.sources import Box, Crop, ImageLike
 MAX_LABEL_LENGTH = 1000
 MAX_DATA_LENGTH = 10_000  # Of a key or a value of a class's data.
 # What pasting from the web leaves in a name: no-break spaces, and marks of no width.
-UNSEEN = str.maketrans("\xa0\u2007\u202f", "   ", "\xad\u200b\u200e\u200f\u202a\u202c\u2060\ufeff")
+UNSEEN = str.maketrans(
+    "\xa0\u2007\u202f", "   ", "\0\xad\u200b\u200e\u200f\u202a\u202c\u2060\ufeff"
+)
 MERGED = Cause("class", "whose spellings print alike", "", Grade.REMARK, "Joining")
 
 

@@ -55,7 +55,8 @@ def read_folders(tree: Tree) -> Dataset:
         if folder.may_be_class and not folder.images and not is_container(folder.path.name):
             problems.append(Problem(WITHOUT_IMAGES if folder.others else EMPTY, name))
     if not filled:
-        examples = [Example(image, clean_label(root.resolve().name)) for image in top.images]
+        label = clean_label(root.resolve().name) if top.images else ""
+        examples = [Example(image, label) for image in top.images]
         return Dataset(examples, ONE_FOLDER, problems)
     labelled = ((clean_label(label_of(name)), images) for name, images in filled.items())
     examples = [Example(image, label) for label, images in labelled for image in images]
@@ -119,11 +120,11 @@ class Filing:
         pairs = self._pairs(examples)
         numbers, folders = {label for label, _ in pairs}, {folder for _, folder in pairs}
         is_one_to_one = len(numbers) == len(folders) == len(pairs) > 0
-        return self.has_classes and is_one_to_one and all(map(str.isdigit, numbers))
+        return is_one_to_one and all(map(str.isdigit, numbers))
 
     def _pairs(self, examples: list[Example]) -> set[tuple[str, str]]:
         """Pair labels with folders. Boxes are other photos than the folders hold."""
-        if any(isinstance(example.image, Crop) for example in examples):
+        if not self.has_classes or any(isinstance(example.image, Crop) for example in examples):
             return set()
         pairs = ((e.label, self._classes.get(absolute(e.image))) for e in examples)
         return {(label, folder) for label, folder in pairs if folder}

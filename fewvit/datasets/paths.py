@@ -33,4 +33,5 @@ def is_filed_as(file: PurePath, label: str) -> bool:
 
 
 def absolute(path: str | Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow links)
+    whole = os.path.abspath(path)  # noqa: PTH100 (`resolve` would follow links)
+    return path if isinstance(path, Path) and whole == str(path) else Path(whole)

@@ -27,7 +27,7 @@ from fewvit.threads import in_threads
 GLANCE = 32  # Pixels. A JPEG that is decoded so small still shows any damage.
 CLOSER_LOOK = 768  # For one that then seems flat.
 IN_TWO_CLASSES = Cause("image", "with the same picture in another class", "Remove the wrong copy")
-FLAT = Cause("image", "of one flat colour", "Check how it was saved", Grade.REMARK, "Keeping")
+FLAT = Cause("image", "of one flat colour", "Check how each was saved", Grade.REMARK, "Found")
 
 
 class Finding(NamedTuple):
@@ -45,13 +45,13 @@ def vetted(dataset: Dataset, findings: Sequence[Finding], has_classes: bool = Tr
     conflicts = _conflicts(examples, findings) if has_classes else {}
     for number, (example, found) in enumerate(zip(examples, findings, strict=True)):
         image = example.image
+        problems += [Problem(FLAT, name_of(image, number))] if found.is_flat else []
         if found.error:
             problems.append(unreadable(_whole(image), number, found.error))
         elif number in conflicts:
             detail = f"as {example.label!r}, and also in {conflicts[number]!r}"
             problems.append(Problem(IN_TWO_CLASSES, name_of(image, number), detail, _file(image)))
         else:
-            problems += [Problem(FLAT, name_of(image, number))] if found.is_flat else []
             sound.append(replace(example, hash=found.hash))
     return replace(dataset, examples=sound, problems=problems)
 

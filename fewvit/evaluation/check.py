@@ -3,18 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fewvit.arrays import unit
 from fewvit.calibration.bursts import with_bursts_grouped
 from fewvit.calibration.suspects import find_suspects
-from fewvit.datasets.examples import similar_names
+from fewvit.datasets.examples import Example, similar_names
 from fewvit.datasets.folders import EMPTY
 from fewvit.datasets.problems import UNREADABLE, Grade, refusal, warnings_of, worst
 from fewvit.datasets.reading import Data, read
-from fewvit.datasets.vetting import examine, name_of, vetted
+from fewvit.datasets.vetting import FLAT, IN_TWO_CLASSES, examine, name_of, vetted
 from fewvit.encoders.ensemble import Embedded, labelled, vectors_of
 from fewvit.errors import FewvitError
 from fewvit.heads.fitter import Fitter
@@ -25,6 +25,13 @@ from fewvit_episodes.sampler import positions
 SMALL_CLASS = 3  # A default episode takes three images of a class.
 IMBALANCE = 5
 NEAR_DUPLICATE = 0.98  # Cosine.
+LISTED_APART = (UNREADABLE, FLAT, EMPTY, IN_TWO_CLASSES)
+
+
+class Readable(NamedTuple):
+    example: Example
+    name: str
+    picture: str  # Equal for duplicates.
 
 
 def check(
@@ -41,67 +48,60 @@ def check(
     if not embed and (model is not None or head or options):
         raise FewvitError("--model, --backbone, --head and -o apply only with --embed.")
     found = read(data, label_column=label_column)
-    examples, findings = found.examples, examine([example.image for example in found.examples])
-    if worst(found.problems) >= Grade.BAD_LABEL:
-        raise refusal(vetted(found, findings).problems, may_skip=False)
-    results = [
-        Embedded(
-            name_of(example.image, number),
-            each.hash,
-            error=each.error or None,
-            label=example.label,
-            group=example.group,
-        )
-        for number, (example, each) in enumerate(zip(examples, findings, strict=True))
+    findings = examine([example.image for example in found.examples])
+    problems = vetted(found, findings).problems
+    if worst(problems) >= Grade.BAD_LABEL:
+        raise refusal(problems, may_skip=False)
+    good = [
+        Readable(example, name_of(example.image, number), each.picture or each.hash)
+        for number, (example, each) in enumerate(zip(found.examples, findings, strict=True))
+        if not each.error
     ]
-    good = [result for result in results if not result.error]
-    sizes = Counter(result.label for result in good)
-    labels = sorted({example.label for example in examples})
-    within: list[list[str | None]] = []
-    across: list[list[str | None]] = []
-    pictures = (each.picture or each.hash for each in findings if not each.error)
-    for rows in positions(pictures).values():
-        if len(rows) > 1:
-            is_across = len({good[row].label for row in rows}) > 1
-            (across if is_across else within).append([good[row].path for row in rows])
-    ranked = sizes.most_common()
-    is_lopsided = good and ranked[0][1] >= IMBALANCE * ranked[-1][1]
-    listed = {
-        cause: [p for p in found.problems if p.cause == cause] for cause in (UNREADABLE, EMPTY)
-    }
-    problems = {
-        "warnings": warnings_of([each for each in found.problems if each.cause not in listed]),
-        "unreadable": [{"path": r.path, "error": r.error} for r in results if r.error]
-        + [{"path": each.name, "error": each.detail} for each in dict.fromkeys(listed[UNREADABLE])],
-        "flat": [
-            result.path for result, each in zip(results, findings, strict=True) if each.is_flat
-        ],
-        "empty_classes": [each.name for each in listed[EMPTY]]
+    sizes = Counter(each.example.label for each in good)
+    labels = sorted({example.label for example in found.examples})
+    unreadable = dict.fromkeys(each for each in problems if each.cause == UNREADABLE)
+    report = {
+        "warnings": warnings_of([each for each in problems if each.cause not in LISTED_APART]),
+        "unreadable": [{"path": each.name, "error": each.detail} for each in unreadable],
+        "flat": [each.name for each in problems if each.cause == FLAT],
+        "empty_classes": [each.name for each in problems if each.cause == EMPTY]
         + [label for label in labels if not sizes[label]],
         "small_classes": {label: n for label, n in sorted(sizes.items()) if n < SMALL_CLASS},
-        "imbalance": dict([ranked[0], ranked[-1]]) if is_lopsided else {},
-        "duplicates_within": within,
-        "duplicates_across": across,
+        "imbalance": _imbalance(sizes),
+        "duplicates_within": list(_duplicates(good, across=False)),
+        "duplicates_across": list(_duplicates(good, across=True)),
         "similar_names": similar_names(labels),
     }
     if embed and good:
         from fewvit.building.recipe import Recipe
         from fewvit.building.recogniser import Recogniser
 
-        readable = [e for e, result in zip(examples, results, strict=True) if not result.error]
-        recogniser = Recogniser(Recipe(model, head, options, device=device), readable)
-        embedded = labelled(readable, recogniser.ensemble.embed([e.image for e in readable]))
-        good = [replace(new, path=old.path) for old, new in zip(good, embedded, strict=True)]
-        problems["near_duplicates"] = list(_near_duplicates(good))
-        problems["suspect_labels"] = list(_suspect_labels(good, recogniser.fitter))
+        examples = [each.example for each in good]
+        recogniser = Recogniser(Recipe(model, head, options, device=device), examples)
+        results = labelled(examples, recogniser.ensemble.embed([e.image for e in examples]))
+        images = [replace(r, path=each.name) for each, r in zip(good, results, strict=True)]
+        report["near_duplicates"] = list(_near_duplicates(images))
+        report["suspect_labels"] = list(_suspect_labels(images, recogniser.fitter))
     return {
         "images": len(good),
         "classes": len(sizes),
         "scenes": len(found.scenes),
         "labels": dict(sorted(sizes.items())),
-        "ok": not any(problems.values()),
-        **problems,
+        "ok": not any(report.values()),
+        **report,
     }
+
+
+def _imbalance(sizes: Counter[str]) -> dict[str, int]:
+    ranked = sizes.most_common()
+    is_lopsided = ranked and ranked[0][1] >= IMBALANCE * ranked[-1][1]
+    return dict([ranked[0], ranked[-1]]) if is_lopsided else {}
+
+
+def _duplicates(images: list[Readable], across: bool) -> Iterator[list[str]]:
+    for rows in positions(image.picture for image in images).values():
+        if len(rows) > 1 and across == (len({images[row].example.label for row in rows}) > 1):
+            yield [images[row].name for row in rows]
 
 
 def _near_duplicates(images: list[Embedded]) -> Iterator[list[str | None]]:

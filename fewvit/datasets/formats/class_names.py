@@ -14,14 +14,15 @@ from fewvit.datasets.formats.source import (
     YAML_SUFFIXES,
     Row,
     Source,
+    WholeNumber,
     explained,
 )
 from fewvit.errors import FewvitError
 
 FILE_NAME = re.compile(
     r"(?i).*\.(names|labels|ya?ml)"
-    r"|[\W_]?((class|label|category)(es|s)?[ _-]?(names?|list|map)?|categories|names|id2label)"
-    r"\.(txt|csv|tsv|json)"
+    r"|[\W_]?((class|label|category)(es|s)?[ _-]?(names?|list|map)?|categories|names"
+    r"|id2label|label2id)\.(txt|csv|tsv|json)"
 )
 NUMBERED = re.compile(r'"?(\d{1,9})"?[\s,;:]+"?(.*?)"?')
 
@@ -116,4 +117,7 @@ def _numbered(names: Any) -> dict[int, Any]:
         return {} if any(map(is_image_name, names)) else dict(enumerate(names))
     if isinstance(names, dict) and all(map(str.isdecimal, names)):
         return {int(number): name for number, name in names.items()}
+    if isinstance(names, dict) and all(isinstance(each, WholeNumber) for each in names.values()):
+        is_inverse = len(set(names.values())) == len(names) and not any(map(is_image_name, names))
+        return {int(number): name for name, number in names.items() if is_inverse}
     return {}

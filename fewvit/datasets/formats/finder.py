@@ -13,6 +13,7 @@ from itertools import chain, dropwhile, groupby
 from pathlib import Path
 from urllib.parse import unquote
 
+from fewvit.datasets.examples import UNSEEN
 from fewvit.datasets.folder_names import LABEL_FOLDERS, is_container, split_of
 from fewvit.datasets.paths import absolute
 from fewvit.datasets.tree import walk
@@ -59,6 +60,7 @@ class Finder:
         self, label_file: Path, catalogue: Catalogue | None = None, fence: Path | None = None
     ) -> None:
         self._file, self._given, self._fence = label_file, catalogue, fence
+        self._places = label_file.parent / "images", label_file.parent
 
     @cached_property
     def _root(self) -> Path:
@@ -82,10 +84,10 @@ class Finder:
         return bool(self._as_written(name))
 
     def _as_written(self, name: str) -> list[Path]:
-        slashed, folder = name.replace("\\", "/"), self._file.parent
+        slashed = name.replace("\\", "/")
         forms = (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
-        spellings = dict.fromkeys([slashed, *forms])
-        paths = (place / each for each in spellings for place in (folder / "images", folder))
+        spellings = dict.fromkeys([slashed, *forms, slashed.translate(UNSEEN)])
+        paths = (place / each for each in spellings for place in self._places)
         paths = (path for path in paths if is_within(path, self._fence))
         # Unlike Path's, these never raise. A pipe is found, so that it is refused by name later.
         return [path for path in paths if os.path.exists(path) and not os.path.isdir(path)]  # noqa: PTH110, PTH112
@@ -159,7 +161,7 @@ def parent_of(folder: Path) -> Path:
 
 
 def folded(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
+    return unicodedata.normalize("NFC", text.translate(UNSEEN)).casefold()
 
 
 def _different(paths: list[Path]) -> list[Path]:

@@ -89,6 +89,7 @@ class _Matcher:
         self._files, self._first_named = files, dict[str, str]()
         self._size_of, self._real = cache(upright_size), cache(os.path.realpath)
         self._kept: dict[tuple[str, str], tuple[Row, Example]] = {}  # By image and box.
+        self._labels: dict[str, str] = {}  # By how each is written.
         self._conflicts: set[tuple[str, str]] = set()
         self.problems: list[Problem] = []
         self.unlabelled: list[Path] = []
@@ -128,9 +129,10 @@ class _Matcher:
         if row.label is None:
             self.unlabelled.append(file)
             raise RowError(UNLABELLED, str(file))
-        label, image = _label_of(row, row.label), file
+        if not (label := self._labels.get(row.label)):
+            label = self._labels[row.label] = _label_of(row, row.label)
         if not row.region:
-            return Example(image, label, row.group or None)
+            return Example(file, label, row.group or None)
         if not (box := row.region.in_pixels(*self._size_of(file))):
             raise RowError(NO_AREA, row.where)
         return Example(Crop(file, box), label, row.group or None)

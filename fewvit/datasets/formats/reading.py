@@ -22,7 +22,6 @@ from fewvit.datasets.formats.source import (
     MALFORMED,
     Listing,
     NoLabelsError,
-    OtherShapeError,
     Request,
     Source,
     explained,
@@ -70,6 +69,6 @@ def _listing_of(source: Source, label_column: str | None) -> Listing:
         found.rows, names = class_names.for_list(source.path, found.rows)
         found.layout += f", with the names in {names.name}" if names else ""
         return found
-    raise OtherShapeError(
+    raise ValueError(
         "it is in no format that fewvit reads. Export it as COCO or CSV, or save it as .xlsx."
     )

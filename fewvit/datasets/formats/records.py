@@ -10,7 +10,6 @@ from fewvit.datasets.formats.source import (
     JSON_SUFFIXES,
     Listing,
     NoLabelsError,
-    OtherShapeError,
     Row,
     Source,
     require_few_values,
@@ -26,7 +25,7 @@ def read(source: Source, label_column: str | None) -> Listing | None:
     places, records, bare = [], [], []
     for number, entry in enumerate(_entries(source.document, source.finder), 1):
         if not (entry and isinstance(entry, dict)):
-            raise OtherShapeError(f"entry {number} is not like {EXAMPLE}.")
+            raise ValueError(f"entry {number} is not like {EXAMPLE}.")
         objects = list(_each_object(entry, where := f"entry {number}"))
         places += [where] * len(objects)
         records += objects

@@ -53,7 +53,8 @@ class Sidecars:
     def __init__(self, tree: Tree, files: Sequence[Path], request: Request) -> None:
         self._root, self._files, self._request = tree.root, files, request
         self._pairing, self._splits_by = Pairing(tree), cache(self._declared_splits)
-        self.faults: list[str] = []  # Of the sets in which nothing could be read.
+        self._images = len(tree.images)
+        self._faults: list[str] = []  # Of the sets in which nothing could be read.
 
     def has(self, file: Path) -> bool:
         return file.suffix.lower() in READERS and self._pairing.is_of_one_image(file)
@@ -69,12 +70,22 @@ class Sidecars:
                 whole.problems += [Problem(NO_NAMES, str(folder))] * (is_yolo and not dialect.names)
                 self._add_folder(whole, pairs, dialect, owners)
         if not any(isinstance(row.file, Path) and row.label for row in whole.rows):
-            self.faults += [f"{row.where}: {row.problem}" for row in whole.rows if row.problem]
-            self.faults += [str(problem) for problem in whole.problems if problem.detail]
+            self._faults += [f"{row.where}: {row.problem}" for row in whole.rows if row.problem]
+            self._faults += [str(problem) for problem in whole.problems if problem.detail]
             return None
         whole.rows, path = without_tags(whole.rows), self._root / f"*{suffix}"
         finder = Finder(path, Catalogue([]), self._request.fence)
         return matched(path, whole, finder, self._request)
+
+    def why_none(self) -> list[str]:
+        """If most images have a file, say why those would give no labels."""
+        named = list(filter(self.has, self._files))
+        if not named or 2 * len(named) < self._images:
+            return []
+        return self._faults or [
+            f"{named[0]} and others are named after the images, but hold no labels of YOLO, Pascal "
+            "VOC or LabelMe. If they hold labels, export those as COCO or CSV."
+        ]
 
     def _add_folder(
         self, whole: Listing, pairs: Pairs, dialect: Dialect, owners: dict[Path, Path]

@@ -45,10 +45,6 @@ class NoLabelsError(ValueError):
     """The file is sound, but gives no image a label."""
 
 
-class OtherShapeError(NoLabelsError):
-    """It is JSON that no reader knows, so it may yet hold labels."""
-
-
 class WholeNumber(str):
     """A JSON integer, as it was written."""
 
