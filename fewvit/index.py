@@ -24,7 +24,6 @@ from fewvit.datasets.reading import (
     load_data,
     load_strangers,
 )
-from fewvit.datasets.vetting import extents_of
 from fewvit.encoders.encoder import MAIN
 from fewvit.encoders.engine import Engine
 from fewvit.encoders.ensemble import all_readable, labelled, vectors_of
@@ -42,7 +41,6 @@ from fewvit.heads import registry
 from fewvit.heads.fitter import Saved
 from fewvit.heads.registry import HeadLike, ModelLike
 from fewvit.images.decoding import THUMBNAIL
-from fewvit.images.levels import EACH, widened
 from fewvit.images.sources import ImageLike
 from fewvit.options import share, whole_number
 from fewvit.outputs import claim_file
@@ -194,7 +192,7 @@ class Index:
 
     def accept(self, label: str, ids: Iterable[int]) -> int:
         """Enrol photos of the inbox in a new or an existing class. Return how many were new."""
-        return inbox.accept(self._live, self._label(label), builtins.list(ids), self._make_room)
+        return inbox.accept(self._live, self._label(label), builtins.list(ids))
 
     def discard(self, ids: Iterable[int]) -> int:
         """Take photos out of the inbox. Return how many."""
@@ -214,7 +212,6 @@ class Index:
         keeps none.
         """
         examples = accepted(load_class(self._label(label), images), strict)
-        self._make_room(example.image for example in examples)
         with intake(self._live, enrolling=True, keep_photos=keep_photos) as take_in:
             return edits.add(self._live.path, list(labelled(examples, take_in(examples))))
 
@@ -223,7 +220,7 @@ class Index:
 
         The classes that have these `labels` now get their photos, even if they are renamed.
         """
-        return Batch(self._live, labels, self._make_room)
+        return Batch(self._live, labels)
 
     def prepare(self, images: ImageLike | Iterable[ImageLike | Example]) -> Prepared:
         """Embed images for a batch's `add`. Pickle the result, and that process needs no model."""
@@ -303,7 +300,7 @@ class Index:
         found = load_data(data, label_column, known=sync.enrolled_hashes(self._live))
         judge(found.problems, strict)
         asked = sync.Asked(Source.of(data), prune, force)
-        return sync.sync(self._live, found, asked, None if dry_run else self._make_room)
+        return sync.sync(self._live, found, asked, dry_run)
 
     def undo(self, *, edit: int | None = None) -> str:
         """Take back the last edit that still stands, and say what it was.
@@ -403,19 +400,6 @@ class Index:
 
     def _label(self, label: str) -> str:
         return stored_label(self._live, label)
-
-    def _make_room(self, images: Iterable[ImageLike]) -> None:
-        """Widen the levels to hold new deep photos. Any enrolled ones are then embedded again."""
-        path, levels = self._live.path, self._live.manifest().build.levels
-        if levels == EACH or (wider := widened(levels, extents_of(images))) == levels:
-            return
-        edits.set_levels(path, wider)
-        if self._live.manifest().build.levels != wider:
-            log.info(f"The new photos need the levels {wider}, so all are embedded again.")
-            require_torch("Widening an index's levels for brighter or darker deep photos")
-            from fewvit.building.rebuild import widen
-
-            widen(path, wider, self._live.device)
 
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r})"

@@ -12,7 +12,7 @@ import fewvit
 from fewvit.images.copying import copy_of
 from fewvit.images.decoding import UnreadableError, content_hash, open_image, samples_of
 from fewvit.images.sources import Box, Crop
-from helpers import ROOT, TINY, picture
+from helpers import ROOT, TINY, picture, probabilities
 
 PHOTO = np.asarray(picture("c").resize((60, 40)))
 GREY = PHOTO[..., 0]
@@ -146,6 +146,26 @@ def test_a_frame_outside_the_range_is_refused_with_the_cause(tmp_path):
     index = fewvit.Index.build(write_frames(tmp_path / "a", THERMAL), tmp_path / "i.fv", **TINY)
     with pytest.raises(fewvit.FewvitError, match="outside those of the enrolled photos, 51"):
         index.predict(frame("a", 0, 30000, 110))
+
+
+def test_widening_equals_a_fresh_build_and_never_flattens_the_enrolled(tmp_path):
+    data = write_frames(
+        tmp_path / "a",
+        {"dim": ("a", 0, 16383), "other": ("b", 0, 16383), "bright": ("a", 0, 65535)},
+    )
+    whole = fewvit.Index.build(data, tmp_path / "whole.fv", extra_views=2, **TINY)
+    first = {label: data / label for label in ("dim", "other")}
+    index = fewvit.Index.build(first, tmp_path / "i.fv", extra_views=2, **TINY)
+    index.drop(1)
+    index.add("bright", data / "bright")
+    index.undo()
+    index.undo()
+    index.add("bright", data / "bright")
+    assert np.allclose(probabilities(index, data), probabilities(whole, data), atol=1e-4)
+    assert index.thumbnail(1) == whole.thumbnail(whole.list("dim")[0]["id"])
+    thermal = fewvit.Index.build(write_frames(tmp_path / "b", THERMAL), tmp_path / "t.fv", **TINY)
+    with pytest.raises(fewvit.FewvitError, match="enrolled ones would be flat"):
+        thermal.add("bright", data / "bright")
 
 
 def test_a_model_keeps_its_range_and_episodes_share_one(tmp_path):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewvit.building.recipe import Recipe, resolve_for
+from fewvit.building.recipe import Recipe
 from fewvit.building.recogniser import Recogniser
 from fewvit.datasets.examples import Example
 from fewvit.datasets.problems import Cause, judge, problems_of
@@ -24,7 +24,6 @@ from fewvit.gallery.naming import name_of
 from fewvit.gallery.originals import ROLES, Originals, all_photos, kept_copies
 from fewvit.gallery.photos import store_image
 from fewvit.images.decoding import CHANGED, content_hash
-from fewvit.images.levels import Scale
 from fewvit.images.sources import Crop
 from fewvit.outputs import PHOTOS, locked, work_beside
 from fewvit.store import history
@@ -102,13 +101,6 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
         with resumable(path), copying(path, keep_photos != first.build.keep_photos) as copier:
             recogniser.tune(path, names, {file: photo for photo, file in files.contents.items()})
             commit(path, prepare)
-
-
-def widen(path: Path, levels: Scale, device: str) -> None:
-    """Rebuild with other levels for deep images, and all else as it is."""
-    same = {"recipe": None, "model": None, "head": None, "tune": False, "device": device}
-    recipe = partial(resolve_for, path, None, None, **same)
-    rebuild(path, lambda: replace(recipe(), levels=levels), keep_photos=False, strict=True)
 
 
 class Files:

@@ -11,7 +11,6 @@ from fewvit.errors import FewvitError, listing, log, suggest
 from fewvit.files import PathLike
 from fewvit.heads import registry
 from fewvit.heads.registry import HeadLike, HeadSpec
-from fewvit.images.levels import Scale
 from fewvit.images.views import VIEWS
 from fewvit.networks.model import Model, unpack
 from fewvit.options import coerce
@@ -45,7 +44,6 @@ class Recipe:
     text_tower: str | None = None
     tuning: Tuning | None = None
     trials: Sequence[Trial] = ()
-    levels: Scale = None  # Of deep images. The photos and the model decide, unless it is given.
 
 
 def resolve(

@@ -128,7 +128,7 @@ class Recogniser:
         self.fitter = Fitter.load(fitter.saved()) if fitter.array_fit else fitter
         learned = main.levels if main.trained_on and isinstance(main.levels, Levels) else None
         images = (example.image for example in self._examples)
-        self._levels = recipe.levels or widened(learned, extents_of(images))
+        self._levels = widened(learned, extents_of(images))
         self._add(main.encoder(), main)
         for encoder, model in recipe.others.items():
             self._add(encoder, model)

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from fewvit.answering.live import LiveIndex
 from fewvit.datasets.examples import Example
 from fewvit.datasets.inputs import WARN, Images, gather
-from fewvit.datasets.vetting import extents_of
 from fewvit.encoders.ensemble import Embedded, all_readable, labelled
 from fewvit.errors import listing, log
 from fewvit.gallery import edits
-from fewvit.gallery.copies import MakeRoom, copying, embed_copies, ensemble_of, with_copies
+from fewvit.gallery.copies import copying, embed_copies, ensemble_of, with_copies
+from fewvit.gallery.levelling import make_room
 from fewvit.gallery.lookup import stored_label
-from fewvit.images.levels import EACH, widened
 from fewvit.store.connection import reading
 from fewvit.store.reader import Reader
 from fewvit.store.schema import fingerprint
@@ -29,11 +28,8 @@ class Prepared:
 def prepare(index: LiveIndex, images: Images | Iterable[Example]) -> Prepared:
     """An example keeps its label and its group."""
     examples = [each if isinstance(each, Example) else Example(each, "") for each in gather(images)]
-    gathered, ensemble = [each.image for each in examples], ensemble_of(index, enrolling=True)
-    levels = ensemble.encoders[0].preprocess.levels
-    if levels != EACH and (wider := widened(levels, extents_of(gathered))) != levels:
-        ensemble = ensemble.with_levels(wider)  # `finish` embeds these again.
-    copied = list(with_copies(gathered, ensemble.embed(gathered)))
+    make_room(index, gathered := [each.image for each in examples])
+    copied = list(with_copies(gathered, ensemble_of(index, enrolling=True).embed(gathered)))
     for example, (result, _) in zip(examples, copied, strict=True):
         result.label, result.group = example.label, example.group
     return Prepared(copied)
@@ -45,8 +41,8 @@ class Batch:
     Each of the `labels` means the class that has it now, whatever becomes of its name meanwhile.
     """
 
-    def __init__(self, index: LiveIndex, labels: Iterable[str], make_room: MakeRoom) -> None:
-        self._index, self._images, self._make_room = index, list[Embedded](), make_room
+    def __init__(self, index: LiveIndex, labels: Iterable[str]) -> None:
+        self._index, self._images = index, list[Embedded]()
         self._classes: dict[str, int] = {}
         self.follow(labels)
         with reading(index.path) as reader:
@@ -74,7 +70,6 @@ class Batch:
 
     def finish(self) -> int:
         """Return how many photos their classes did not have yet."""
-        self._make_room(image.copy() for image in self._images if image.copy and not image.build)
         build, removed = self._index.manifest().build, list[str]()
         if stale := [image for image in self._images if image.build != build.id]:  # A rebuild came.
             copies = (image.copy() for image in stale if image.copy)

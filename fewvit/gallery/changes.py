@@ -165,11 +165,11 @@ def _what_follows(reader: Reader, change: Change) -> Callable[[Path, str, Change
     if reader.count("enrolled") == len(old.of("enrolled")) - len(new.of("enrolled")):
         return lambda *_: _clear
     if change.refit or change.regrouped:
-        return _redo_classes if reader.manifest.rule and not change.refit else _refit
+        return _redo_classes if reader.manifest.rule and not change.refit else refit
     if new.rates:
         return _recalibrate
     is_affected = old.of("calibration") or new.of("calibration") or _names_matter(reader, change)
-    return _refit if is_affected and not reader.manifest.rule else None
+    return refit if is_affected and not reader.manifest.rule else None
 
 
 def _names_matter(reader: Reader, change: Change) -> bool:
@@ -197,7 +197,7 @@ def _clear(writer: Writer) -> None:
     writer.update(calibration=Calibration(keep=keep), estimate=None)
 
 
-def _refit(path: Path, revision: str, change: Change) -> Write:
+def refit(path: Path, revision: str, change: Change) -> Write:
     old, new = change.old, change.new
     with reading(path, revision) as reader:
         manifest, head, exposure = reader.manifest, reader.saved("head"), read_exposure(reader)

@@ -12,12 +12,11 @@ from fewvit.answering.live import LiveIndex
 from fewvit.datasets.examples import Example
 from fewvit.encoders.ensemble import Embedded, Ensemble, all_readable
 from fewvit.files import explaining_writes
+from fewvit.gallery.levelling import make_room
 from fewvit.images.copying import copy_of
 from fewvit.images.decoding import UnreadableError
 from fewvit.images.sources import ImageLike
 from fewvit.threads import in_threads
-
-MakeRoom = Callable[[Iterable[ImageLike]], None]  # It fits an index's levels to new photos.
 
 
 class Copier:
@@ -85,6 +84,7 @@ def intake(
 
     def take_in(examples: Sequence[Example]) -> Iterator[Embedded]:
         if images := [example.image for example in examples]:  # Or no model need be loaded.
+            make_room(index, images if enrolling else ())
             yield from copier.attach(images, ensemble_of(index, enrolling).embed(images))
 
     with copying(index.path, index.manifest().build.keep_photos or keep_photos) as copier:

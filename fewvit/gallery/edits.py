@@ -2,26 +2,22 @@
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 from fewvit.answering.snapshot import require_build
-from fewvit.encoders.cache import digest
 from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, StateError, listing, log, plural
-from fewvit.gallery.changes import Change, Ready, commit, make
+from fewvit.gallery.changes import Change, make
 from fewvit.gallery.draft import Draft
 from fewvit.gallery.lookup import Wanted, find_photos
 from fewvit.gallery.naming import Namer, name_of
 from fewvit.gallery.originals import name_each
 from fewvit.gallery.photos import BY_HAND
-from fewvit.images.levels import Scale
 from fewvit.store import history
 from fewvit.store.connection import reading
 from fewvit.store.reader import Reader
 from fewvit.store.schema import ClassRow, Edit, Photo, Role, fingerprint
-from fewvit.store.writer import Writer
 from fewvit_episodes.sampler import positions
 
 UNENROLLED: tuple[Role, ...] = ("calibration", "inbox")
@@ -234,19 +230,3 @@ def _last_edit(path: Path, reader: Reader, expected: int | None) -> Edit:
             "last one can be taken back."
         )
     return last
-
-
-def set_levels(path: Path, levels: Scale) -> None:
-    """Give an index its levels while it has no deep photo, so that all its vectors still hold."""
-
-    def write(writer: Writer) -> None:
-        build = writer.manifest.build
-        encoders = [encoder.with_levels(levels) for encoder in build.encoders]
-        writer.update(build=replace(build, id=digest(build.id, levels), encoders=encoders))
-
-    def prepare() -> Ready:
-        with reading(path) as reader:
-            is_free = reader.manifest.build.levels is None or not reader.count("enrolled")
-            return Ready(reader.revision, [write] if is_free else [])
-
-    commit(path, prepare)

@@ -12,8 +12,9 @@ from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, MissingError, listing, log, plural
 from fewvit.gallery import edits
 from fewvit.gallery.changes import Change, make
-from fewvit.gallery.copies import MakeRoom, embed_copies
+from fewvit.gallery.copies import embed_copies
 from fewvit.gallery.draft import Draft
+from fewvit.gallery.levelling import make_room
 from fewvit.gallery.originals import kept_copies
 from fewvit.gallery.photos import photo_of, store_image
 from fewvit.images.budget import room_for
@@ -120,10 +121,10 @@ def groups(index: LiveIndex) -> list[dict[str, Any]]:
     ]
 
 
-def accept(index: LiveIndex, label: str, ids: Sequence[int], make_room: MakeRoom) -> int:
+def accept(index: LiveIndex, label: str, ids: Sequence[int]) -> int:
     with reading(index.path) as reader:
         photos = _find(reader, ids)
-    make_room(copy for _, copy in kept_copies(index.path, photos) if copy)
+    make_room(index, (copy for _, copy in kept_copies(index.path, photos) if copy))
     images = [replace(image, label=label) for image in _embed_copies(index, photos, True)]
     return edits.add(index.path, images)
 

@@ -13,7 +13,7 @@ from fewvit.datasets.paths import shown_path
 from fewvit.encoders.ensemble import Embedded, all_readable
 from fewvit.errors import FewvitError, plural
 from fewvit.gallery.changes import Change, make
-from fewvit.gallery.copies import MakeRoom, intake
+from fewvit.gallery.copies import intake
 from fewvit.gallery.draft import Draft
 from fewvit.gallery.following import File, Following
 from fewvit.gallery.naming import Namer
@@ -31,16 +31,12 @@ class Asked(NamedTuple):
     force: bool  # Even if most of its photos are gone.
 
 
-def sync(
-    index: LiveIndex, dataset: Dataset, asked: Asked, make_room: MakeRoom | None
-) -> dict[str, Any]:
-    """Without `make_room`, it only plans."""
+def sync(index: LiveIndex, dataset: Dataset, asked: Asked, dry_run: bool) -> dict[str, Any]:
     survey = Survey(dataset)
     foreseen = _planned(index, survey, asked)
-    if not make_room:
+    if dry_run:
         return foreseen.to_json()
     new = [placing.file.example for placing in foreseen.new]
-    make_room([example.image for example in new])
     with intake(index, enrolling=True, keep_photos=asked.source.is_zip) as take_in:
         for example, result in zip(new, all_readable(list(take_in(new))), strict=True):
             if result.hash != example.hash:

@@ -72,6 +72,15 @@ class Writer(Reader):
         picture = Picture(photo.hash, photo.box, "thumbnail", thumbnail)
         self._store("pictures", picture, "INSERT OR IGNORE")
 
+    def replace_looks(self, photo: Photo, vectors: np.ndarray, thumbnail: bytes) -> None:
+        """For a photo that is now decoded otherwise. One with no thumbnail gets none."""
+        self._execute("DELETE FROM vectors WHERE example = ?", photo.id)
+        self.add_vectors(photo.id, vectors)
+        if self.thumbnail(photo):
+            self._store(
+                "pictures", Picture(photo.hash, photo.box, "thumbnail", thumbnail), "REPLACE"
+            )
+
     def put_copy(self, photo: Photo, copy: bytes) -> None:
         """A copy that is not the original file gets an alias, so that it is known again."""
         self._store("pictures", Picture(photo.hash, photo.box, "copy", copy), "REPLACE")
