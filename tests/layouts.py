@@ -283,7 +283,9 @@ def yolo_polygons_in_folders_that_the_yaml_names(root, photos):
     config = {"path": "/gone", "train": "images/may", "val": ["C:\\work\\images\\june"]}
     names = [f"  {number}: {json.dumps(name)}" for number, name in enumerate(classes)]
     text(root / "shop.yml", [yaml.safe_dump(config), "names:", *names])
-    return [root, root / "shop.yml", root / "images/may"]
+    apart = {"train": "../shop/images/may", "val": f"{root}/images/june", "names": classes}
+    elsewhere = text(root.parent / "configs/shop.yaml", [yaml.safe_dump(apart)])
+    return [root, root / "shop.yml", root / "images/may", elsewhere]
 
 
 @layout
@@ -318,6 +320,7 @@ def voc_root(root, photos):
     as_voc(photos, root / "JPEGImages", root / "Annotations")
     shutil.copytree(root / "JPEGImages", root / "SegmentationClass")
     text(root / "ImageSets/Main/trainval.txt", [p.stem for p in root.glob("JPEGImages/*")])
+    text(root / "ImageSets/Main/x_train.txt", [f"{p.stem} -1" for p in root.glob("JPEGImages/*")])
     return [root, root / "JPEGImages"]
 
 
@@ -420,7 +423,7 @@ def folder_and_file_in_two_columns(root, photos):
         for day, folder in enumerate(["site/day0/", "site\\day1"])
         for name, label in saved(photos[day::2], root / f"site/day{day}")
     ]
-    return table(root / "labels.csv", [("File", "Where", "Species"), *rows])
+    return table(root / "survey.csv", [("File", "Where", "Species"), *rows])
 
 
 @layout

@@ -137,6 +137,7 @@ def test_a_closed_folder_is_named_and_a_sync_keeps_its_photos(data, tmp_path, mo
         (["seg_train/a", "seg_test/a"], "a split"),
         (["cat", "dog", "test"], "a split"),
         (["images"], "for a format"),
+        (["train/images"], "for a format"),
         (["images", "masks"], "for a format"),
         (["cat/images", "cat/masks", "dog/images"], "for a format"),
         (["JPEGImages", "SegmentationClass"], "for a format"),

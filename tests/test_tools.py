@@ -383,6 +383,31 @@ def test_a_cell_is_read_as_excel_shows_it(value, shown_as, result, scene):
             load_examples(scene)
 
 
+def test_a_merged_cell_holds_for_all_its_rows(scene):
+    shutil.copy(scene / "a.png", scene / "b.png")
+    book = openpyxl.Workbook()
+    for row in (["Stock"], ["file", "label"], ["a.png", "x"], ["b.png"]):
+        book.active.append(row)
+    for cells in ("A1:B1", "B3:B5"):
+        book.active.merge_cells(cells)
+    book.save(scene / "l.xlsx")
+    assert [example.label for example in load_examples(scene)] == ["x", "x"]
+
+
+def test_a_folder_that_is_gone_is_not_made_up_for_by_another(scene):
+    (scene / "may").mkdir()
+    (scene / "a.png").rename(scene / "may/a.png")
+    path = text(scene / "l.csv", ["folder,file,label", "june,a.png,x"])
+    with pytest.raises(FewvitError, match=r"june/a\.png: missing"):
+        load_examples(path)
+
+
+def test_a_yolo_class_may_begin_with_a_number(scene):
+    text(scene / "classes.txt", ["1 euro", "2 francs"])
+    text(scene / "a.txt", ["1 .5 .5 .2 .2"])
+    assert load_examples(scene)[0].label == "2 francs"
+
+
 def test_two_sheets_of_labels_stop_it(scene):
     rows = [["file", "label"], ["a.png", "x"]]
     with pytest.raises(FewvitError, match="'may', 'june' each hold labels"):

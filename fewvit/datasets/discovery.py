@@ -93,7 +93,8 @@ def _require_plain(file: LabelFile, filing: Filing) -> None:
     """Class folders give way to a table only if both its name and its column's say so."""
     if not (labels := file.labels) or not (column := labels.listing.column):
         return
-    is_plain = file.has_usual_name and file.has_label_column and key_of(column) != "text"
+    is_meant = file.has_usual_name or labels.listing.has_folder_column
+    is_plain = is_meant and file.has_label_column and key_of(column) != "text"
     if not (is_plain or filing.agrees_with(labels.dataset.examples, wholly=False)):
         raise FewvitError(
             f"The column {column!r} of {file.path} disagrees with the class folders. To use "

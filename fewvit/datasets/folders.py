@@ -71,10 +71,12 @@ def false_classes(tree: Tree) -> Iterator[Problem]:
         for depth, folder in enumerate((path, *path.parents)):
             if depth < len(path.parts) - len(tree.root.parts):
                 siblings[folder.parent].add(folder)
-    for parent, folders in sorted(siblings.items()):
+    names = (name for path in filled for name in path.relative_to(tree.root).parts)
+    are_nameless = all(map(is_container, names))
+    for _, folders in sorted(siblings.items()):
         if splits := _splits_among(folders):
             yield from problems_of(SPLIT_FOLDER, splits)
-        elif _is_format(folders, filled, is_top=parent == tree.root):
+        elif (are_nameless and folders <= filled) or _is_format(folders):
             yield from problems_of(FORMAT_FOLDER, sorted(folders))
 
 
@@ -90,12 +92,11 @@ def _splits_among(folders: set[Path]) -> list[Path]:
     return next(paired, [])
 
 
-def _is_format(folders: set[Path], filled: set[Path], is_top: bool) -> bool:
+def _is_format(folders: set[Path]) -> bool:
     """photos may be a class beside drawings, but images is none beside masks."""
-    if len(folders) > 1 and any(folder.name.lower() in IMAGE_FOLDERS for folder in folders):
-        return True
-    are_nameless = is_top and folders <= filled and all(is_container(f.name) for f in folders)
-    return are_nameless or any(MASK_FOLDERS.fullmatch(folder.name) for folder in folders)
+    names = [folder.name for folder in folders]
+    is_beside_images = len(names) > 1 and any(name.lower() in IMAGE_FOLDERS for name in names)
+    return is_beside_images or any(map(MASK_FOLDERS.fullmatch, names))
 
 
 class Filing:

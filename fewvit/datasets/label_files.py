@@ -85,7 +85,8 @@ class Search:
     def _among(self, files: list[Path], is_inside: bool) -> Iterator[LabelFile]:
         for path in files:
             is_of_one_image = self._sidecars.has(path) and path.stem.lower() not in USUAL_WORDS
-            if path.suffix.lower() in (*SUFFIXES, *SPREADSHEETS) and not is_of_one_image:
+            is_part_of_set = is_of_one_image or "ImageSets" in path.parts[-3:]  # VOC's lists.
+            if path.suffix.lower() in (*SUFFIXES, *SPREADSHEETS) and not is_part_of_set:
                 file, start = LabelFile(path, is_inside=is_inside), _start_of(path)
                 holds_answers = OWN_OUTPUT.match(start) or "submission" in words_of(path.stem)
                 if not holds_answers and self._is_label_file(file, start):

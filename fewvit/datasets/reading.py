@@ -38,14 +38,14 @@ def load_data(
     known: Container[str] = (),
 ) -> Dataset:
     """Read the labels, and then the images but for those whose hash is `known`."""
-    return sound(read(data, label_column, splits), known)
+    return _sound(read(data, label_column, splits), path_of(data) or "the data", known)
 
 
-def sound(found: Dataset, known: Container[str] = ()) -> Dataset:
+def _sound(found: Dataset, name: str, known: Container[str] = ()) -> Dataset:
     if worst(found.problems) is Grade.FATAL and len(found.examples) > MOST_IN_VAIN:
         return found
     found = vetted(found, examine([example.image for example in found.examples], known))
-    require_examples(found, "the data")
+    _require_examples(found, name)
     return found
 
 
@@ -58,7 +58,7 @@ def load_class(label: str, images: Images) -> Dataset:
     problems: list[Problem] = []
     if not (examples := [Example(image, label) for image in gather(images, problems.extend)]):
         raise FewvitError(f"There are no images to add to {label!r}.")
-    return sound(Dataset(examples, "one class", problems))
+    return _sound(Dataset(examples, "one class", problems), f"those for {label!r}")
 
 
 def load_strangers(data: Data | None, label_column: str | None) -> Dataset:
@@ -69,7 +69,7 @@ def load_strangers(data: Data | None, label_column: str | None) -> Dataset:
         found = read_folder(Path(path), Request(label_column, TESTING), needs_labels=False)
         if not found.layout.startswith((CLASS_FOLDERS, ONE_FOLDER)):
             _announce(path, found)
-            return sound(found)
+            return _sound(found, path)
     elif not isinstance(data, list) or any(isinstance(item, tuple) for item in data):
         return load_data(data, label_column, TESTING)
     problems: list[Problem] = []
@@ -101,7 +101,7 @@ def read(
     return found
 
 
-def require_examples(found: Dataset, name: str) -> None:
+def _require_examples(found: Dataset, name: str) -> None:
     if not found.examples:
         causes = str(refusal(found.problems, may_skip=False))
         advice = f"\n{causes}" if causes else " Put each class's photos in a folder of its own."
@@ -128,7 +128,7 @@ def _read_path(path: Path, request: Request) -> Dataset:
 
 
 def _announce(name: str, found: Dataset) -> None:
-    require_examples(found, name)
+    _require_examples(found, name)
     if worst(found.problems) is Grade.FATAL:
         return
     sizes = Counter(example.label for example in found.examples)

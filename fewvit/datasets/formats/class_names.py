@@ -20,10 +20,11 @@ from fewvit.datasets.formats.source import (
 from fewvit.errors import FewvitError
 
 FILE_NAME = re.compile(
-    r"(?i).*\.(names|labels|ya?ml)"
+    r"(?i).*\.(names|labels|ya?ml)|.*(class|label|cat).*(map|name).*\.json"
     r"|[\W_]?((class|label|category)(es|s)?[ _-]?(names?|list|map)?|categories|names"
     r"|id2label|label2id)\.(txt|csv|tsv|json)"
 )
+HEADERS = ("name", "class", "classname", "label")
 NUMBERED = re.compile(r'"?(\d{1,9})"?[\s,;:]+"?(.*?)"?')
 
 
@@ -40,9 +41,10 @@ class ClassNames(NamedTuple):
         return row._replace(problem=f"{self.source.path} has no name for the class {row.label}.")
 
 
-def find(folders: Iterable[Path]) -> ClassNames | None:
+def find(folders: Iterable[Path], firsts: tuple[int, ...] = (0, 1)) -> ClassNames | None:
     """Return the names that these folders give. A data.yaml says most, so it comes first."""
-    found = [names for folder in folders for names in map(read, _files_in(folder)) if names]
+    files = (file for folder in folders for file in _files_in(folder))
+    found = [names for file in files if (names := read(file, firsts))]
     for first, second in combinations(found, 2):
         if any(second.names.get(number, name) != name for number, name in first.names.items()):
             raise FewvitError(
@@ -52,13 +54,13 @@ def find(folders: Iterable[Path]) -> ClassNames | None:
     return max(found, key=lambda n: (n.source.suffix in YAML_SUFFIXES, len(n.names)), default=None)
 
 
-def read(file: Path) -> ClassNames | None:
-    """Return None for a file that holds something else."""
+def read(file: Path, firsts: tuple[int, ...] = (0, 1)) -> ClassNames | None:
+    """Return None for a file that holds something else. Its numbers begin at one of `firsts`."""
     if not FILE_NAME.fullmatch(file.name):
         return None
     source = Source(file)
     try:
-        names = _names_in(source)
+        names = _names_in(source, firsts)
     except (*MALFORMED, OSError) as error:
         raise FewvitError(f"Cannot read the class names in {file}: {explained(error)}") from None
     are_names = names and all(isinstance(name, str) for name in names.values())
@@ -84,7 +86,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
         yield from sorted(file for file in folder.iterdir() if file.name[0] != ".")
 
 
-def _names_in(source: Source) -> dict[int, Any]:
+def _names_in(source: Source, firsts: tuple[int, ...]) -> dict[int, Any]:
     if source.suffix in YAML_SUFFIXES:
         is_config = re.search(r"^\W*names\W*:", source.text, re.MULTILINE)
         return _of_config(source.yaml) if is_config or source.path.stem == "data" else {}
@@ -93,16 +95,21 @@ def _names_in(source: Source) -> dict[int, Any]:
     lines = [line.strip() for line in source.text.strip().splitlines()]
     if any(is_image_name(word) for line in lines for word in re.split(r'[\s,;"]', line)):
         return {}
-    matches = list(map(NUMBERED.fullmatch, lines))
-    has_header = lines and not matches[0] and source.suffix in (".csv", ".tsv")
-    names = {int(match[1]): match[2] for match in matches if match}
-    if len(set(names.values())) == len(lines) - bool(has_header) and min(names, default=2) < 2:
+    is_table = source.suffix in (".csv", ".tsv")
+    if is_table and lines and not NUMBERED.fullmatch(lines[0]):
+        is_header = key_of(lines[0]) in HEADERS or re.search("[,;\t]", lines[0])
+        lines = lines[1:] if is_header else lines
+    if names := _own_numbers(lines, firsts):
         return names
-    if names and len(names) >= len(lines) - 1 and min(names) < 2 and source.suffix != ".txt":
-        return {}  # Numbered images with their labels.
-    if has_header and key_of(lines[0]) in ("name", "class", "classname", "label"):
-        return dict(enumerate(lines[1:]))
-    return {} if has_header and re.search("[,;\t]", lines[0]) else dict(enumerate(lines))
+    has_columns = is_table and any(re.search("[,;\t]", line) for line in lines)
+    return {} if has_columns else dict(enumerate(lines))
+
+
+def _own_numbers(lines: list[str], firsts: tuple[int, ...]) -> dict[int, str]:
+    """Lines such as "0 cat" carry their numbers, if those leave no gap and the names differ."""
+    names = {int(found[1]): found[2] for line in lines if (found := NUMBERED.fullmatch(line))}
+    is_whole = any(sorted(names) == [*range(first, first + len(lines))] for first in firsts)
+    return names if is_whole and len(set(names.values())) == len(lines) else {}
 
 
 def _of_config(config: Any) -> dict[int, Any]:

@@ -22,6 +22,7 @@ RIVAL_NAMES |= {"scientificname", "commonname", "subcategory", "subclass", "supe
 RIVAL_NAMES |= {"productname", "diagnosis", "disease", "defect", "character", "choice", "y"}
 RIVAL_NAMES |= {"categoryid", "labelid", "groundtruth"}
 VAGUE_NAMES = {"name", "individual", "individualid", "identity"}  # Rivals of the above too.
+FOLDER_NAMES = re.compile(r"(sub|image)?(folder|dir(ectory)?)(name|path)?|(relative)?path")
 GROUP_NAMES = {"group", "groupid", "groups"}
 SPLIT_NAMES = {"split", "set", "subset"}
 NEVER_LABEL = re.compile(

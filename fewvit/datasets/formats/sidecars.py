@@ -129,7 +129,7 @@ class Sidecars:
         ]
 
     def _yolo_in(self, folder: Path, names: ClassNames | None) -> Dialect:
-        names = names or class_names.find(self._upwards(folder))
+        names = names or class_names.find(self._upwards(folder), firsts=(0,))
         if not names or names.source.suffix not in YAML_SUFFIXES:
             return Dialect(yolo.read, names)
         read = partial(yolo.read, has_keypoints="kpt_shape" in names.source.yaml)

@@ -70,6 +70,7 @@ class Listing:
     rows: list[Row]
     column: str | None = None  # Where the labels came from, if there was a choice.
     is_explicit: bool = True  # The file itself says that they are labels.
+    has_folder_column: bool = False  # So its folders are places, and no classes.
     problems: list[Problem] = field(default_factory=list)
 
 

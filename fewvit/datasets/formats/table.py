@@ -43,13 +43,16 @@ def interpret(table: Table, finder: Finder, wanted: str | None) -> Listing:
     rows = list(
         map(Row, table.places, files, labels, groups, regions, problems, _splits(table, label))
     )
-    return Listing(layout + boxes.layout, boxes.given_to(rows), label, is_explicit)
+    found = Listing(layout + boxes.layout, boxes.given_to(rows), label, is_explicit)
+    found.has_folder_column = folder not in (None, label)
+    return found
 
 
 def _folder_column(table: Table, finder: Finder, file: str) -> str | None:
     """Find the column whose cells, put before the file names, lead to most of the images."""
     files = table.texts(file)[:SAMPLE]
-    knows = finder.is_as_written if all(map(finder.is_as_written, files)) else finder.knows
+    are_whole = all(map(finder.is_as_written, files))
+    knows = finder.is_as_written if are_whole else finder.knows
 
     def share_found(name: str) -> float:
         pairs = zip(table.columns[name], files, strict=False)
@@ -58,7 +61,11 @@ def _folder_column(table: Table, finder: Finder, file: str) -> str | None:
 
     shares = {n: share_found(n) for n in table.columns if n != file and not table.holds_images(n)}
     best = max(shares, key=shares.__getitem__, default=None)
-    return best if best is not None and shares[best] > 0.5 else None
+    if best is not None and shares[best] > 0.5:
+        return best
+    # If its images are gone, their namesakes in other folders must not stand in for them.
+    named = (name for name in shares if names.FOLDER_NAMES.fullmatch(key_of(name)))
+    return None if are_whole or any("/" in f or "\\" in f for f in files) else next(named, None)
 
 
 def _paths(table: Table, folder: str | None, file: str) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 from fewvit.datasets.archives import opened_zip
 from fewvit.datasets.formats import delimited
@@ -22,6 +23,7 @@ from fewvit.datasets.formats.source import (
 from fewvit.errors import first_line, listing
 from fewvit.files import read_up_to
 
+MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 EXACT_BELOW = 10**15  # Excel keeps 15 digits of a number.
 
 
@@ -29,7 +31,7 @@ def read(source: Source, label_column: str | None) -> Listing | None:
     if source.suffix not in WORKBOOK_SUFFIXES:
         return None
     found, errors = {}, []
-    for name, text in sheets_of(source.path).items():
+    for name, text in _sheets_of(source.path).items():
         try:
             found[name] = delimited.read_text(text, source.finder, label_column)
         except ValueError as error:
@@ -46,26 +48,36 @@ def read(source: Source, label_column: str | None) -> Listing | None:
     return table
 
 
-def sheets_of(file: Path) -> dict[str, str]:
+def _sheets_of(file: Path) -> dict[str, str]:
     """Return each visible sheet as lines of text, with tabs between the cells."""
     import openpyxl
 
     stream = io.BytesIO(read_up_to(file, MAX_MEGABYTES))
-    opened_zip(stream, MAX_MEGABYTES * 2**20)
+    parts = opened_zip(stream, MAX_MEGABYTES * 2**20)
     try:
         with warnings.catch_warnings(action="ignore"):  # About styles and other parts of no use.
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
             with closing(book):
                 sheets = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-                return {sheet.title: _as_text(sheet) for sheet in sheets}
+                return {sheet.title: _as_text(sheet, parts) for sheet in sheets}
     except Exception as error:  # It raises many kinds on a damaged file.
         cause = first_line(error.__cause__ or error)
         raise ValueError(f"it is not a workbook that fewvit can read: {cause}") from None
 
 
-def _as_text(sheet: Any) -> str:
-    text = io.StringIO()
-    csv.writer(text, "excel-tab").writerows(_rows(sheet))
+def _as_text(sheet: Any, parts: ZipFile) -> str:
+    """A cell that is merged with those below it holds for each of their rows."""
+    from openpyxl.utils import range_boundaries
+
+    rows, text, filled = list(_rows(sheet)), io.StringIO(), 0
+    for merged in MERGED.findall(parts.read(sheet._worksheet_path)):  # It reads none by itself.
+        column, first, _, last = range_boundaries(merged.decode())
+        below = rows[first:last] if first < len(rows) and column <= len(rows[first - 1]) else []
+        require_few_values(filled := filled + column * len(below))
+        for row in filter(any, below):
+            row += [""] * (column - len(row))
+            row[column - 1] = rows[first - 1][column - 1]
+    csv.writer(text, "excel-tab").writerows(rows)
     return text.getvalue()
 
 

@@ -1,5 +1,6 @@
 """YOLO: one text file for each image, with a line for each object, and the classes' names apart."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,12 +45,16 @@ def _row(where: str, file: str, words: list[str]) -> Row:
 
 
 def root_of(config: Source) -> Path:
-    """Return the folder that a data.yaml describes: its `path` if that is here, or its own."""
-    folder, given = config.path.parent, config.yaml.get("path")
-    with suppress(OSError):
-        if given and isinstance(given, str) and (folder / given).is_dir():
-            return folder / given
-    return folder
+    """Return the folder that a data.yaml describes: its `path`, its own, or that of its splits."""
+    folder = config.path.parent
+    given = {key: folder / text for key, text in config.yaml.items() if isinstance(text, str)}
+    here = {key: absolute(place) for key, place in given.items() if os.path.isdir(place)}  # noqa: PTH112
+    if "path" in here:
+        return given["path"]
+    if "train" not in here or any(_places(config.yaml["train"], folder, None)):
+        return folder
+    root = Path(os.path.commonpath([here[key].parent for key in KEYS if key in here]))
+    return root.parent if root.name == "images" else root
 
 
 def declared_splits(config: Source, root: Path, fence: Path | None) -> dict[Path, Split]:

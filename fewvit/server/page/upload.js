@@ -10,6 +10,7 @@ const AT_ONCE = 16;
 const PART_BYTES = 4000; // What multipart adds to a file, at most.
 const NAMED = 5;
 const CLASSES_LISTED = 500;
+const MAY_BE_READ = /^[^.]*$|\.([ct]sv|txt|xls[xm]|(nd)?jsonl?|manifest|xml|ya?ml|names|labels)$/i;
 const NO_PHOTOS = "There were no photos in that. Choose image files, or a folder that has some.";
 
 addEventListener("beforeunload", (event) => state.upload && event.preventDefault());
@@ -116,9 +117,12 @@ async function sendFolder(found, upload, progress, warnings) {
   return true;
 }
 
-// A zip may be larger than one request.
+// A zip may be larger than one request. Of a file that no reader opens, only the name is sent.
 function partsOf({ file, folders }) {
   const name = encodeURIComponent([...folders, file.name].join("/").toWellFormed());
+  const isZip = !folders.length && /\.zip$/i.test(file.name);
+  if (!isVisible({ file, folders })) return isPhoto(file) ? [new File([], name)] : [];
+  if (!(isZip || isPhoto(file) || MAY_BE_READ.test(file.name))) return [new File([], name)];
   const size = state.status.limits.body_bytes / 2;
   return Array.from(
     { length: Math.ceil(file.size / size) || 1 },
