@@ -287,6 +287,14 @@ def test_each_command_takes_its_own_split(chess, tmp_path):
     assert [example.label for example in read(chess, splits=TESTING).examples] == ["a"]
 
 
+def test_a_file_above_that_lacks_a_split_does_not_matter_to_class_folders(shop):
+    rows = [("shop/a/00.png", "a", "val"), ("shop/b/00.png", "b", "test")]
+    table(shop.parent / "labels.csv", [("file", "label", "split"), *rows])
+    assert len(load_examples(shop)) == 48
+    with pytest.raises(FewvitError, match="splits test, val, and this needs train"):
+        load_examples(shop.parent / "labels.csv")
+
+
 def test_yolo_names_stay_text_and_keypoints_are_no_outline(scene):
     text(scene / "data.yaml", ["names: [no, 007, 1.50]", "kpt_shape: [2, 3]"])
     text(scene / "a.txt", [f"{n} .5 .5 .{n + 1} .5 .1 .1 2 0 0 0" for n in range(3)])

@@ -99,7 +99,7 @@ class Search:
             return False  # The folder above may hold anything, and much of it.
         names_classes = _names_classes(file.path)
         words = set(words_of(file.path.stem)) - SPLITS.keys()
-        is_called_labels = bool(words) and words <= LABEL_WORDS and not names_classes
+        is_called_labels = file.is_inside and bool(words) and words <= LABEL_WORDS
         try:
             labels = file.labels = self._read(file.path)
         except LabelFileError as error:
@@ -107,14 +107,12 @@ class Search:
             if file.is_inside and file.path.suffix.lower() in SPREADSHEETS:
                 self.doubts.append(str(error))
             is_damaged = mentions_images and not isinstance(error.__cause__, NoLabelsError)
-            return file.is_inside and (is_called_labels or is_damaged)
+            return (is_called_labels and not names_classes) or (file.is_inside and is_damaged)
         if file.is_inside and any(is_image_name(row.file) for row in labels.listing.rows[:1]):
             self.doubts.append(f"{file.path} names images, but most of those are missing.")
         if names_classes:  # Its line "0 cat" could pass for the label of 0.png.
             return len(labels.dataset.examples) == len(self._images)
-        return self._labels_the_images(labels, file.is_inside) or (
-            file.is_inside and is_called_labels
-        )
+        return is_called_labels or self._labels_the_images(labels, file.is_inside)
 
     def _labels_the_images(self, labels: Labels, is_inside: bool) -> bool:
         """A note may mention an image, and a file outside may mean other images of these names."""

@@ -24,7 +24,7 @@ from fewvit.images.sources import path_of
 # A folder, zip or label file, {label: images}, (image, label) pairs, or another library's data set.
 Data = Any
 TRAINING: tuple[Split, ...] = ("train",)
-VALIDATION: tuple[Split, ...] = ("val",)
+VALIDATION: tuple[Split, ...] = ("val", "test")
 TESTING: tuple[Split, ...] = ("test", "val")
 CLASSES_NAMED = 4
 LONGEST_SYMBOL = 2  # Characters. Such labels as a and A are meant to differ.

@@ -86,9 +86,7 @@ def _only_page(file: IO[bytes]) -> "TiffPage":
     import tifffile
 
     file.seek(0)
-    tiff = tifffile.TiffFile(
-        file, _multifile=False, is_lsm=False, is_ndpi=False, is_scanimage=False
-    )
+    tiff = tifffile.TiffFile(file, is_lsm=False, is_ndpi=False, is_scanimage=False)
     pages = [page.aspage() for page in islice(tiff.pages, MOST_PAGES)]
     if not pages:
         raise ValueError("it is a TIFF with no page")

@@ -78,10 +78,8 @@ def _of_one_split(path: Path, found: Listing, request: Request) -> tuple[list[Ro
             f"{listing(request.splits, separator=' or ')}. Give the part that you mean as DATA."
         )
     rows = [row for row in found.rows if (row.split or "train") == split]
-    return (
-        rows,
-        f"{found.layout}, taking the split {split} and not {listing(sorted(splits - {split}))}",
-    )
+    others = listing(sorted(splits - {split}))
+    return rows, f"{found.layout}, taking the split {split} and not {others}"
 
 
 class _Matcher:
@@ -143,9 +141,7 @@ class _Matcher:
         for here, there in ((example.label, earlier.label), (example.group, earlier.group)):
             if here != there:
                 self._conflicts.add(key)
-                detail = (
-                    f"{file.name} has {here!r}, which conflicts with {there!r} in {first.where}"
-                )
+                detail = f"{file.name} has {here!r} here, and {there!r} in {first.where}"
                 raise RowError(TWO_LABELS, row.where, detail)
 
 

@@ -54,6 +54,8 @@ def explaining(path: Path) -> Iterator[None]:
         yield
     except (*MALFORMED, OSError) as error:
         raise LabelFileError(f"{start} {explained(error)}") from error
+    except FewvitError as error:  # About its splits, or the names of its classes.
+        raise LabelFileError(str(error)) from error
     except MemoryError:
         raise LabelFileError(f"{start} it does not fit in memory. Split it.") from None
 
