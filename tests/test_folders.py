@@ -302,8 +302,11 @@ def test_images_that_a_label_file_misses_are_named(tmp_path):
         load_examples(tmp_path)
 
 
-@pytest.mark.parametrize("text", ["", "filename\n00.png", "filename,plate\n00.png,"])
-def test_a_label_file_with_no_labels_is_named(text, tmp_path):
-    (write_classes(tmp_path, ["images"], 1) / "labels.csv").write_text(text)
-    with pytest.raises(FewvitError, match=r"label file .*labels\.csv"):
-        load_examples(tmp_path)
+@pytest.mark.parametrize(
+    "text", ["", "filename\n00.png", "filename,plate\n00.png,", "file,label\nx.png,a"]
+)
+@pytest.mark.parametrize("name", ["sheet.csv", "train.txt"])
+def test_a_label_file_with_no_labels_is_named(name, text, tmp_path):
+    (write_classes(tmp_path, ["shop"], 1) / "shop" / name).write_text(text)
+    with pytest.raises(FewvitError, match=name):
+        load_examples(tmp_path / "shop")

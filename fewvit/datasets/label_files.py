@@ -13,7 +13,7 @@ from fewvit.datasets.folder_names import LABEL_FOLDERS, SPLITS, is_container, wo
 from fewvit.datasets.folders import Filing
 from fewvit.datasets.formats import class_names, sidecars
 from fewvit.datasets.formats.class_names import ClassNames
-from fewvit.datasets.formats.columns import RivalsError, is_image_name
+from fewvit.datasets.formats.columns import RivalsError
 from fewvit.datasets.formats.finder import Catalogue, Finder, folded, is_within, parent_of
 from fewvit.datasets.formats.matching import Labels
 from fewvit.datasets.formats.reading import LabelFileError, read_labels
@@ -100,16 +100,16 @@ class Search:
         names_classes = _names_classes(file.path)
         words = set(words_of(file.path.stem)) - SPLITS.keys()
         is_called_labels = file.is_inside and bool(words) and words <= LABEL_WORDS
+        is_likely = file.has_usual_name or file.path.suffix.lower() in SPREADSHEETS
+        doubts = self.doubts if file.is_inside and is_likely and not names_classes else []
         try:
             labels = file.labels = self._read(file.path)
         except LabelFileError as error:
             file.error = error
-            if file.is_inside and file.path.suffix.lower() in SPREADSHEETS:
-                self.doubts.append(str(error))
+            doubts.append(str(error))
             is_damaged = mentions_images and not isinstance(error.__cause__, NoLabelsError)
             return (is_called_labels and not names_classes) or (file.is_inside and is_damaged)
-        if file.is_inside and any(is_image_name(row.file) for row in labels.listing.rows[:1]):
-            self.doubts.append(f"{file.path} names images, but most of those are missing.")
+        doubts.append(f"{file.path} labels none of the images. Check the names in it.")
         if names_classes:  # Its line "0 cat" could pass for the label of 0.png.
             return len(labels.dataset.examples) == len(self._images)
         return is_called_labels or self._labels_the_images(labels, file.is_inside)

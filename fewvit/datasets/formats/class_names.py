@@ -92,11 +92,12 @@ def _names_in(source: Source, firsts: tuple[int, ...]) -> dict[int, Any]:
         return _of_config(source.yaml) if is_config or source.path.stem == "data" else {}
     if source.suffix in JSON_SUFFIXES:
         return _numbered(source.document)
-    lines = [line.strip() for line in source.text.strip().splitlines()]
+    if not (lines := [line.strip() for line in source.text.strip().splitlines()]):
+        raise ValueError("it is empty.")
     if any(is_image_name(word) for line in lines for word in re.split(r'[\s,;"]', line)):
         return {}
     is_table = source.suffix in (".csv", ".tsv")
-    if is_table and lines and not NUMBERED.fullmatch(lines[0]):
+    if is_table and not NUMBERED.fullmatch(lines[0]):
         is_header = key_of(lines[0]) in HEADERS or re.search("[,;\t]", lines[0])
         lines = lines[1:] if is_header else lines
     if names := _own_numbers(lines, firsts):
