@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 import fewvit
 from fewvit.images.copying import copy_of
 from fewvit.images.decoding import UnreadableError, content_hash, open_image, samples_of
+from fewvit.images.levels import Levels
 from fewvit.images.sources import Box, Crop
 from helpers import ROOT, TINY, picture, probabilities
 
@@ -91,6 +92,26 @@ def test_white_art_goes_on_black_and_other_art_on_white(mode, tmp_path):
         (art.quantize() if mode == "P" else art.convert(mode)).save(tmp_path / "a.png")
         shown = open_image(tmp_path / "a.png")
         assert shown.getpixel((0, 0))[0] == paper and shown.getpixel((9, 9))[0] == ink
+
+
+def test_a_fourth_band_is_no_alpha_and_other_bands_are_refused(tmp_path):
+    bands, path = np.dstack([PHOTO, GREY // 9]).astype("u2") * 257, tmp_path / "a.tif"
+    tifffile.imwrite(path, bands, photometric="rgb", extrasamples=["unspecified"])
+    assert close(path, PHOTO)
+    tifffile.imwrite(path, bands, photometric="minisblack", planarconfig="contig")
+    with pytest.raises(UnreadableError, match="neither grey nor RGB"):
+        open_image(path)
+
+
+def test_a_nearly_black_frame_is_no_mask():
+    assert close(GREY.astype("u2"), 0, levels=Levels(0, 65535, False))
+
+
+@pytest.mark.parametrize("values", [GREY, PHOTO])
+def test_counting_the_pixels_of_a_deep_png_decodes_none(values, monkeypatch):
+    loads, file = [], imagecodecs.png_encode(values.astype("u2"))
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda picture: loads.append(picture))
+    assert fewvit.count_pixels(file) == 2400 and not loads
 
 
 def frame(label, number, low, span):

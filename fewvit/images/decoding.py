@@ -115,10 +115,11 @@ def open_image(image: ImageLike, at_least: int | None = None, levels: Scale = No
     with opened(image, at_least) as picture:
         if not isinstance(picture, Deep):
             picture.load()  # It turns a TIFF upright, and drops its orientation.
-            return _as_shown(picture, orientation(picture))
+            may_be_mask = picture.format not in ("JPEG", "MPO")
+            return _as_shown(picture, orientation(picture), may_be_mask)
         shallow = Image.fromarray(eight_bits(picture.load(), levels))
         shallow.info["icc_profile"] = picture.profile
-        return _as_shown(shallow, orientation(picture))
+        return _as_shown(shallow, orientation(picture), may_be_mask=False)
 
 
 def samples_of(image: ImageLike) -> Samples | None:
@@ -218,7 +219,7 @@ def _header_of(file: IO[bytes]) -> Image.Image | Deep:
     picture = Image.open(file, formats=_formats(start))
     if picture.format == "PNG" and picture.mode in ("RGB", "RGBA") and deep.is_deep_png(file):
         load, profile = partial(deep.png_samples, file), picture.info.get("icc_profile")
-        return Deep(picture.size, load, orientation(picture), profile, cost=4)
+        return Deep(picture.size, load, partial(orientation, picture), profile, cost=4)
     return _if_deep(picture)
 
 
@@ -226,8 +227,9 @@ def _if_deep(picture: Image.Image | Deep) -> Image.Image | Deep:
     """Pillow holds deep grey pictures itself."""
     if isinstance(picture, Deep) or not picture.mode.startswith(("I", "F")):
         return picture
-    turn = 1 if picture.format == "TIFF" else orientation(picture)
-    return Deep(picture.size, partial(np.asarray, picture), turn, cost=2)
+    if picture.format == "TIFF":  # Pillow turns it.
+        return Deep(picture.size, partial(np.asarray, picture), cost=2)
+    return Deep(picture.size, partial(np.asarray, picture), partial(orientation, picture), cost=2)
 
 
 def _stream_of(file: PathLike | bytes) -> IO[bytes]:
@@ -314,21 +316,21 @@ def _from_array(image: ImageLike) -> Image.Image | Deep:
 def orientation(picture: Image.Image | Deep) -> int:
     """`ImageOps.exif_transpose` also writes the EXIF back, and fails on any odd tag in it."""
     if isinstance(picture, Deep):
-        return picture.orientation if picture.orientation in TURNS else 1
+        return turn if (turn := picture.orientation()) in TURNS else 1
     with suppress(Exception):  # A viewer shows a photo whose EXIF is beyond reading too.
         if (value := picture.getexif().get(ExifTags.Base.Orientation)) in TURNS:
             return int(value)
     return 1
 
 
-def _as_shown(given: Image.Image, orientation: int) -> Image.Image:
+def _as_shown(given: Image.Image, orientation: int, may_be_mask: bool) -> Image.Image:
     picture, turn = given, TURNS.get(orientation)
-    profile, is_jpeg = picture.info.get("icc_profile"), picture.format in ("JPEG", "MPO")
+    profile = picture.info.get("icc_profile")
     if picture.has_transparency_data:
         layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")
         picture = Image.new("RGB", layer.size, "black" if _is_white_art(layer) else "white")
         picture.paste(layer, mask=layer)
-    if not is_jpeg and picture.mode in ("L", "RGB") and np.max(picture.getextrema()) == 1:
+    if may_be_mask and picture.mode in ("L", "RGB") and np.max(picture.getextrema()) == 1:
         picture = picture.point(lambda value: 255 * value)  # A mask of 0 and 1.
     if profile and picture.mode in ("RGB", "CMYK"):
         from PIL import ImageCms

@@ -30,7 +30,7 @@ class Deep:
 
     size: tuple[int, int]  # The width and the height, as it is stored.
     load: Callable[[], np.ndarray]  # Gives (height, width), or (height, width, channels).
-    orientation: int = 1
+    orientation: Callable[[], int] = lambda: 1  # A PNG must be decoded to tell.
     profile: bytes | None = None
     cost: int = 1  # It takes so many times the memory of an ordinary image.
 
@@ -55,13 +55,15 @@ def open_tiff(file: IO[bytes]) -> Image.Image | Deep:
         picture = Image.open(file, formats=["TIFF"])
         picture.seek(page.index)
         return picture
-    if page.samplesperpixel > 4 or page.dtype is None or page.dtype.kind == "c":
+    bands = page.samplesperpixel - _has_alpha(page)
+    is_picture = bands in (1, 3) or (bands == 4 == page.samplesperpixel and page.photometric == RGB)
+    if not is_picture or page.dtype is None or page.dtype.kind == "c":
         raise ValueError("it is neither grey nor RGB. Save the bands that show the class as RGB")
     size = page.imagewidth, page.imagelength
     held = max(page.nbytes, math.prod(page.chunks) * page.dtype.itemsize)  # A tile may overhang.
     orientation = page.tags.valueof(ExifTags.Base.Orientation, 1)
     cost = math.ceil(held / 4 / math.prod(size))
-    return Deep(size, partial(_samples_of, page), int(orientation), page.iccprofile, cost)
+    return Deep(size, partial(_samples_of, page), lambda: int(orientation), page.iccprofile, cost)
 
 
 def as_tiff(samples: np.ndarray, profile: bytes | None) -> bytes:
@@ -104,11 +106,17 @@ def _is_extra(page: "TiffPage", main: "TiffPage") -> bool:
     return page.is_reduced or page.is_mask or is_copy
 
 
+def _has_alpha(page: "TiffPage") -> bool:
+    """A fourth band may as well be infrared."""
+    return any(page.extrasamples[-1:])
+
+
 def _samples_of(page: "TiffPage") -> np.ndarray:
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, height, width, channels)
     samples = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
+    samples = samples if _has_alpha(page) else samples[..., :3]
     if page.photometric == WHITE_IS_ZERO:
         grey = samples[..., 0]
         black = Extent.of(grey).usual_white if grey.dtype.kind == "f" else 2**page.bitspersample - 1
-        np.invert(grey, out=grey) if grey.dtype.kind == "i" else np.subtract(black, grey, out=grey)
+        grey[:] = ~grey if grey.dtype.kind == "i" else black - grey
     return samples[..., 0] if samples.shape[2] == 1 else samples
