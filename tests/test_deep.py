@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 import fewvit
 from fewvit.images.copying import copy_of
 from fewvit.images.decoding import UnreadableError, content_hash, open_image, samples_of
-from fewvit.images.levels import Levels
+from fewvit.images.levels import EACH, Levels
 from fewvit.images.sources import Box, Crop
 from helpers import ROOT, TINY, picture, probabilities
 
@@ -208,3 +208,11 @@ def test_an_index_of_an_earlier_release_judges_each_image_until_it_is_rebuilt(tm
     index.add("deep", frame("a", 0, 0, 4095))
     vectors = index.embed([GREY.astype("u2") * 257, (GREY * (4095 / 255)).round().astype("u2")])
     assert index.info()["levels"] is None and np.allclose(*vectors)
+    with pytest.raises(fewvit.FewvitError, match=r"as flat.*index rebuild"):
+        index.add("thermal", frame("a", 0, 51400, 110))
+
+
+def test_such_an_index_sees_deep_colour_and_white_is_zero_as_it_enrolled_them(tmp_path):
+    assert close(imagecodecs.png_encode(PHOTO.astype("u2") * 16), PHOTO // 16, levels=EACH)
+    tifffile.imwrite(tmp_path / "a.tif", GREY.astype("u2") * 257, photometric="miniswhite")
+    assert close(tmp_path / "a.tif", GREY, levels=EACH)

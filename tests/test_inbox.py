@@ -110,13 +110,13 @@ def test_adding_a_collected_photo_takes_it_from_the_inbox(index):
 
 
 def test_collecting_during_an_edit_does_not_restart_it(index, monkeypatch):
-    refit, fits = changes._refit, []
+    refit, fits = changes.refit, []
 
     def interrupted(*arguments):
         fits.append(collect(index, picture("x")))
         return refit(*arguments)
 
-    monkeypatch.setattr(changes, "_refit", interrupted)
+    monkeypatch.setattr(changes, "refit", interrupted)
     monkeypatch.setattr("fewvit.gallery.inbox.DOUBTFUL_BELOW", 2)  # Whatever its answer.
     index.add("w", picture("w"))
     assert len(fits) == 1 and len(waiting(index)) == len(index.list("w")) == 1

@@ -25,8 +25,15 @@ def make_room(index: LiveIndex, images: Iterable[ImageLike]) -> None:
 
     Like a rebuild, this is no edit that can be undone.
     """
-    if index.manifest().build.levels != EACH and (extents := extents_of(images)):
+    if not (extents := extents_of(images)):
+        return
+    if index.manifest().build.levels != EACH:
         commit(index.path, lambda: _widening(index, extents))
+    elif any(0 < 255 * each.contrast < FEWEST_GREYS * each.usual_white for each in extents):
+        raise FewvitError(
+            f"{index.path} is from an earlier release, and would see these deep photos as flat. "
+            "Run `fewvit index rebuild` first."
+        )
 
 
 def _widening(index: LiveIndex, extents: Sequence[Extent]) -> Ready:

@@ -15,7 +15,7 @@ from fewvit.errors import FewvitError, cause_of
 from fewvit.files import PathLike, open_ordinary
 from fewvit.images import deep
 from fewvit.images.deep import Deep
-from fewvit.images.levels import UNDERSHOOT, Extent, Scale, eight_bits, levels_of
+from fewvit.images.levels import EACH, UNDERSHOOT, Extent, Scale, eight_bits, levels_of
 from fewvit.images.sources import Box, Crop, ImageLike, content_of, path_of
 
 SUFFIXES = frozenset(
@@ -112,7 +112,7 @@ def open_image(image: ImageLike, at_least: int | None = None, levels: Scale = No
     """Decode an image. A JPEG is decoded smaller, but with sides of `at_least` pixels."""
     if isinstance(image, Crop):
         return _cut_out(image, at_least, levels)
-    with opened(image, at_least) as picture:
+    with opened(image, at_least, by_pillow=levels == EACH) as picture:
         if not isinstance(picture, Deep):
             picture.load()  # It turns a TIFF upright, and drops its orientation.
             may_be_mask = picture.format not in ("JPEG", "MPO")
@@ -193,7 +193,10 @@ def _area(size: tuple[int, int]) -> int:
 
 
 @contextmanager
-def opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Image | Deep]:
+def opened(
+    image: ImageLike, at_least: int | None = None, by_pillow: bool = False
+) -> Iterator[Image.Image | Deep]:
+    """An index of format 1 or 2 enrolled its deep photos `by_pillow`, and must see new ones so."""
     with _explaining():
         if path_of(image) is None and not isinstance(image, bytes):
             picture = _if_deep(image) if isinstance(image, Image.Image) else _from_array(image)
@@ -202,7 +205,7 @@ def opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Imag
             yield picture
             return
         with _stream_of(image) as file:
-            picture = _header_of(file)
+            picture = _header_of(file, by_pillow)
             cost = picture.cost if isinstance(picture, Deep) else 1
             if math.prod(picture.size) * max(1, cost / MOST_COST) > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -211,13 +214,14 @@ def opened(image: ImageLike, at_least: int | None = None) -> Iterator[Image.Imag
             yield picture
 
 
-def _header_of(file: IO[bytes]) -> Image.Image | Deep:
+def _header_of(file: IO[bytes], by_pillow: bool) -> Image.Image | Deep:
     if not (start := file.read(12)):
         raise UnreadableError("it is empty")
     if start.startswith(deep.TIFF_MARKS):
-        return _if_deep(deep.open_tiff(file))
+        return _if_deep(deep.open_tiff(file, by_pillow))
     picture = Image.open(file, formats=_formats(start))
-    if picture.format == "PNG" and picture.mode in ("RGB", "RGBA") and deep.is_deep_png(file):
+    is_colour_png = picture.format == "PNG" and picture.mode in ("RGB", "RGBA")
+    if is_colour_png and not by_pillow and deep.is_deep_png(file):
         load, profile = partial(deep.png_samples, file), picture.info.get("icc_profile")
         return Deep(picture.size, load, partial(orientation, picture), profile, cost=4)
     return _if_deep(picture)

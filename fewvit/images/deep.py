@@ -47,9 +47,9 @@ def png_samples(file: IO[bytes]) -> np.ndarray:
     return imagecodecs.png_decode(file.read())
 
 
-def open_tiff(file: IO[bytes]) -> Image.Image | Deep:
+def open_tiff(file: IO[bytes], by_pillow: bool) -> Image.Image | Deep:
     page = _only_page(file)
-    is_deep = page.bitspersample > 8 or page.dtype == np.int8
+    is_deep = not by_pillow and (page.bitspersample > 8 or page.dtype == np.int8)
     if not (is_deep and page.photometric <= RGB and page.compression in COMPRESSIONS):
         file.seek(0)
         picture = Image.open(file, formats=["TIFF"])

@@ -16,6 +16,7 @@ ON_THE_PAGE = {
     "`fewvit index build`": f"{OWNER} to restore it.",
     "with --recipe accurate --tune": "Start a tuning under Health, with the more accurate model.",
     "with --tune": "Start a tuning under Health.",
+    "`fewvit index rebuild` first": f"{OWNER} to rebuild it.",
     "`fewvit index rebuild`": "Put them back, and start a tuning under Health.",
     "try --recipe": "Add more to each, in the Gallery.",
     "Add photos, or run": "Add more photos in the Gallery.",
