@@ -12,6 +12,7 @@ import numpy as np
 
 from fewvit.answering.live import LiveIndex, predictions
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
+from fewvit.datasets.archives import is_zip
 from fewvit.datasets.examples import Example, clean_data
 from fewvit.datasets.inputs import gather, stream
 from fewvit.datasets.problems import Problem, judge
@@ -383,7 +384,8 @@ class Index:
         )
         path, source, parts = self._live.path, Source.of(data), (own.examples, others.examples)
         judge(own.problems + others.problems + calibrating.unfit(path, *parts), strict)
-        with intake(self._live, enrolling=False, keep_photos=source.is_zip) as take_in:
+        are_zipped = is_zip(data) or is_zip(unknown)
+        with intake(self._live, enrolling=False, keep_photos=are_zipped) as take_in:
             report = partial(judge, strict=strict)
             known, strangers = (list(labelled(part, take_in(part), report)) for part in parts)
             calibrating.calibrate(path, source, known, strangers, rates)

@@ -18,8 +18,13 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import fewvit
+from fewvit.errors import StaleError
 from fewvit.images.decoding import encoded
+from fewvit.server.folders import Folder
+from fewvit.server.settings import Limits
+from fewvit.server.uploads import Upload
 from fewvit.server.wording import for_client
+from fewvit.server.worker import Outcome
 from helpers import ROOT
 from serving import SCHEMA, png, serving, until, uploads
 
@@ -342,3 +347,17 @@ def test_an_uploaded_file_stays_in_its_folder_until_the_upload_ends(saved_index,
         assert len(list(spool.rglob("*.png"))) == 2
         server.ok("DELETE", path)
         until(lambda: not list(spool.glob("fewvit-*")))
+
+
+def test_photos_whose_embedding_failed_are_handed_over_again():
+    def overtaken(examples):
+        raise StaleError("rebuilt")
+
+    taken = []
+    with closing(Folder(Limits())) as folder:
+        folder.write([Upload("a/0.png", png("a"))])
+        folder.plan(None)
+        with pytest.raises(StaleError):
+            folder.hand_over(False, overtaken)
+        left = folder.hand_over(False, lambda some: Outcome(taken.extend(some), [])).value
+    assert len(taken) == 1 and left == 0

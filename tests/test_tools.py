@@ -343,6 +343,15 @@ def test_two_sets_of_files_for_the_same_images_stop_it(chess):
         load_examples(chess)
 
 
+def test_boxes_that_say_less_than_the_class_folders_stop_it(tmp_path):
+    for breed in ("pug", "collie"):
+        layouts.as_voc([("dog", picture(breed))], tmp_path / breed, tmp_path / breed)
+    with pytest.raises(FewvitError, match="fewer classes than the folders"):
+        load_examples(tmp_path)
+    for column, labels in (("name", {"dog"}), ("none", {"pug", "collie"})):
+        assert {each.label for each in load_examples(tmp_path, label_column=column)} == labels
+
+
 def test_two_formats_in_one_folder_stop_it(scene):
     write_turned("yolo", scene, 50, 50, 9, 9, 0)
     write_turned("coco", scene, 50, 50, 9, 9, 0)

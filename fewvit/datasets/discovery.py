@@ -90,8 +90,18 @@ def _require_one(files: list[LabelFile], root: Path) -> None:
 
 
 def _require_plain(file: LabelFile, filing: Filing) -> None:
-    """Class folders give way to a table only if both its name and its column's say so."""
-    if not (labels := file.labels) or not (column := labels.listing.column):
+    """Class folders give way to a table only if both its name and its column's say so.
+
+    They give way to a labelling tool's files unless they tell more classes apart.
+    """
+    if not (labels := file.labels):
+        return
+    if file.is_set and filing.is_finer_than(labels.dataset.examples):
+        raise FewvitError(
+            f"The files {file.path} have fewer classes than the folders that hold their images. "
+            f"To use those files, add --label-column name. {USE_FOLDERS}."
+        )
+    if not (column := labels.listing.column):
         return
     is_meant = file.has_usual_name or labels.listing.has_folder_column
     is_plain = is_meant and file.has_label_column and key_of(column) != "text"

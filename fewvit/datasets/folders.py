@@ -21,7 +21,7 @@ from fewvit.datasets.paths import absolute
 from fewvit.datasets.problems import Cause, Grade, Problem, problems_of
 from fewvit.datasets.tree import Tree
 from fewvit.errors import log, plural
-from fewvit.images.sources import Crop
+from fewvit.images.sources import Crop, path_of
 
 CLASS_FOLDERS = "one folder per class"
 ONE_FOLDER = "one class, named after the folder"
@@ -122,6 +122,12 @@ class Filing:
         numbers, folders = {label for label, _ in pairs}, {folder for _, folder in pairs}
         is_one_to_one = len(numbers) == len(folders) == len(pairs) > 0
         return is_one_to_one and all(map(str.isdigit, numbers))
+
+    def is_finer_than(self, examples: list[Example]) -> bool:
+        """Whether the folders divide the classes, as breeds do boxes that all say dog."""
+        pairs = {(e.label, self._classes.get(absolute(path_of(e.image) or ""))) for e in examples}
+        labels, folders = {label for label, _ in pairs}, {folder for _, folder in pairs}
+        return len(labels) < len(folders) == len(pairs)
 
     def _pairs(self, examples: list[Example]) -> set[tuple[str, str]]:
         """Pair labels with folders. Boxes are other photos than the folders hold."""

@@ -1,7 +1,8 @@
 """A folder or a zip that arrives as part of an upload, and is read as the command line reads it."""
 
 import os
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -10,6 +11,7 @@ import fewvit
 from fewvit.server.errors import refusal
 from fewvit.server.settings import MEGABYTE, Limits
 from fewvit.server.uploads import Upload, decoded_pixels
+from fewvit.server.worker import Outcome
 
 AT_ONCE = 16  # Photos that one request embeds.
 
@@ -21,7 +23,7 @@ class Folder:
         self._limits, self._files = limits, fewvit.Unpacked()
         self._dataset: Any = None
         self._oversized: list[str] = []
-        self._waiting: deque[Any] = deque()
+        self._taken = 0  # Of its examples.
 
     def write(self, parts: list[Upload]) -> None:
         if self._dataset:
@@ -37,7 +39,7 @@ class Folder:
             warnings = dataset.warnings()
         except fewvit.FewvitError as error:
             raise refusal(error.kind, self._without_place(str(error), *self._oversized)) from None
-        self._dataset, self._waiting = dataset, deque(dataset.examples)
+        self._dataset, self._taken = dataset, 0
         sizes = Counter(example.label for example in dataset.examples)
         return {
             "layout": self._without_place(dataset.layout),
@@ -47,14 +49,16 @@ class Folder:
             "warnings": list(map(self._without_place, self._oversized + warnings)),
         }
 
-    def next_examples(self, skip_bad: bool) -> tuple[list[Any], int]:
-        """Return a few, and how many are left."""
+    def hand_over(self, skip_bad: bool, take: Callable[[list[Any]], Outcome]) -> Outcome:
+        """Give `take` a few examples, which wait on if it fails. The value is how many are left."""
         if not self._dataset:
             raise refusal("state", "This upload has not been read yet. Ask for its plan first.")
         if self._has_bad() and not skip_bad:
             raise refusal("invalid", "The plan names bad files. Mend them, or set `skip_bad`.")
-        some = [self._waiting.popleft() for _ in range(min(AT_ONCE, len(self._waiting)))]
-        return some, len(self._waiting)
+        some = self._dataset.examples[self._taken : self._taken + AT_ONCE]
+        outcome = take(some)
+        self._taken += len(some)
+        return outcome._replace(value=len(self._dataset.examples) - self._taken)
 
     def close(self) -> None:
         self._files.close()

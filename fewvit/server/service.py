@@ -69,12 +69,11 @@ class Service:
         """The outcome's value is how many photos are left."""
         folder = await self._folder_of(upload)
 
-        def embed() -> Outcome:
-            examples, left = folder.next_examples(skip_bad)
-            add = partial(batches.add, upload, None, self.index.prepare(examples))
-            return self._editor.call(add)._replace(value=left)
+        def embed(examples: list[Any]) -> Outcome:
+            prepared = self.index.prepare(examples)
+            return self._editor.call(partial(batches.add, upload, None, prepared))
 
-        return await _done_by(self._editing, embed)
+        return await _done_by(self._editing, partial(folder.hand_over, skip_bad, embed))
 
     def drop_folder(self, upload: str) -> None:
         if upload in self._folders:
