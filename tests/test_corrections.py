@@ -4,6 +4,7 @@ import pickle
 import shutil
 
 import pytest
+from PIL import Image
 
 import fewvit
 from fewvit.images import copying
@@ -246,3 +247,24 @@ def test_prepared_photos_are_enrolled_without_the_model(index, monkeypatch, capl
     batch.add("w", pickle.loads(sent))
     assert batch.finish() == 2 and "image 1: not an image" in caplog.text
     assert index.predict(picture("w", 2)).label == "w"
+
+
+@pytest.mark.parametrize("prune", [False, True])
+def test_new_tags_keep_a_move_or_a_drop_and_a_retake_does_not(prune, index, shop):
+    moved, dropped, retaken = (shop / f"a/0{number}.png" for number in range(3))
+    index.move("b", moved)
+    index.drop([dropped, retaken])
+    index.forget()
+    picture("a", 77).save(retaken)
+    for rating in "45":
+        for file in (moved, dropped):
+            (tags := Image.Exif())[270] = rating
+            Image.open(file).copy().save(file, exif=tags)
+        index.sync(shop, prune=prune)
+        classes = {name: set() for name in ("a/00.png", "a/01.png", "a/02.png")}
+        for photo in index.list():
+            classes.get(photo["path"], set()).add(photo["label"])
+        assert list(classes.values()) == [{"b"}, set(), {"a"}]
+        assert index.sync(shop, prune=prune)["plan"] == []
+    index.drop(moved)
+    assert index.sync(shop)["added"] == 0

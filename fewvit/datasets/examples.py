@@ -29,6 +29,7 @@ class Example:
     label: str
     group: str | None = None  # Images of one group, such as one object, stay on one side.
     hash: str = ""  # Of its image, once that has been read.
+    pixels: str = ""  # The hash of what that shows, if it was decoded.
 
 
 class Scene(NamedTuple):

@@ -52,7 +52,7 @@ def vetted(dataset: Dataset, findings: Sequence[Finding], has_classes: bool = Tr
             detail = f"as {example.label!r}, and also in {conflicts[number]!r}"
             problems.append(Problem(IN_TWO_CLASSES, name_of(image, number), detail, _file(image)))
         else:
-            sound.append(replace(example, hash=found.hash))
+            sound.append(replace(example, hash=found.hash, pixels=found.picture))
     return replace(dataset, examples=sound, problems=problems)
 
 
@@ -102,8 +102,10 @@ def _each_whole(
 
 
 def _part_of(image: ImageLike, whole: Finding) -> Finding:
-    is_part = isinstance(image, Crop) and not whole.error
-    return Finding(crop_hash(whole.hash, image.box)) if is_part else whole
+    if not isinstance(image, Crop) or whole.error:
+        return whole
+    picture = whole.picture and crop_hash(whole.picture, image.box)
+    return Finding(crop_hash(whole.hash, image.box), picture=picture)
 
 
 def _hashed(image: ImageLike) -> Finding:

@@ -47,6 +47,7 @@ class Embedded:
     caption: str | None = None  # Its path, or else the name of the open file that it came from.
     box: str = ""  # If it is a part of that file.
     file_hash: str | None = None  # Of the whole file.
+    pixels: str = ""  # As its example has it.
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,7 @@ def labelled(
     problems = []
     for number, (example, result) in enumerate(zip(examples, results, strict=True)):
         result.label, result.group = example.label, example.group
+        result.pixels = example.pixels
         if result.error is None:
             yield result
         else:

@@ -79,6 +79,11 @@ class Draft:
         self.corrections[number] = Correction(number, source, fingerprint(label), hidden, class_id)
         self._next_correction += 1
 
+    def correct_photo(self, source: str | None, photo: Photo, class_id: int | None) -> None:
+        number, pixels = self._next_correction, self._reader.pixels(photo)
+        self.correct(source, photo.label or "", photo.hash, class_id)
+        self.corrections[number] = self.corrections[number]._replace(pixels=pixels)
+
     def change(self, summary: str) -> Change:
         self._pass_on_to_heirs()
         before, after = self._counted_classes()

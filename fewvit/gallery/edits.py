@@ -88,7 +88,7 @@ def _keep_out(draft: Draft, photos: Sequence[Photo]) -> None:
     """Drop photos, so that no sync brings them back."""
     draft.drop(photos)
     for photo in photos:
-        draft.correct(photo.source, photo.label or "", photo.hash, None)
+        draft.correct_photo(photo.source, photo, None)
 
 
 def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:

@@ -60,6 +60,7 @@ class Following:
         }
         self._ids = self._ids_by_label()
         self._by_hand = {photo.id for photo in self.photos if self._is_misfiled(photo)}
+        self._follow_retagged_files(reader)
         self._folders = dict(self._renamed_folders())
         self._follow_renamed_folders()
 
@@ -73,6 +74,7 @@ class Following:
         for content, by_label in self._files.items():
             self._place(self._enrolled.get(content, []), by_label, left[fingerprint(content)])
         self.absent += [photo for photo in self.photos if photo.hash not in self._files]
+        self.corrections = {n: each for n, each in self.corrections.items() if n > 0}
 
     def is_own(self, photo: Photo) -> bool:
         return self.source.has_given(photo) or (photo.source in self.former and _is_lost(photo))
@@ -127,6 +129,30 @@ class Following:
 
     def _is_misfiled(self, photo: Photo) -> bool:
         return photo.label is None or self._ids.get(fingerprint(photo.label)) != photo.class_id
+
+    def _follow_retagged_files(self, reader: Reader) -> None:
+        """A file with new tags is a new photo, but what was decided of its pixels still holds."""
+        new = {
+            fingerprint(file.example.pixels): fingerprint(content)
+            for content, by_label in self._files.items()
+            for file in by_label.values()
+            if file.example.pixels and content not in self._enrolled
+        }
+        if not new:
+            return
+        present = set(map(fingerprint, self._files))
+        for each in list(self.corrections.values()):
+            if each.pixels in new and each.hash not in present:
+                self.corrections[each.id] = each._replace(hash=new[each.pixels])
+        settled = {each.hash for each in self.corrections.values()}
+        gone = (p for p in self.photos if p.hash not in self._files and self.is_own(p))
+        latest = {reader.pixels(photo): photo for photo in sorted(gone)}
+        for pixels, content in new.items():
+            photo = latest.get(pixels)
+            if photo and photo.label and self.is_by_hand(photo) and content not in settled:
+                # It lasts only until `_place` has used it, so it needs no id of the index's.
+                meant = fingerprint(photo.label), content, photo.class_id
+                self.corrections[-photo.id] = Correction(-photo.id, self.source.id, *meant)
 
     def _renamed_folders(self) -> Iterator[tuple[str, str]]:
         """Yield the fingerprint of each label that has gone, and the label that replaced it."""

@@ -88,6 +88,8 @@ def store_image(writer: Writer, photo: Photo, image: Embedded) -> None:
     writer.add_vectors(photo.id, image.vectors)
     if image.thumbnail and writer.manifest.build.thumbnails and photo.role != "calibration":
         writer.add_thumbnail(photo, image.thumbnail)
+    if image.pixels:
+        writer.add_pixels(photo, fingerprint(image.pixels))
     if image.copy and not writer.copy(photo):
         writer.put_copy(photo, image.copy())
 

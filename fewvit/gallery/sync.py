@@ -41,7 +41,7 @@ def sync(index: LiveIndex, dataset: Dataset, asked: Asked, dry_run: bool) -> dic
         for example, result in zip(new, all_readable(list(take_in(new))), strict=True):
             if result.hash != example.hash:
                 raise FewvitError(f"Cannot read {result.path}: {CHANGED}. Sync again.")
-            survey.embedded[result.hash] = result
+            survey.embedded[result.hash] = replace(result, pixels=example.pixels)
         return _carried_out(index, survey, foreseen).to_json()
 
 
@@ -121,7 +121,7 @@ class SyncPlan:
             if not self._pruned and photo.source in found.former:  # So that a later one prunes it.
                 draft.alter(photo, photo._replace(source=source.id))
             if self._pruned and found.is_by_hand(photo):  # In case its file comes back.
-                draft.correct(source.id, photo.label or "", photo.hash, photo.class_id)
+                draft.correct_photo(source.id, photo, photo.class_id)
         counts = len(self.new), len(self._moving), len(self._pruned)
         return draft.change("sync ({:,} added, {:,} moved, {:,} removed)".format(*counts))
 

@@ -197,6 +197,10 @@ class Reader:
         """Return the copy that is large enough to embed again, if one was kept."""
         return self._picture(photo, "copy")
 
+    def pixels(self, photo: Photo) -> str | None:
+        """Return the fingerprint of what it shows, if that was taken."""
+        return (self._picture(photo, "pixels") or b"").decode() or None
+
     def aliases(self) -> dict[str, str]:
         """Map the hash of each kept copy that is not the original file to its photo's hash."""
         rows = self._select(Picture, "pictures", "kind = 'alias'")

@@ -30,7 +30,7 @@ TABLES = {
     "pictures": """hash TEXT, box TEXT, kind TEXT, data BLOB NOT NULL, checksum INTEGER NOT NULL,
         PRIMARY KEY (hash, box, kind)""",
     "corrections": """id INTEGER PRIMARY KEY, source TEXT, filed_as TEXT NOT NULL, hash TEXT,
-        class INTEGER, checksum INTEGER NOT NULL""",
+        class INTEGER, pixels TEXT, checksum INTEGER NOT NULL""",
     "refs": """id INTEGER PRIMARY KEY, class INTEGER, vector BLOB NOT NULL, bias REAL,
         checksum INTEGER NOT NULL""",
     "history": """id INTEGER PRIMARY KEY, made INTEGER NOT NULL, summary TEXT NOT NULL,
@@ -105,6 +105,7 @@ class Correction(NamedTuple):
     filed_as: str  # The label there.
     hash: str | None  # Of a photo that has left the index. None means all that is so filed.
     class_id: int | None  # Where it belongs. None keeps it out.
+    pixels: str | None = None  # Of that photo, whose file may yet get other tags.
 
 
 class Picture(NamedTuple):

@@ -72,6 +72,12 @@ class Writer(Reader):
         picture = Picture(photo.hash, photo.box, "thumbnail", thumbnail)
         self._store("pictures", picture, "INSERT OR IGNORE")
 
+    def add_pixels(self, photo: Photo, pixels: str) -> None:
+        """Keep the fingerprint by which it is known again when only its tags have changed."""
+        self._store(
+            "pictures", Picture(photo.hash, photo.box, "pixels", pixels.encode()), "REPLACE"
+        )
+
     def replace_looks(self, photo: Photo, vectors: np.ndarray, thumbnail: bytes) -> None:
         """For a photo that is now decoded otherwise. One with no thumbnail gets none."""
         self._execute("DELETE FROM vectors WHERE example = ?", photo.id)
