@@ -23,6 +23,7 @@ from fewvit.store.schema import (
     Edit,
     Photo,
     Picture,
+    Pixels,
     Reference,
     Role,
     checksum,
@@ -199,7 +200,8 @@ class Reader:
 
     def pixels(self, photo: Photo) -> str | None:
         """Return the fingerprint of what it shows, if that was taken."""
-        return (self._picture(photo, "pixels") or b"").decode() or None
+        rows = self._select(Pixels, "pixels", "hash = ?", photo.hash)
+        return next((row.fingerprint for row in rows), None)
 
     def aliases(self) -> dict[str, str]:
         """Map the hash of each kept copy that is not the original file to its photo's hash."""

@@ -29,6 +29,7 @@ TABLES = {
         checksum INTEGER NOT NULL, PRIMARY KEY (example, view, encoder)""",
     "pictures": """hash TEXT, box TEXT, kind TEXT, data BLOB NOT NULL, checksum INTEGER NOT NULL,
         PRIMARY KEY (hash, box, kind)""",
+    "pixels": """hash TEXT PRIMARY KEY, fingerprint TEXT NOT NULL, checksum INTEGER NOT NULL""",
     "corrections": """id INTEGER PRIMARY KEY, source TEXT, filed_as TEXT NOT NULL, hash TEXT,
         class INTEGER, pixels TEXT, checksum INTEGER NOT NULL""",
     "refs": """id INTEGER PRIMARY KEY, class INTEGER, vector BLOB NOT NULL, bias REAL,
@@ -113,6 +114,11 @@ class Picture(NamedTuple):
     box: str
     kind: str
     data: bytes
+
+
+class Pixels(NamedTuple):
+    hash: str
+    fingerprint: str  # Of the decoded picture.
 
 
 class Edit(NamedTuple):

@@ -20,6 +20,7 @@ from fewvit.store.schema import (
     Edit,
     Photo,
     Picture,
+    Pixels,
     Reference,
     checksum,
     to_blob,
@@ -74,9 +75,7 @@ class Writer(Reader):
 
     def add_pixels(self, photo: Photo, pixels: str) -> None:
         """Keep the fingerprint by which it is known again when only its tags have changed."""
-        self._store(
-            "pictures", Picture(photo.hash, photo.box, "pixels", pixels.encode()), "REPLACE"
-        )
+        self._store("pixels", Pixels(photo.hash, pixels), "REPLACE")
 
     def replace_looks(self, photo: Photo, vectors: np.ndarray, thumbnail: bytes) -> None:
         """For a photo that is now decoded otherwise. One with no thumbnail gets none."""
@@ -118,6 +117,7 @@ class Writer(Reader):
         for table, column, values, user in (
             ("vectors", "example", [photo.id for photo in photos], "id = vectors.example"),
             ("pictures", "hash", [photo.hash for photo in photos], "hash = pictures.hash"),
+            ("pixels", "hash", [photo.hash for photo in photos], "hash = pixels.hash"),
             ("images", "path", [photo.path for photo in photos], "image = images.image"),
         ):
             unused = f"{column} = ? AND NOT EXISTS (SELECT 1 FROM examples WHERE {user})"
