@@ -22,7 +22,7 @@ from fewvit.encoders.text import embed_names
 from fewvit.errors import FewvitError, log
 from fewvit.heads.fitter import Fitter, Saved
 from fewvit.heads.registry import PLAIN
-from fewvit.images.levels import Levels, widened
+from fewvit.images.levels import widened
 from fewvit.networks.devices import choose_device
 from fewvit.networks.model import Model, pack, unpack, untrained
 from fewvit.networks.network import Network
@@ -126,9 +126,8 @@ class Recogniser:
         for doubt in doubts_about(main, fitter):
             log.warning(doubt)
         self.fitter = Fitter.load(fitter.saved()) if fitter.array_fit else fitter
-        learned = main.levels if main.trained_on and isinstance(main.levels, Levels) else None
         images = (example.image for example in self._examples)
-        self._levels = widened(learned, extents_of(images))
+        self._levels = widened(main.learned_levels, extents_of(images))
         self._add(main.encoder(), main)
         for encoder, model in recipe.others.items():
             self._add(encoder, model)

@@ -69,7 +69,7 @@ def examine(images: Sequence[ImageLike], known: Container[str] = ()) -> list[Fin
 
 def extents_of(images: Iterable[ImageLike]) -> list[Extent]:
     """Return the values that each deep image holds. Only those are decoded."""
-    return list(filter(None, in_threads(_extent, _each_file_once(images))))
+    return list(filter(None, in_threads(deep_extent, _each_file_once(images))))
 
 
 def unreadable(image: ImageLike, number: int, error: str) -> Problem:
@@ -132,7 +132,8 @@ def _seen(image: ImageLike, side: int, levels: Scale) -> Finding:
         return Finding(picture=f"{picture.size} {content_hash(picture.tobytes())}")
 
 
-def _extent(image: ImageLike) -> Extent | None:
+def deep_extent(image: ImageLike) -> Extent | None:
+    """Return None for an image of 8 bits, or one that cannot be read."""
     with suppress(UnreadableError), room_for(image, GLANCE):
         return extent_of(image)
     return None

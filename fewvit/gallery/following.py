@@ -22,13 +22,16 @@ class File(NamedTuple):
     """An image of the source."""
 
     example: Example
-    hash: str
     location: str | None
 
     @classmethod
-    def of(cls, example: Example, content: str) -> "File":
+    def of(cls, example: Example) -> "File":
         path = path_of(example.image)
-        return cls(example, content, location_of(path) if path else None)
+        return cls(example, location_of(path) if path else None)
+
+    @property
+    def hash(self) -> str:
+        return self.example.hash
 
     @property
     def label(self) -> str:

@@ -5,14 +5,14 @@ from dataclasses import replace
 from statistics import median
 
 from fewvit.answering.live import LiveIndex
-from fewvit.datasets.vetting import extents_of
+from fewvit.datasets.vetting import deep_extent, extents_of
 from fewvit.encoders.cache import digest
 from fewvit.encoders.ensemble import Embedded, Ensemble, all_readable
 from fewvit.errors import FewvitError, log, plural
 from fewvit.gallery.changes import Change, Ready, commit, refit
 from fewvit.gallery.originals import Originals, all_photos
 from fewvit.images.levels import EACH, Extent, Levels, widened
-from fewvit.images.sources import ImageLike
+from fewvit.images.sources import Crop, ImageLike
 from fewvit.store.connection import reading
 from fewvit.store.schema import Photo
 from fewvit.store.writer import Writer
@@ -67,7 +67,7 @@ def _deep_ones(index: LiveIndex, photos: Sequence[Photo], levels: Levels) -> dic
     originals.find(photos)
     for photo in (each for each in photos if each.hash not in originals.lost):
         image = originals.files.get(photo.hash) or originals.content_of(photo)
-        for extent in extents_of([image]):
+        if extent := deep_extent(image.file if isinstance(image, Crop) else image):
             deep[photo] = image
             contrasts += [extent.contrast] if photo.role == "enrolled" and extent.contrast else []
     if contrasts and median(contrasts) * 255 < FEWEST_GREYS * (levels.white - levels.black):

@@ -62,7 +62,7 @@ class Survey:
     """The data's images, where the skipped ones lie, and the new ones' vectors."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.files = [File.of(example, example.hash) for example in dataset.examples]
+        self.files = list(map(File.of, dataset.examples))
         skipped = (each.image for each in dataset.problems if each.cause.grade and each.image)
         self.skipped = {location_of(str(image)) for image in skipped}
         self.embedded: dict[str, Embedded] = {}  # By hash.
@@ -108,9 +108,9 @@ class SyncPlan:
             rows[label] = draft.new_class(label, namer.vector(reader, label))
         for class_id, label in self._merged.items():
             draft.join(found.classes[class_id], rows[label])
-        for (example, content, _), label, _ in self.new:
+        for (example, _), label, _ in self.new:
             path, group = path_of(example.image), example.group
-            image = replace(embedded[content], path=path, group=group, label=example.label)
+            image = replace(embedded[example.hash], path=path, group=group, label=example.label)
             draft.add(image, rows[label].id, source)
         for photo, described, label in self._matches:
             draft.alter(photo, described._replace(class_id=rows[label].id))

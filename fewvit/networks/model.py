@@ -30,7 +30,7 @@ from fewvit.heads.contract import Head
 from fewvit.heads.fitter import Saved
 from fewvit.heads.records import Reading, Shape
 from fewvit.heads.registry import HeadLike, HeadSpec, fault_in_head
-from fewvit.images.levels import EACH, Scale, scale_from_json
+from fewvit.images.levels import EACH, Levels, Scale, scale_from_json
 from fewvit.images.resizing import Preprocess
 from fewvit.images.sources import ImageLike
 from fewvit.networks.devices import choose_device, torch_engine
@@ -123,6 +123,11 @@ class Model(nn.Module):
     @property
     def preprocess(self) -> Preprocess:
         return Preprocess(self.settings.size, self.settings.fit, self.levels)
+
+    @property
+    def learned_levels(self) -> Levels | None:
+        """Those that its training used, which later photos should keep to."""
+        return self.levels if self.trained_on and isinstance(self.levels, Levels) else None
 
     @property
     def device(self) -> torch.device:

@@ -88,9 +88,8 @@ class Admission:
     async def _whole_message(self, request: Request, queue: Queue) -> Message:
         """One buffer goes back to the system when it is freed. Many small chunks would not."""
         limits, body = self._limits, io.BytesIO()
-        has_files = request.scope["path"] in IMAGE_ROUTES or request.scope["path"].endswith(
-            "/files"
-        )
+        path = request.scope["path"]
+        has_files = path in IMAGE_ROUTES or path.endswith("/files")
         most = limits.body_bytes if has_files else limits.json_bytes
         if (announced := int(request.headers.get("content-length", 0))) > most:
             raise _too_large(most)

@@ -21,7 +21,7 @@ from fewvit.heads import registry
 from fewvit.heads.calls import load_weights, overrides, seeded
 from fewvit.heads.registry import HeadLike, HeadSpec
 from fewvit.images.decoding import short
-from fewvit.images.levels import Levels, widened
+from fewvit.images.levels import widened
 from fewvit.images.resizing import Preprocess
 from fewvit.networks.devices import choose_device
 from fewvit.networks.model import Model, is_model, untrained
@@ -89,7 +89,7 @@ def train(
         own = load_data(data, label_column)
         held = Dataset([], "nothing") if val is None else load_data(val, label_column, VALIDATION)
         judge(own.problems + held.problems, strict)
-        learned = parent.levels if parent and isinstance(parent.levels, Levels) else None
+        learned = parent.learned_levels if parent else None
         levels = widened(learned, extents_of(e.image for e in own.examples + held.examples))
         preprocess = Preprocess(settings.size, settings.fit, levels)
         photos = decode(own.examples, held.examples, preprocess, folder)
