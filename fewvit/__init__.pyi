@@ -24,3 +24,4 @@ from .training.train import train as train
 __version__: str
 from .datasets.archives import Unpacked as Unpacked
 from .datasets.reading import load_data as load_data
+from .results import Detection as Detection

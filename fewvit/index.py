@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fewvit.answering.detecting import detections
 from fewvit.answering.live import LiveIndex, predictions
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
 from fewvit.datasets.archives import is_zip
@@ -30,7 +31,7 @@ from fewvit.encoders.engine import Engine
 from fewvit.encoders.ensemble import all_readable, labelled, vectors_of
 from fewvit.errors import log, require_torch
 from fewvit.files import PathLike
-from fewvit.gallery import browsing, calibrating, changes, edits, health, inbox, sync
+from fewvit.gallery import browsing, calibrating, changes, edits, health, inbox, scenes, sync
 from fewvit.gallery.batch import Batch, Prepared, prepare
 from fewvit.gallery.copies import intake
 from fewvit.gallery.extracting import extract
@@ -38,6 +39,7 @@ from fewvit.gallery.forgetting import forget
 from fewvit.gallery.lookup import PhotoLike, stored_label, wanted_photos
 from fewvit.gallery.originals import Originals
 from fewvit.gallery.photos import Source, storable
+from fewvit.gallery.scenes import LabelledBox
 from fewvit.heads import registry
 from fewvit.heads.fitter import Saved
 from fewvit.heads.registry import HeadLike, ModelLike
@@ -45,7 +47,7 @@ from fewvit.images.decoding import THUMBNAIL
 from fewvit.images.sources import ImageLike
 from fewvit.options import share, whole_number
 from fewvit.outputs import claim_file
-from fewvit.results import Prediction, predict_one
+from fewvit.results import Detection, Prediction, of_each_frame, only_answer
 from fewvit.store.connection import is_index, reading
 from fewvit.store.reader import Page
 
@@ -85,6 +87,7 @@ class Index:
         model: ModelLike = None,
         head: HeadLike = None,
         shots: int | None = None,
+        detect: bool = True,
         precision: str = "auto",
         thumbnails: bool = True,
         keep_photos: bool = False,
@@ -97,6 +100,7 @@ class Index:
 
         `recipe="fast"` gives up accuracy for speed, and `names` adds what the labels say.
         `tune` learns from the photos too, within `minutes` (5), and keeps that only if it helps.
+        If the data has boxes, it learns to `detect` such objects too.
         `keep_photos` stores a copy of each photo, so that `rebuild` needs no originals.
         Wrong data stops it, and `strict=False` leaves the bad files out instead.
         `options` are backbone settings (`backbone`, `size`, ...), `extra_views` and the head's own.
@@ -104,20 +108,23 @@ class Index:
         shots = None if shots is None else whole_number("shots", shots, 1)
         with claim_file(out, force, is_index) as output:
             require_torch("Building an index")
-            examples, source = accepted(load_data(data, label_column), strict), Source.of(data)
+            dataset, source = load_data(data, label_column), Source.of(data)
+            examples = accepted(dataset, strict)
             examples = first_of_each(examples, shots) if shots else examples
             from fewvit.building.build import build
             from fewvit.building.recipe import resolve
 
-            options |= {"names": names, "tune": tune, "minutes": minutes}
+            options |= {"names": names, "tune": tune, "minutes": minutes, "detect": detect}
             resolved = resolve(recipe, model, head, precision, device, **options)
-            build(output, examples, resolved, source, thumbnails, keep_photos or source.is_zip)
+            keep_photos = keep_photos or source.is_zip
+            build(output, examples, resolved, source, thumbnails, keep_photos, dataset.scenes)
         index = cls(output.path, device=device)
         with reading(index.path) as reader:
             if reason := health.why_uncalibrated(reader):
                 log.warning(
                     f'This index never says "unknown", and its confidence is a guess. {reason}'
                 )
+        health.warn_of_weak_finder(index.path)
         return index
 
     @classmethod
@@ -145,7 +152,7 @@ class Index:
     ) -> Prediction:
         """Name one image: a path, an open file, a PIL image or an array."""
         many = partial(self.predict_many, neighbours=neighbours, collect=collect)
-        return predict_one(many, image, top)
+        return only_answer(many, image, "predict", top=top)
 
     def predict_many(
         self,
@@ -155,16 +162,40 @@ class Index:
         neighbours: int = 0,
         collect: bool = False,
         together: bool = False,
+        every: float | None = None,
     ) -> Iterator[Prediction]:
-        """Yield an answer for each image or folder's image. An unreadable one has an `error`.
+        """Yield an answer for each image, folder's image or video's frame. One may be an `error`.
 
         A generator is read only a few images ahead of the answers. Each answer lists so many
         `neighbours` among the enrolled photos. `collect` keeps doubtful photos in the inbox.
         `together` lets a transductive head see all the images before it answers for any.
+        Of a video it takes one frame `every` so many seconds, or else all.
         """
         top, neighbours = whole_number("top", top, 1), whole_number("neighbours", neighbours, 0)
         offer = self._collector.offer if collect else None
-        yield from predictions(self._live, stream(images), top, neighbours, together, offer)
+        answer = partial(
+            predictions, self._live, top=top, neighbours=neighbours, together=together, offer=offer
+        )
+        yield from of_each_frame(answer, stream(images), every, Prediction)
+
+    def detect(
+        self, image: ImageLike, *, min_score: float | None = None, top: int = 5
+    ) -> Detection:
+        """Find, name and count the objects in one image. The index has a `min_score` of its own."""
+        return only_answer(self.detect_many, image, "detect", min_score=min_score, top=top)
+
+    def detect_many(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        *,
+        min_score: float | None = None,
+        top: int = 5,
+        every: float | None = None,
+    ) -> Iterator[Detection]:
+        """As `detect`, for all that `predict_many` takes."""
+        top = whole_number("top", top, 1)
+        answer = partial(detections, self._live, top=top, min_score=min_score)
+        yield from of_each_frame(answer, stream(images), every, Detection)
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
         """Return one vector for each image, as the head receives them: (images, width)."""
@@ -223,9 +254,53 @@ class Index:
         """
         return Batch(self._live, labels)
 
-    def prepare(self, images: ImageLike | Iterable[ImageLike | Example]) -> Prepared:
-        """Embed images for a batch's `add`. Pickle the result, and that process needs no model."""
-        return prepare(self._live, images)
+    def prepare(
+        self, images: ImageLike | Iterable[ImageLike | Example], *, backgrounds: Iterable[Path] = ()
+    ) -> Prepared:
+        """Embed images for a batch's `add`. Pickle the result, and that process needs no model.
+
+        Boxes bring their scenes along, and `backgrounds` are scenes with no object.
+        """
+        return prepare(self._live, images, backgrounds)
+
+    def add_scenes(self, images: ImageLike | Iterable[ImageLike]) -> builtins.list[int]:
+        """Keep images to draw boxes on, and return their ids. Until then, they teach nothing."""
+        return scenes.add(self._live.path, images)
+
+    def edit_scene(
+        self,
+        scene: int,
+        *,
+        add: Iterable[LabelledBox] | Prepared = (),
+        drop: Iterable[int] = (),
+        empty: bool | None = None,
+    ) -> None:
+        """As one edit, `add` boxes, each with its `box` and `label`, and `drop` others by id.
+
+        An `empty` scene shows the finder what is no object. `rebuild` learns the finder again.
+        """
+        prepared = add if isinstance(add, Prepared) else self.prepare_boxes(scene, add)
+        scenes.edit(self._live.path, scene, prepared, builtins.list(drop), empty)
+
+    def prepare_boxes(self, scene: int, boxes: Iterable[LabelledBox]) -> Prepared:
+        """As `prepare`, for `edit_scene`."""
+        return scenes.prepare_boxes(self._live, scene, boxes)
+
+    def scenes(
+        self, *, scene: int | None = None, limit: int = 100, offset: int = 0
+    ) -> dict[str, Any]:
+        """Return a page of `scenes` with their `boxes`, or just one `scene`, and the `total`."""
+        with reading(self._live.path) as reader:
+            return scenes.page_of_scenes(reader, _page("", limit, offset), scene)
+
+    def scene_picture(self, scene: int, *, size: int = 1600) -> tuple[bytes, tuple[int, int]]:
+        """Return a JPEG with sides of up to `size`, and the scene's own width and height."""
+        return scenes.picture_of(self._live.path, scene, whole_number("size", size, 1))
+
+    def propose(self, scene: int) -> Detection:
+        """Detect in one of the index's own scenes."""
+        _, image = scenes.image_of(self._live.path, scene)
+        return self.detect(image.read_bytes() if isinstance(image, Path) else image)
 
     def list(self, label: str | None = None) -> builtins.list[dict[str, Any]]:
         """Return the `id`, `label`, `path` and `group` of every photo, or of one class's."""
@@ -327,12 +402,13 @@ class Index:
         minutes: float | None = None,
         model: ModelLike = None,
         head: HeadLike = None,
+        detect: bool | None = None,
         precision: str | None = None,
         keep_photos: bool = False,
         strict: bool = True,
         **options: Any,
     ) -> None:
-        """Embed the photos again, from their originals or their kept copies.
+        """Embed the photos again, from their originals or copies, and learn the finder again.
 
         The arguments are those of `build`. Without a `recipe`, `model` or `backbone`, the index
         keeps its own model and whatever else is not given. Earlier edits can still be undone.
@@ -340,9 +416,10 @@ class Index:
         from fewvit.building.rebuild import rebuild
         from fewvit.building.recipe import resolve_for
 
-        options |= {"recipe": recipe, "model": model, "head": head, "tune": tune}
+        options |= {"recipe": recipe, "model": model, "head": head, "tune": tune, "detect": detect}
         path, options["minutes"], options["device"] = self._live.path, minutes, self._live.device
         rebuild(path, partial(resolve_for, path, names, precision, **options), keep_photos, strict)
+        health.warn_of_weak_finder(path)
 
     def check_rebuild(self) -> None:
         """Raise what would stop a change of model, and warn of what would not carry over."""

@@ -1,12 +1,15 @@
-"""What `predict` returns, and how a notebook shows it. Every caption there stays text."""
+"""What `predict` and `detect` return, and how a notebook shows it. Captions stay text."""
 
 import base64
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from html import escape
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -14,7 +17,10 @@ from fewvit.arrays import log_softmax
 from fewvit.datasets.inputs import only_image
 from fewvit.errors import FewvitError, printable
 from fewvit.images.decoding import THUMBNAIL, UnreadableError, open_image, thumbnail
-from fewvit.images.sources import ImageLike
+from fewvit.images.sources import Box, ImageLike
+from fewvit.images.video import Frame, frames_of, is_video
+from fewvit.options import coerce
+from fewvit.threads import noting
 
 ROW = "display:flex;flex-wrap:wrap;gap:12px;align-items:flex-start;margin:6px 0"
 FRAME = f"width:{THUMBNAIL}px;height:{THUMBNAIL}px;object-fit:contain;background:#8882;margin:0"
@@ -56,7 +62,15 @@ class Prediction:
     error: str | None = None  # Why the image could not be read. Nothing else is set then.
     data: dict[str, str] | None = field(default=None, hash=False)  # Of the class, unless `unknown`.
     neighbours: tuple[EnrolledPhoto, ...] | None = None  # The most alike, if they were asked for.
+    box: Box | None = None  # If the answer is for a part of the image.
+    score: float | None = None  # From `detect`: that the box holds an object with this label.
+    frame: int | None = None  # Of a video, as is the next.
+    time: float | None = None  # Seconds.
     _thumbnails: ClassVar[Thumbnails] = Thumbnails()  # No field, so that it is in no table.
+
+    def at(self, path: str | None, **place: Any) -> "Prediction":
+        """Return it for this path, and perhaps a box or a frame there."""
+        return altered(self, path=path, **place)
 
     def words(self) -> str:
         """The answer as `fewvit predict` prints it."""
@@ -69,8 +83,8 @@ class Prediction:
         record = {k: v for k, v in asdict(self).items() if v is not None or k in keep}
         for key in record.keys() & {"top", "characters", "neighbours"}:
             record[key] = [item._asdict() for item in record[key]]
-        if self.shortlist is not None:
-            record["shortlist"] = list(self.shortlist)
+        for key in record.keys() & {"shortlist", "box"}:
+            record[key] = list(record[key])
         return record
 
     def _repr_html_(self) -> str:
@@ -83,6 +97,84 @@ class Prediction:
         lines = [", ".join(f"{label} {probability:.0%}" for label, probability in self.top)]
         lines += [f"{key}: {value}" for key, value in (self.data or {}).items()]
         return card(f"{self.words()}, {self.confidence:.0%}", tiles, lines)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detection:
+    """The objects in one image or frame, with the highest `score` first."""
+
+    path: str | None  # None for an image in memory.
+    objects: tuple[Prediction, ...] = ()
+    size: tuple[int, int] | None = None  # The upright image's width and height.
+    frame: int | None = None
+    time: float | None = None
+    error: str | None = None  # Why the image could not be read. Nothing else is set then.
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many objects each class has. An unknown one is of no class."""
+        return dict(Counter(sorted(each.label for each in self.objects if not each.unknown)))
+
+    @property
+    def unknown(self) -> int:
+        return sum(bool(each.unknown) for each in self.objects)
+
+    def at(self, path: str | None, **place: Any) -> Self:
+        """Return it for this path, and perhaps a frame there."""
+        objects = tuple(each.at(path) for each in self.objects)
+        return replace(self, path=path, objects=objects, **place)
+
+    def words(self) -> str:
+        """The counts as `fewvit detect` prints them."""
+        parts = [f"{label}: {count}" for label, count in self.counts.items()]
+        return ", ".join(parts + [f"{self.unknown} unknown"] * bool(self.unknown)) or "nothing"
+
+    def to_json(self) -> dict[str, Any]:
+        if self.error is not None:
+            return {"path": self.path, "error": self.error}
+        moment = {} if self.frame is None else {"frame": self.frame, "time": self.time}
+        found = {"objects": [each.to_json() for each in self.objects], "counts": self.counts}
+        return {"path": self.path, **moment, "size": list(self.size or ()), **found}
+
+    def _repr_html_(self) -> str:
+        if self.error:
+            return card(f"Cannot read {self.path or 'the image'}: {self.error}", [], [])
+        tiles = [Tile(each._thumbnails.own, each.words()) for each in self.objects]
+        return card(self.words(), tiles, [])
+
+
+Result = TypeVar("Result", Prediction, Detection)
+
+
+def altered(prediction: Prediction, **changes: Any) -> Prediction:
+    """As `dataclasses.replace`, but it keeps the thumbnails."""
+    return illustrated(replace(prediction, **changes), prediction._thumbnails)
+
+
+def of_each_frame(
+    answer: Callable[[Iterable[ImageLike]], Iterable[Result]],
+    images: Iterable[ImageLike],
+    every: float | None,
+    kind: type[Result],
+) -> Iterator[Result]:
+    """Answer for the images, and for a video's frames in its place. Damage is a last answer."""
+    if (seconds := coerce("every", every or 0, float)) < 0:
+        raise FewvitError(f"--every must be 0 seconds or more, not {seconds:g}.")
+
+    def of_video(path: str) -> Iterator[Result]:
+        frames = deque[Frame]()
+        try:
+            for result in answer(each.picture for each in noting(frames_of(path, seconds), frames)):
+                number, time, _ = frames.popleft()
+                yield result.at(path, frame=number, time=time)
+        except UnreadableError as error:
+            yield kind(path=path, error=str(error))
+
+    for are_videos, some in groupby(images, is_video):
+        part = (list if isinstance(images, list) else iter)(some)  # A list is read less warily.
+        yield from (
+            chain.from_iterable(map(of_video, map(os.fspath, part))) if are_videos else answer(part)
+        )
 
 
 def illustrated(prediction: Prediction, thumbnails: Thumbnails) -> Prediction:
@@ -105,13 +197,15 @@ class Answer(NamedTuple):
         return cls(Prediction(path=path, error=error), -np.inf)
 
 
-def predict_one(
-    many: Callable[..., Iterable[Prediction]], image: ImageLike, top: int
-) -> Prediction:
-    (prediction,) = many([only_image(image, "predict", " For several, use predict_many.")], top=top)
-    if prediction.error:
-        raise FewvitError(f"Cannot read {prediction.path or 'the image'}: {prediction.error}")
-    return prediction
+def only_answer(
+    many: Callable[..., Iterable[Result]], image: ImageLike, verb: str, **options: Any
+) -> Result:
+    if is_video(image):
+        raise FewvitError(f"{verb} takes one image. For the video {image}, use {verb}_many.")
+    (result,) = many([only_image(image, verb, f" For several, use {verb}_many.")], **options)
+    if result.error:
+        raise FewvitError(f"Cannot read {result.path or 'the image'}: {result.error}")
+    return result
 
 
 def read_out(logits: np.ndarray, symbols: Sequence[str], top: int, path: str | None) -> Prediction:

@@ -17,7 +17,14 @@ MAX_PATCHES = 16_384  # Attention takes their square in memory, for each head.
 SCRATCH_BACKBONES = ("scratch-vit", "scratch-hybrid")
 FROM_SCRATCH = {"size": 32, "train_blocks": "all", "lr": 1e-3, "episodes": 2000}
 # Only `index build` reads these.
-INDEX_KEYS = ("extra_views", "names", "second_backbone", "second_weight", "tune_backbone")
+INDEX_KEYS = (
+    "extra_views",
+    "names",
+    "second_backbone",
+    "second_weight",
+    "tune_backbone",
+    "finder_steps",
+)
 
 
 def setting(default: Any, text: str, low: float | None = None, high: float | None = None) -> Any:

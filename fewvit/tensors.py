@@ -43,8 +43,13 @@ def _rms_norm(graph: Any, values: Any, shape: Any, weight: Any, eps: Any) -> Any
     return graph.op("Mul", graph.op("Div", values, root), given(weight, 1.0))
 
 
-def trace(module: torch.nn.Module, inputs: Mapping[str, torch.Tensor], outputs: list[str]) -> bytes:
-    """Return an ONNX graph for the shapes of these named inputs.
+def trace(
+    module: torch.nn.Module,
+    inputs: Mapping[str, torch.Tensor],
+    outputs: list[str],
+    free_axes: Mapping[str, dict[int, str]] | None = None,
+) -> bytes:
+    """Return an ONNX graph for the shapes of these named inputs, but for any `free_axes`.
 
     torch has deprecated this exporter, but it is many times as fast as the newer one, and any edit
     of an index may need it.
@@ -59,6 +64,7 @@ def trace(module: torch.nn.Module, inputs: Mapping[str, torch.Tensor], outputs: 
             input_names=list(inputs),
             output_names=outputs,
             opset_version=OPSET,
+            dynamic_axes=free_axes,
             dynamo=False,
         )
     return stream.getvalue()

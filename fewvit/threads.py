@@ -35,9 +35,9 @@ def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
 
 
 def batches_in_threads(
-    work: Callable[[Item], Result], items: Iterable[Item], live: bool = False
+    work: Callable[[Item], Result], items: Iterable[Item], live: bool = False, ahead: int = 4
 ) -> Iterator[list[Result]]:
-    """As `in_threads`, with the results that are ready together.
+    """As `in_threads`, with the results that are ready together. Each core gets so many `ahead`.
 
     A `live` source, such as a camera, may keep us waiting. Once it has, and at its first item, the
     results go out before the next item is asked for. They also go out before its error does.
@@ -71,7 +71,7 @@ def batches_in_threads(
             pending.append(pool.submit(work, item))
             if live and _idle_seconds() - asked > WAIT_SECONDS:
                 yield from take_all()
-            elif pending[0].done() or len(pending) > 4 * workers:
+            elif pending[0].done() or len(pending) > ahead * workers:
                 yield take_ready()
             asked = _idle_seconds()
         yield from take_all()
@@ -93,3 +93,16 @@ def gathered(batches: Iterable[list[Item]], seconds: float) -> Iterator[list[Ite
             items, began = [], time.monotonic()
     if items:
         yield items
+
+
+def noting(items: Iterable[Item], noted: deque[Item]) -> Iterable[Item]:
+    """Pass the items on, and note each. A list stays one, since a stream is read more warily."""
+    if isinstance(items, list):
+        noted.extend(items)
+        return items
+
+    def note(item: Item) -> Item:
+        noted.append(item)
+        return item
+
+    return map(note, items)

@@ -141,3 +141,26 @@ def server(running, saved_index):
 def twins_allowed(monkeypatch):
     """An index of an earlier release may hold one photo in two classes."""
     monkeypatch.setattr("fewvit.datasets.vetting._conflicts", lambda *_: {})
+
+
+@pytest.fixture(scope="session")
+def boxed(tmp_path_factory):
+    """Six scenes with objects of three classes, and one with none."""
+    from scenes import write_scenes
+
+    contents = ["abc", "aabc", "abbcc", "cba", "aabbcc", "bca", ""]
+    return write_scenes(tmp_path_factory.mktemp("boxed"), contents)
+
+
+@pytest.fixture(scope="session")
+def saved_finder(boxed, tmp_path_factory):
+    from scenes import QUICK
+
+    out = tmp_path_factory.mktemp("finder") / "scenes.fv"
+    return fewvit.Index.build(boxed, out, device="cpu", **QUICK).path
+
+
+@pytest.fixture
+def finder(saved_finder, tmp_path):
+    """An index of those scenes, which has learned to find their objects."""
+    return fewvit.Index(shutil.copy(saved_finder, tmp_path), device="cpu")

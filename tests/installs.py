@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from helpers import ROOT, process
+from scenes import scene, write_video
 from serving import serving
 
 LEFT_OUT = "needs torch, which the lite install leaves out"
@@ -85,6 +86,14 @@ def test_the_lite_install_answers_edits_and_serves(built, lite, clothes, tmp_pat
         assert server.ok("POST", "/v1/photos?label=hat", content=hat) == {"added": 1}
         assert server.ok("POST", "/v1/predict", content=hat)["results"][0]["label"] == "hat"
         assert "suspects" in server.ok("GET", "/v1/suspects") and "<title>" in server.get("/").text
+
+
+def test_the_lite_install_detects_in_a_video(saved_finder, lite, tmp_path):
+    clip = write_video(tmp_path / "clip.mp4", [scene("abb", 60)[0]] * 2)
+    outputs = "--draw", tmp_path / "drawn", "--labels", tmp_path / "labels", "--format", "yolo"
+    frames = lite("detect", saved_finder, clip, *outputs, "--json")
+    assert [frame["counts"] for frame in frames] == [{"a": 1, "b": 2}] * 2
+    assert len(list(tmp_path.glob("drawn/*.jpg"))) == 2
 
 
 @pytest.mark.parametrize(

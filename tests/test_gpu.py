@@ -9,6 +9,7 @@ from fewvit.building import tuning
 from fewvit.networks.devices import choose_device
 from fewvit.training import loop
 from helpers import HEADS, TINY, probabilities
+from scenes import QUICK, is_right, scene
 
 pytestmark = pytest.mark.skipif(choose_device().type == "cpu", reason="there is no GPU")
 
@@ -81,3 +82,9 @@ def test_an_idle_option_is_noticed_although_the_gpus_sums_vary(photos, tmp_path)
     model = fewvit.train(photos, head="matching", episodes=1, **TINY)
     with pytest.raises(fewvit.FewvitError, match="only to training"):
         fewvit.Index.build(photos, tmp_path / "i.fv", model=model, scale=5)
+
+
+def test_a_finder_learns_on_the_gpu_and_finds_on_the_cpu(boxed, tmp_path):
+    fewvit.Index.build(boxed, tmp_path / "i.fv", **QUICK | {"finder_steps": 300})
+    canvas, objects = scene("abcc", 101)
+    assert is_right(fewvit.Index(tmp_path / "i.fv", device="cpu").detect(canvas), objects)

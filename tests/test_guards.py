@@ -25,6 +25,7 @@ ROUTES = [
     for method in methods
     if path not in ("/", "/healthz")
 ] + [("GET", "/openapi.json")]
+ANSWERING = {("POST", "/v1/predict"), ("POST", "/v1/detect")}
 LIMITS = {"body_bytes": 2**18, "held_bytes": 2**19, "images": 3, "queue": 3, "body_seconds": 4}
 
 
@@ -59,7 +60,7 @@ def test_every_route_but_the_shell_needs_the_token(guarded):
 
 def test_the_predict_token_gets_answers_and_no_enrolled_photo(guarded):
     till = {"Authorization": f"Bearer {TILL}"}
-    for method, path in set(ROUTES) - {("POST", "/v1/predict")}:
+    for method, path in set(ROUTES) - ANSWERING:
         assert "only gets answers" in guarded.refusal(403, method, path, headers=till)
     ask = {"method": "POST", "path": "/v1/predict?neighbours=3", "content": png("a")}
     (whole,), (answer,) = (guarded.ok(**ask, headers=given)["results"] for given in ({}, till))
@@ -74,8 +75,8 @@ def test_behind_a_proxy_it_takes_its_public_name(guarded):
 
 def test_read_only_refuses_every_edit(guarded, saved_index):
     before = saved_index.read_bytes()
-    for method, path in ROUTES:
-        if method != "GET" and path != "/v1/predict":
+    for method, path in set(ROUTES) - ANSWERING:
+        if method != "GET":
             assert "read-only" in guarded.refusal(403, method, path, params={"label": "a"})
     assert (
         guarded.ok("POST", "/v1/predict", content=png("w")) and saved_index.read_bytes() == before

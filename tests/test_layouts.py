@@ -229,7 +229,8 @@ def test_a_box_is_measured_on_the_upright_photo(suffix, tmp_path):
 def test_boxes_live_in_an_index_as_their_pictures_would(keep_photos, later, tmp_path):
     photos = [(label, picture(label, number)) for label in "abc" for number in range(4)]
     data = layouts.box_corners(tmp_path / "scenes", photos)[0]
-    index = fewvit.Index.build(data, tmp_path / "i.fv", keep_photos=keep_photos, **TINY)
+    how = TINY | {"keep_photos": keep_photos, "finder_steps": 30}
+    index = fewvit.Index.build(data, tmp_path / "i.fv", **how)
     plain = fewvit.Index.build([(p, label) for label, p in photos], tmp_path / "p.fv", **TINY)
 
     def require_same():

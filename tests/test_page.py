@@ -8,9 +8,12 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import fewvit
 import layouts
-from helpers import picture, write_classes
-from serving import png, serving, uploads
+from fewvit.images.decoding import encoded
+from helpers import TINY, picture, write_classes
+from scenes import scene
+from serving import png, serving, until, uploads
 
 CHROMIUM = shutil.which("chromium")
 MARKUP = '<img src=x onerror="alert(1)">/&amp;#?'
@@ -359,3 +362,78 @@ def test_a_token_read_only_and_a_server_that_is_gone(page, saved_index):
         expect(page.get_by_role("button", name=re.compile("Add|Rename|Select"))).to_have_count(0)
     page.get_by_role("link", name="All classes").click()
     expect(page.get_by_role("alert").first).to_contain_text("Check that it is running")
+
+
+def spot(page, x, y):
+    """Return where a pixel of the scene is on the screen."""
+    board = page.locator(".board").bounding_box()
+    return board["x"] + x * board["width"] / 144, board["y"] + y * board["width"] / 144
+
+
+def drag(page, start, end):
+    page.mouse.move(*spot(page, *start))
+    page.mouse.down()
+    page.mouse.move(*spot(page, *end), steps=3)
+    page.mouse.up()
+
+
+def swipe(page, start, end):
+    session = page.context.new_cdp_session(page)
+    for kind, points in (("touchStart", [start]), ("touchMove", [end]), ("touchEnd", [])):
+        touches = [dict(zip("xy", spot(page, *point), strict=True)) for point in points]
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": touches})
+
+
+def test_boxes_are_drawn_by_mouse_touch_and_keyboard_and_then_learned(page, tmp_path):
+    index = fewvit.Index.create(tmp_path / "new.fv", **TINY, finder_steps=30)
+
+    def holds(*expected):
+        def boxes():
+            return sorted((b["label"], b["box"]) for b in index.scenes()["scenes"][0]["boxes"])
+
+        until(lambda: boxes() == sorted(expected), seconds=60)
+        expect(page.locator(".box")).to_have_count(len(expected))
+        expect(page.locator(".undo")).to_have_attribute("aria-disabled", "false")
+
+    page.set_viewport_size({"width": 1280, "height": 1200})
+    with serving(index.path) as server:
+        page.goto(server.url)
+        page.get_by_role("link", name="Box objects in scenes").click()
+        choose(page, "Add scenes", [file("<i>.png", encoded(scene("ab", 1)[0], "PNG"))])
+        page.get_by_role("link", name="Not boxed yet").click()
+        drag(page, (10, 10), (40, 30))
+        answer(page, MARKUP)
+        page.get_by_label("Label of new boxes").fill("b")
+        swipe(page, (100, 80), (60, 50))
+        holds((MARKUP, [10, 10, 40, 30]), second := ("b", [60, 50, 100, 80]))
+        drag(page, (20, 20), (0, 25))
+        drag(page, (30, 35), (50, 40))
+        holds((MARKUP, [0, 15, 50, 40]), second)
+        for key in ("ArrowRight", "ArrowRight", "Shift+ArrowDown"):
+            page.keyboard.press(key)
+        holds((MARKUP, [2, 15, 52, 41]), second)
+        page.keyboard.press("Enter")
+        answer(page, "z")
+        holds(first := ("z", [2, 15, 52, 41]), second)
+        page.keyboard.press("Delete")
+        holds(second)
+        click(page, "Undo: delete 1 box in <i>.png")
+        holds(first, second)
+        page.get_by_role("link", name="All scenes").click()
+        click(page, "Learn to find")
+        expect(page.get_by_label("The finder")).to_contain_text("learned from 2 boxes in 1 scene")
+
+
+def test_recognise_counts_and_its_proposals_are_accepted(page, finder):
+    finder.rename("a", MARKUP)
+    with serving(finder.path) as server:
+        page.goto(server.url)
+        choose(page, "Choose photos", [file("shelf.png", encoded(scene("abb", 8)[0], "PNG"))])
+        expect(page.locator(".counts li")).to_have_text([f"{MARKUP}1", "b2"])
+        expect(page.locator(".box")).to_have_count(3)
+        click(page, "Correct it as a scene")
+        click(page, "Propose boxes")
+        page.get_by_role("button", name="Proposed b").first.press("Delete")
+        click(page, "Accept 2 proposals")
+        told(page, "Accepted 2 proposals.")
+        assert [each["label"] for each in finder.scenes()["scenes"][-1]["boxes"]] == [MARKUP, "b"]

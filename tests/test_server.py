@@ -350,7 +350,7 @@ def test_an_uploaded_file_stays_in_its_folder_until_the_upload_ends(saved_index,
 
 
 def test_photos_whose_embedding_failed_are_handed_over_again():
-    def overtaken(examples):
+    def overtaken(examples, backgrounds):
         raise StaleError("rebuilt")
 
     taken = []
@@ -359,5 +359,5 @@ def test_photos_whose_embedding_failed_are_handed_over_again():
         folder.plan(None)
         with pytest.raises(StaleError):
             folder.hand_over(False, overtaken)
-        left = folder.hand_over(False, lambda some: Outcome(taken.extend(some), [])).value
+        left = folder.hand_over(False, lambda some, _: Outcome(taken.extend(some), [])).value
     assert len(taken) == 1 and left == 0

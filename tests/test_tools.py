@@ -280,7 +280,7 @@ def test_a_given_group_takes_in_the_rest_of_its_scene(scene):
 
 
 def test_each_command_takes_its_own_split(chess, tmp_path):
-    index = fewvit.Index.build(chess / "data.yaml", tmp_path / "i.fv", **TINY)
+    index = fewvit.Index.build(chess / "data.yaml", tmp_path / "i.fv", finder_steps=30, **TINY)
     assert {photo["path"].partition("/")[0] for photo in index.list()} == {"train"}
     assert fewvit.evaluate(index, chess)["recall"].keys() == {"b"}
     shutil.rmtree(chess / "test")

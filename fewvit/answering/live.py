@@ -13,14 +13,15 @@ from fewvit.answering.snapshot import Snapshot, rebuilt
 from fewvit.encoders.encoder import Encoder, by_graph
 from fewvit.encoders.engine import Engine, graph_engine
 from fewvit.encoders.ensemble import Embedded, Ensemble
-from fewvit.errors import log
+from fewvit.encoders.finder import Finder, Run, Scanner, graph_run
+from fewvit.errors import StateError, log
 from fewvit.heads.fitter import Saved
 from fewvit.images.sources import ImageLike
 from fewvit.results import Answer, Prediction
 from fewvit.store.connection import BUSY_SECONDS, BusyError, MovedError, WriteLock, reading
 from fewvit.store.manifest import Build, Manifest
 from fewvit.store.reader import Reader
-from fewvit.threads import gathered
+from fewvit.threads import gathered, noting
 
 PATIENCE = 1.0  # Seconds to wait for a writer's commit, before answering from the last snapshot.
 
@@ -36,9 +37,11 @@ class LiveIndex:
         self.path, self.device, self._in_torch = path, device, in_torch
         self._snapshot: Snapshot | None = None
         self._ensemble: Ensemble | None = None
+        self._finding: tuple[str, Run] | None = None  # With its graph's hash.
         self._commits_seen = 0  # When the snapshot was last known to be the newest.
         self._is_locked_out = False  # Since the last try. Another wait would be in vain too.
         self._loading_snapshot, self._loading_ensemble = threading.Lock(), threading.Lock()
+        self._loading_finder = threading.Lock()
 
     def manifest(self) -> Manifest:
         with reading(self.path) as reader:
@@ -81,6 +84,17 @@ class LiveIndex:
                 self._ensemble = Ensemble(build.encoders, engines, build.id)
             return self._ensemble
 
+    def finder(self) -> tuple[Finder, Scanner]:
+        """Return the newest finder's record, and what runs it."""
+        with self._loading_finder, reading(self.path) as reader:
+            build, finder = reader.manifest.build, reader.manifest.finder
+            if finder is None:
+                raise StateError(f"{self.path} cannot find objects. {why_no_finder(reader)}")
+            if self._finding is None or self._finding[0] != finder.graph:
+                self._finding = finder.graph, graph_run(reader.blob("finder/graph"))
+            side = max(encoder.preprocess.least_side for encoder in build.encoders)
+            return finder, Scanner(finder.framing, self._finding[1], build.levels, side)
+
     def _engine(self, build: Build, encoders: list[Encoder]) -> Engine:
         def read_graph() -> bytes:
             with self.reading(build) as reader:
@@ -99,6 +113,12 @@ class LiveIndex:
             if reader.manifest.build.id != build.id:
                 raise rebuilt(self.path)
             yield reader
+
+
+def why_no_finder(reader: Reader) -> str:
+    if reader.count("scene"):
+        return "Learn that from its boxed scenes with `fewvit index rebuild --detect`."
+    return "That takes scenes with boxes, such as COCO or YOLO data, for `fewvit index build DATA`."
 
 
 class Job:
@@ -158,7 +178,7 @@ def predictions(
 ) -> Iterator[Prediction]:
     """`offer` is shown each image with its answer."""
     job, unanswered = Job(index, length_hint(images)), deque[ImageLike]()
-    source = _noting(images, unanswered) if offer else images
+    source = noting(images, unanswered) if offer else images
     batches = job.ensemble.batches(source, keep=False)
     answer_all: Callable[..., Iterable[Answer]] = job.one_by_one
     if together and _is_transductive(job):
@@ -180,16 +200,3 @@ def _is_transductive(job: Job) -> bool:
             "by itself. Build the index with a transductive head, such as --head tim."
         )
     return manifest.scoring == "together"
-
-
-def _noting(images: Iterable[ImageLike], noted: deque[ImageLike]) -> Iterable[ImageLike]:
-    """Pass the images on, and note each. A list stays one, since a stream is read more warily."""
-    if isinstance(images, list):
-        noted.extend(images)
-        return images
-
-    def note(image: ImageLike) -> ImageLike:
-        noted.append(image)
-        return image
-
-    return map(note, images)

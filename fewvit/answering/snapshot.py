@@ -21,7 +21,16 @@ from fewvit.calibration.calibration import RIVALS, Outcome, familiarity, outcome
 from fewvit.encoders.ensemble import Embedded, vectors_of
 from fewvit.errors import FewvitError, StaleError, StateError, log, plural
 from fewvit.heads.ranking import Ranking, locate
-from fewvit.results import Answer, Candidate, EnrolledPhoto, Prediction, Thumbnails, illustrated
+from fewvit.images.sources import Box
+from fewvit.results import (
+    Answer,
+    Candidate,
+    EnrolledPhoto,
+    Prediction,
+    Thumbnails,
+    altered,
+    illustrated,
+)
 from fewvit.store.connection import LazyReader, reading, reading_if_needed
 from fewvit.store.manifest import Build, Manifest
 from fewvit.store.reader import Reader
@@ -158,6 +167,7 @@ class Snapshot:
             unknown = None if threshold is None else known[row] < threshold
             prediction = Prediction(
                 path=images[row].path,
+                box=Box.parse(images[row].box) if images[row].box else None,
                 label=labels[0],
                 confidence=probabilities[row][0],
                 top=tuple(map(Candidate, labels, probabilities[row])),
@@ -175,9 +185,7 @@ class Snapshot:
         near = tuple(
             EnrolledPhoto(p.id, label, p.path) for p, label in self.neighbours(image, count)
         )
-        plain = answer.prediction
-        fuller = illustrated(replace(plain, neighbours=near), plain._thumbnails)
-        return answer._replace(prediction=fuller)
+        return answer._replace(prediction=altered(answer.prediction, neighbours=near))
 
     def _familiarity(self, read: LazyReader, ranking: Ranking, vectors: np.ndarray) -> np.ndarray:
         score, best = self.manifest.calibration.score, ranking.best(1 + RIVALS)

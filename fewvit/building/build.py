@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fewvit.building.recipe import Recipe
 from fewvit.building.recogniser import Recogniser
-from fewvit.datasets.examples import Example
+from fewvit.datasets.examples import Example, Scene
 from fewvit.encoders.ensemble import Embedded, Ensemble, labelled
 from fewvit.errors import log, plural
 from fewvit.gallery import fitting
 from fewvit.gallery.copies import copying
-from fewvit.gallery.photos import IN_MEMORY, Source, photo_of, store_image
+from fewvit.gallery.photos import IN_MEMORY, NewScene, Source, photo_of, store_image
 from fewvit.networks.devices import choose_device
 from fewvit.outputs import Output
 from fewvit.ranks import Ranks, join
@@ -29,6 +29,7 @@ def build(
     source: Source = IN_MEMORY,
     thumbnails: bool = True,
     keep_photos: bool = True,
+    scenes: Sequence[Scene] = (),
 ) -> None:
     """With no examples, the index starts empty."""
     ranks = join(choose_device(recipe.device))
@@ -37,10 +38,13 @@ def build(
         recogniser.name_vectors(labels)  # First, since it may fail.
     with resumable(output.path), copying(output.path, keep_photos and ranks.leads) as copier:
         recogniser.tune(output.path, {label: label for label in labels}, aliases={})
+        new = list(copier.scenes(scenes) if recipe.detect else map(NewScene.of, scenes))
+        if ranks.leads:
+            recogniser.learn_finder({n.image.hash: s for n, s in zip(new, scenes, strict=True)})
         results = _embed_shared(recogniser.ensemble, examples, ranks)
         images = labelled(examples, copier.attach([e.image for e in examples], results))
         if ranks.leads:
-            write_index(output, images, recogniser, thumbnails, keep_photos, source)
+            write_index(output, images, recogniser, thumbnails, keep_photos, source, new)
         for _ in images:  # The other processes still embed their part.
             pass
         ranks.gather(None)
@@ -53,6 +57,7 @@ def write_index(
     thumbnails: bool,
     keep_photos: bool = False,
     source: Source = IN_MEMORY,
+    scenes: Sequence[NewScene] = (),
 ) -> None:
     ids: dict[str, int] = {}
     sizes, repeated = Counter[str](), 0
@@ -69,6 +74,11 @@ def write_index(
         if repeated:
             duplicates = plural(repeated, "exact duplicate")
             log.warning(f"Leaving out {duplicates} of another image in the same class.")
+        for image, role in {scene.image.hash: scene for scene in scenes}.values():
+            writer.add_photo(
+                photo := photo_of(image, writer.next_id("photos"), None, "build", source, role)
+            )
+            store_image(writer, photo, image)
         names = recogniser.name_vectors(ids)
         for label, class_id in ids.items():
             vector = to_blob(names[label]) if names else b""
@@ -78,7 +88,10 @@ def write_index(
         if ids:
             support, order = fitting.read_support(writer)
             slack = writer.manifest.build.slack
-            fitting.fit(recogniser.fitter, support, order, recogniser.exposure, slack).write(writer)
+            fitted = fitting.fit(recogniser.fitter, support, order, recogniser.exposure, slack)
+            fitted.write(writer)
+            labels = {class_id: label for label, class_id in ids.items()}
+            recogniser.judge_finder(support, [labels[n] for n in order], fitted)(writer)
 
 
 def _embed_shared(

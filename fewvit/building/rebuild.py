@@ -12,8 +12,8 @@ import numpy as np
 
 from fewvit.building.recipe import Recipe
 from fewvit.building.recogniser import Recogniser
-from fewvit.datasets.examples import Example
-from fewvit.datasets.problems import Cause, judge, problems_of
+from fewvit.datasets.examples import Example, Scene
+from fewvit.datasets.problems import Cause, Problem, judge, problems_of
 from fewvit.encoders.ensemble import Embedded, Ensemble
 from fewvit.errors import FewvitError, listing
 from fewvit.files import explaining_writes
@@ -21,10 +21,11 @@ from fewvit.gallery import fitting
 from fewvit.gallery.changes import Ready, commit
 from fewvit.gallery.copies import Copier, copying
 from fewvit.gallery.naming import name_of
-from fewvit.gallery.originals import ROLES, Originals, all_photos, kept_copies
+from fewvit.gallery.originals import GONE, ROLES, Originals, all_photos, kept_copies
 from fewvit.gallery.photos import store_image
+from fewvit.gallery.scenes import images_of
 from fewvit.images.decoding import CHANGED, content_hash
-from fewvit.images.sources import Crop
+from fewvit.images.sources import Box, Crop
 from fewvit.outputs import PHOTOS, locked, work_beside
 from fewvit.store import history
 from fewvit.store.connection import reading
@@ -37,6 +38,7 @@ from fewvit.training.tuner import resumable
 TRAINED_ON = Cause(
     "calibration photo", "that the new model was trained on", "Calibrate on others first"
 )
+LOST_SCENE = Cause("scene", GONE, "Put each back, or drop it", outcome="Learning to find without")
 
 
 def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict: bool) -> None:
@@ -55,9 +57,9 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
         describe = partial(recogniser.describe, first.build.thumbnails, keep_photos)
         is_other = recipe.tune is not None or describe().id != first.build.id
         seen = (p.path for p in rows.of("calibration") if recogniser.exposure.has_seen(p.hash))
-        judge(
-            problems_of(TRAINED_ON, seen) + (files.originals.losses() if is_other else []), strict
-        )
+        scenes, lost = files.scenes() if recipe.detect else ({}, [])
+        lost += files.originals.losses() if is_other else []
+        judge(problems_of(TRAINED_ON, seen) + lost, strict)
         last_built = first.last_built if recipe.tune is None else rows.of("enrolled")[-1].id
 
         def prepare() -> Ready:
@@ -86,6 +88,9 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
             fitter, exposure, rates = recogniser.fitter, recogniser.exposure, manifest.rates
             fitted = fitting.fit(fitter, support, ids, exposure, build.slack, probes, rates)
 
+            labels = {row.id: row.label for row in classes}
+            store_finder = recogniser.judge_finder(support, [labels[n] for n in ids], fitted)
+
             def write(writer: Writer) -> None:
                 writer.replace_build(build)
                 history.exchange(writer, Rows(old.classes), Rows(list(map(named, old.classes))))
@@ -93,13 +98,18 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
                 for photo in old.photos:
                     if photo.id in images:
                         store_image(writer, photo, images[photo.id])
+                for scene in writer.scenes():
+                    if (new := copies.get(scene.hash)) and not writer.copy(scene):
+                        store_image(writer, scene, new.image)
                 recogniser.store(writer)
                 writer.update(last_built=last_built)
 
-            return Ready(revision, [write, fitted.write])
+            return Ready(revision, [write, fitted.write, store_finder])
 
         with resumable(path), copying(path, keep_photos != first.build.keep_photos) as copier:
             recogniser.tune(path, names, {file: photo for photo, file in files.contents.items()})
+            recogniser.learn_finder(scenes)
+            copies = dict(zip(scenes, copier.scenes([*scenes.values()]), strict=True))
             commit(path, prepare)
 
 
@@ -129,6 +139,29 @@ class Files:
         labels = {row.id: row.label for row in rows.classes}
         photos = sorted(rows.of("enrolled"), key=lambda p: (labels[p.class_id or 0], p.path))
         return [Example(self._files[p.hash], labels[p.class_id or 0], p.group) for p in photos]
+
+    def scenes(self) -> tuple[dict[str, Scene], list[Problem]]:
+        """Return, by hash, those that have boxes or are known to be empty. Some may be lost."""
+        with reading(self._index) as reader:
+            boxes, labels = (
+                reader.boxes_in(reader.scenes()),
+                {r.id: r.label for r in reader.classes()},
+            )
+        usable = [scene for scene, own in boxes.items() if own or scene.role == "background"]
+        scenes, lost = {}, []
+        for scene, image in images_of(self._index, usable):
+            if isinstance(image, bytes):
+                with explaining_writes(self._scratch):
+                    (file := self._scratch / f"scene-{scene.hash}").write_bytes(image)
+                image = file
+            if image:
+                own = sorted((labels[p.class_id or 0], Box.parse(p.box)) for p in boxes[scene])
+                scenes[scene.hash] = Scene(
+                    image, [b for _, b in own], [n for n, _ in own], scene.group
+                )
+            else:
+                lost.append(Problem(LOST_SCENE, f"{scene.id}  {scene.path}"))
+        return scenes, lost
 
     def embed(self, rows: Rows, ensemble: Ensemble, copier: Copier) -> dict[int, Embedded]:
         """Return, by id, each photo that can be had. One that an undo may enrol gets views too."""

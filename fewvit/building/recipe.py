@@ -16,13 +16,14 @@ from fewvit.networks.model import Model, unpack
 from fewvit.options import coerce
 from fewvit.settings import BACKBONE_SETTINGS, TRAINING_SETTINGS, Settings
 from fewvit.store.connection import reading
-from fewvit.store.manifest import Tuning
+from fewvit.store.manifest import FINDER_STEPS, Tuning
 from fewvit.store.memories import read_exposure
 from fewvit.training.tuner import TUNING_SETTINGS
 
 DEFAULT_RECIPE = "accurate"
 PRECISIONS = ("auto", "fp32", "int8")
 SECOND_WEIGHT = 0.25
+FEWEST_STEPS = 30
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Recipe:
     names: bool | None = False  # None means if the model can read them.
     tune: Mapping[str, Any] | None = None  # The training settings that were chosen for it.
     tune_backbone: str | None = None  # Even without --tune, since a rebuild may ask for that.
+    detect: bool = True
+    finder_steps: int = FINDER_STEPS
     precision: str = "auto"
     device: str = "auto"
     # What a rebuild carries over.
@@ -72,6 +75,8 @@ def resolve(
 
     if not 0 <= (views := take("extra_views", int)) <= len(VIEWS):
         raise FewvitError(f"Option extra_views must be from 0 to {len(VIEWS)}, not {views}.")
+    if (finder_steps := take("finder_steps", int)) < FEWEST_STEPS:
+        raise FewvitError(f"Option finder_steps must be at least {FEWEST_STEPS}.")
     second, weight = take("second_backbone", str | None), take("second_weight", float)
     if weight <= 0 or ("second_weight" in flags and not second):
         raise FewvitError("Option second_weight must be above 0, and needs a second_backbone.")
@@ -83,6 +88,8 @@ def resolve(
         extra_views=views,
         names=take("names", bool) or names,
         tune_backbone=take("tune_backbone", str | None),
+        detect=take("detect", bool),
+        finder_steps=finder_steps,
         tune=_take_tuning(options, flags, tune),
         options=options,
         may_idle=given.options.keys() - flags.keys() if tune else (),
@@ -99,6 +106,7 @@ def resolve_for(path: Path, names: bool | None, precision: str | None, **asked: 
         saved = {encoder: reader.saved(encoder.name) for encoder in build.encoders}
         own, main = HeadSpec(**reader.description("head")["spec"]), build.encoders[0]
     asked["precision"] = precision or (main.precision if main.reason == "requested" else "auto")
+    asked["detect"] = build.detect if asked["detect"] is None else asked["detect"]
     if asked["recipe"] or asked["model"] is not None or "backbone" in asked:
         new = resolve(names=bool(names), **asked)
         if TUNED in build.columns and new.tune is None:
@@ -112,6 +120,7 @@ def resolve_for(path: Path, names: bool | None, precision: str | None, **asked: 
     plugin = registry.find(asked["head"]) if asked["head"] else own.plugin()
     before: dict[str, Any] = {
         "extra_views": build.extra_views,
+        "finder_steps": build.finder_steps,
         **(own.options if plugin.name == own.name else {}),
     }
     # A tuning starts again from the untuned weights. Without one, tuned weights stay.

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fewvit.building.recipe import Recipe
 from fewvit.building.tuning import Untuned, require_any_width, tune
 from fewvit.calibration.folds import Exposure
-from fewvit.datasets.examples import Example
+from fewvit.datasets.examples import Example, Scene
 from fewvit.datasets.vetting import extents_of
 from fewvit.encoders.cache import digest
 from fewvit.encoders.checkpoint import Checkpoint
@@ -20,8 +21,11 @@ from fewvit.encoders.engine import Engine, graph_engine
 from fewvit.encoders.ensemble import Ensemble
 from fewvit.encoders.text import embed_names
 from fewvit.errors import FewvitError, log
+from fewvit.gallery.changes import Write
+from fewvit.gallery.fitting import Fitted
 from fewvit.heads.fitter import Fitter, Saved
 from fewvit.heads.registry import PLAIN
+from fewvit.heads.support import Support
 from fewvit.images.levels import widened
 from fewvit.networks.devices import choose_device
 from fewvit.networks.model import Model, pack, unpack, untrained
@@ -32,6 +36,9 @@ from fewvit.settings import resolve
 from fewvit.store.manifest import Build
 from fewvit.store.memories import write_trials
 from fewvit.store.writer import Writer
+
+if TYPE_CHECKING:
+    from fewvit.building.finder import Lesson
 
 
 class Recogniser:
@@ -46,6 +53,7 @@ class Recogniser:
         self._graphs: dict[str, bytes] = {}
         self._engines: dict[str, Engine] = {}
         self._names: dict[str, np.ndarray] = {}
+        self._lesson: Lesson | None = None
         self.tuning, self.trials = recipe.tuning, recipe.trials
         self._load()
         self.text_tower = self._find_text_tower()
@@ -93,6 +101,22 @@ class Recogniser:
             self._add(model.encoder(TUNED, weight=result.weight, base=shared), model)
             self._compile(shared or TUNED)
 
+    def learn_finder(self, scenes: Mapping[str, Scene]) -> None:
+        """Learn one if the recipe says so, and if any of these scenes, given by hash, has boxes."""
+        recipe = self._recipe
+        if recipe.detect and any(scene.boxes for scene in scenes.values()):
+            from fewvit.building.finder import learn
+
+            main = self._models[MAIN]
+            self._lesson = learn(scenes, main, self.ensemble, recipe.finder_steps, recipe.device)
+
+    def judge_finder(self, support: Support, labels: Sequence[str], fitted: Fitted) -> Write:
+        """Return what stores the finder, or takes away an earlier one if there is none."""
+        if not (lesson := self._lesson):
+            return lambda writer: writer.replace_finder(None, b"")
+        finder = lesson.judged(self.fitter, support, labels, fitted.calibration.temperature)
+        return lambda writer: writer.replace_finder(finder, lesson.graph)
+
     def describe(self, thumbnails: bool, keep_photos: bool) -> Build:
         recipe, encoders = self._recipe, list(self._encoders.values())
         records = [asdict(replace(encoder, reason="")) for encoder in encoders]
@@ -106,6 +130,8 @@ class Recogniser:
             recipe.extra_views,
             self.text_tower,
             recipe.tune_backbone,
+            recipe.detect,
+            recipe.finder_steps,
         )
 
     def store(self, writer: Writer) -> None:

@@ -1,9 +1,9 @@
 """Commands that answer with an index or a model."""
 
 import os
-import sys
-from contextlib import nullcontext
-from dataclasses import replace
+from collections import deque
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,22 @@ from fewvit.cli.app import main
 from fewvit.cli.flags import option
 from fewvit.cli.index import OnIndex
 from fewvit.cli.output import pairs, say, say_json, table
+from fewvit.cli.pile import Pile, place_of
 from fewvit.errors import FewvitError, log, plural
 from fewvit.threads import cores
 
 source = click.argument("source", metavar="INDEX_OR_MODEL")
 LISTED = 5
 PORT = click.IntRange(0, 65535)
-MOST_PIPED = 256 * 2**20  # Bytes.
+ALWAYS_LISTED = 1000  # Classes that `detect` writes out even if it finds none of them.
 
 
 @main.command()
 @source
-@flags.images
+@flags.images_or_videos
 @option("--top K", "Show the K most likely labels.", type=flags.COUNT)
+@option("--boxes LABEL_FILE", "Name the boxes that this file, or folder of files, has in them.")
+@flags.every
 @option("--csv FILE", "Also write the answers as a spreadsheet.")
 @option("--sort-into DIR", "Also copy the photos into one folder per label.")
 @option("--together", "Answer for all photos together. It needs a head such as tim.")
@@ -38,61 +41,101 @@ MOST_PIPED = 256 * 2**20  # Bytes.
 def predict(
     source: str, images: tuple[str, ...], top: int | None, strict: bool, **chosen: Any
 ) -> None:
-    """Say which class each image shows.
+    """Say which class each image, or each frame of a video, shows.
 
     Give - as the IMAGE to read standard input. If an image is unreadable, the command answers for
     the others and then exits with an error, unless you give --skip-bad.
     """
-    from fewvit.datasets.inputs import gather
-    from fewvit.datasets.problems import UNREADABLE, Problem, judge
-    from fewvit.evaluation.piles import Sorter, sheet_at
+    from fewvit.evaluation.piles import ANSWER_COLUMNS, Sorter, answer_row, sheet_at
     from fewvit.evaluation.subject import open_either
 
-    opened, piped = open_either(source, chosen["head"], chosen["device"]), _piped(images)
-    problems: list[Problem] = []
-    pile = gather([piped if image == "-" else image for image in images], problems.extend)
+    opened, pile = (
+        open_either(source, chosen["head"], chosen["device"]),
+        Pile(images, chosen["every"]),
+    )
     together = {"together": True} if chosen["together"] else {}
     if together and not isinstance(opened, fewvit.Index):
         raise FewvitError(f"--together needs an index, and {source} is a model. Leave it out.")
+    if chosen["sort_into"] and (chosen["boxes"] or pile.has_video):
+        raise FewvitError("--sort-into copies whole photos, and so takes no video or --boxes.")
+    parts = pile.cut_by(chosen["boxes"]) if chosen["boxes"] else pile.images
+    sheet = chosen["csv"] and sheet_at(chosen["csv"], chosen["force"], ANSWER_COLUMNS)
     uncalibrated = False
-    with sheet_at(chosen["csv"], chosen["force"]) if chosen["csv"] else nullcontext() as rows:
+    with sheet or nullcontext() as add_row:
         sorter = Sorter(chosen["sort_into"]) if chosen["sort_into"] else None
-        for found in opened.predict_many(pile, top=top or 5, **together):
-            answer = replace(found, path=found.path or "-")
-            say_json(answer.to_json())
-            if answer.error:
-                problems.append(Problem(UNREADABLE, answer.path or "-", answer.error))
-            else:
+        for found in opened.predict_many(parts, top=top or 5, every=chosen["every"], **together):
+            if not (answer := pile.reported(found)).error:
                 _print_answer(answer, top or 1)
-            if rows is not None:
-                rows.append(answer)
+            if add_row:
+                add_row(answer_row(answer))
             if sorter:
-                sorter.put(answer, None if found.path else piped)
+                sorter.put(answer, None if found.path else pile.piped)
             uncalibrated |= answer.nearest is not None and answer.unknown is None
     if uncalibrated:
         log.warning(
             'This index is uncalibrated: confidence is a guess, and it never says "unknown".'
         )
-    judge(problems, strict=False)
-    if strict and problems:
-        raise FewvitError(f"Skipped {plural(len(problems), 'bad file')}.")
+    pile.finish(strict)
 
 
-def _piped(images: tuple[str, ...]) -> bytes | None:
-    if "-" not in images:
-        return None
-    stream = sys.stdin.buffer
-    if stream.isatty() or not (image := stream.read(MOST_PIPED + 1)):
-        raise FewvitError("An IMAGE of - is standard input, which is empty. Pipe one image in.")
-    if len(image) > MOST_PIPED:
-        raise FewvitError(
-            f"Standard input is over the limit of {MOST_PIPED >> 20} MB for an image."
-        )
-    return image
+@main.command(cls=OnIndex)
+@flags.images_or_videos
+@option(
+    "--min-score S",
+    "Keep objects with this score or more.  [default: as chosen by the build]",
+    type=click.FloatRange(0, 1),
+)
+@flags.every
+@option("--draw DIR", "Also write each image with its boxes drawn.")
+@option("--csv FILE", "Also write the counts as a spreadsheet.")
+@option("--labels DIR", "Also write the images and their boxes, for a labelling tool.")
+@option("--format", "The format of --labels.  [default: coco]", type=click.Choice(["coco", "yolo"]))
+@flags.force
+@flags.strict
+@flags.device
+def detect(
+    index: "fewvit.Index", images: tuple[str, ...], force: bool, strict: bool, **chosen: Any
+) -> None:
+    """Find, name and count the objects in each image, or each frame of a video.
+
+    The index must be built from data with boxes. Bad files and - are treated as by `predict`.
+    """
+    from fewvit.answering.detecting import detections
+    from fewvit.evaluation.labelling import drawing_into, labelling_into
+    from fewvit.evaluation.piles import COUNT_COLUMNS, count_row, sheet_at
+    from fewvit.results import of_each_frame
+
+    if chosen["format"] and not chosen["labels"]:
+        raise FewvitError("--format applies to --labels. Add --labels DIR, or leave it out.")
+    live, pile, last = index._live, Pile(images, chosen["every"]), deque[Any](maxlen=1)
+    if live.finder()[0].has_learned_nothing:
+        log.warning(index.status()["finder"]["advice"])
+    labels = [each["label"] for each in index.classes(limit=ALWAYS_LISTED)["classes"]]
+    answer = partial(detections, live, top=5, min_score=chosen["min_score"], watch=last.append)
+    with ExitStack() as stack:
+        add_row, writers = None, []
+        if out := chosen["draw"]:
+            writers.append(
+                stack.enter_context(drawing_into(out, force, live.manifest().build.levels))
+            )
+        if out := chosen["labels"]:
+            writers.append(
+                stack.enter_context(labelling_into(out, chosen["format"] or "coco", labels))
+            )
+        if out := chosen["csv"]:
+            add_row = stack.enter_context(sheet_at(out, force, COUNT_COLUMNS, blank=0))
+        for found in of_each_frame(answer, pile.images, chosen["every"], fewvit.Detection):
+            if not (shown := pile.reported(found)).error:
+                say(f"{place_of(shown)}  {shown.words()}")
+                for write in writers:
+                    write(found, last[0])
+            if add_row:
+                add_row(count_row(shown, labels))
+    pile.finish(strict)
 
 
 def _print_answer(answer: "fewvit.Prediction", top: int) -> None:
-    line = f"{answer.path}  {answer.words()}  {answer.confidence:.1%}"
+    line = f"{place_of(answer)}  {answer.words()}  {answer.confidence:.1%}"
     if answer.characters:
         line += "  (" + ", ".join(f"{c.label} {c.probability:.0%}" for c in answer.characters) + ")"
     if answer.shortlist and len(answer.shortlist) > 1:
@@ -130,8 +173,8 @@ def review(index: "fewvit.Index", images: tuple[str, ...], strict: bool) -> None
 @flags.strict
 @flags.device
 def evaluate(source: str, data: str, **chosen: Any) -> None:
-    """Measure accuracy, calibration and "unknown" on labelled images."""
-    from fewvit.evaluation.report import headline
+    """Measure accuracy, calibration and "unknown" on labelled images, and finding on scenes."""
+    from fewvit.evaluation.report import by_class, headline
 
     say_json(figures := flags.call(fewvit.evaluate, source, data, **chosen))
     table(
@@ -139,6 +182,9 @@ def evaluate(source: str, data: str, **chosen: Any) -> None:
         for name, text in headline(figures)
         for number, line in enumerate(text.split("\n"))
     )
+    if "detection" in figures:
+        say()
+        table(by_class(figures["detection"]))
     if confused := figures["confused"][:LISTED]:
         say()
         say("Lowest recall (--json has every class):")

@@ -54,6 +54,8 @@ def outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
     rows, estimate, names_weight = [], facts["estimate"], facts["names_weight"]
     if facts["tuning"]:
         rows.append(("Tuning", _tuning(facts["tuning"])))
+    if finder := facts["finder"]:
+        rows += [("Finder", _finder(finder)), *[("", finder["advice"])] * bool(finder["advice"])]
     if names_weight is not None and len(facts["classes"]) > 1:
         unused = "left out, since they do not describe the photos"
         rows.append(("Class names", f"weight {names_weight:.2g}" if names_weight else unused))
@@ -76,6 +78,17 @@ def _tuning(found: dict[str, Any]) -> str:
     return (
         f"{found['before']:.0%} expected before and {found['after']:.0%} after, from "
         f"{plural(found['photos'], 'photo')}; {found['added_since']:,} added since"
+    )
+
+
+def _finder(found: dict[str, Any]) -> str:
+    learned = f"from {plural(found['boxes'], 'box')} in {plural(found['scenes'], 'scene')}"
+    if not found["held_out"]:
+        return learned
+    return (
+        f"{learned}; on {plural(found['held_out'], 'held-out scene')}, average precision "
+        f"{found['average_precision']:.0%}, and counts off by {found['count_error']:.0%} at "
+        f"--min-score {found['min_score']:g}"
     )
 
 

@@ -57,6 +57,14 @@ options = option(
 )
 index = click.argument("path", metavar="INDEX")
 images = click.argument("images", nargs=-1, required=True, metavar="IMAGE_OR_FOLDER...")
+images_or_videos = click.argument(
+    "images", nargs=-1, required=True, metavar="IMAGE_FOLDER_OR_VIDEO..."
+)
+every = option(
+    "--every SECONDS",
+    "Take one frame of a video so often.  [default: every frame]",
+    type=click.FloatRange(min=0),
+)
 tune = option("--tune", "Train on these photos, and keep the result if it helps.")
 minutes = option("--minutes M", "The time limit of --tune.  [default: 5]", type=float)
 precision = option(

@@ -52,6 +52,7 @@ group.command_class = OnIndex
 @flags.backbone
 @flags.head
 @option("--shots K", "Use only the first K images of each class, in order of file name.", type=int)
+@option("--detect/--no-detect", "If DATA has boxes, learn to find such objects.", default=True)
 @flags.precision
 @flags.keep_photos
 @option(
@@ -64,7 +65,7 @@ group.command_class = OnIndex
 @flags.strict
 @flags.device
 def build(data: str, **chosen: Any) -> None:
-    """Make a recogniser from labelled photos. It needs no training.
+    """Make a recogniser from labelled photos. Only a finder, for boxes, needs training.
 
     For the best answers, add --tune. For the quickest, give --recipe fast.
     """
@@ -80,13 +81,14 @@ def build(data: str, **chosen: Any) -> None:
 @flags.model
 @flags.backbone
 @flags.head
+@option("--detect/--no-detect", "Whether to learn a finder from its scenes.", default=None)
 @flags.precision
 @flags.keep_photos
 @flags.options
 @flags.strict
 @flags.device
 def rebuild(path: str, device: str, **chosen: Any) -> None:
-    """Process all photos again, with another recipe or model, or with new tuning.
+    """Process all photos and scenes again, perhaps with another recipe, model or tuning.
 
     Without --recipe, --model or --backbone, it keeps the index's own model.
     """

@@ -41,7 +41,7 @@ FINDINGS: dict[str, tuple[str, Callable[[Any], str]]] = {
 @flags.force
 @flags.device
 def demo(out: str, force: bool, device: str) -> None:
-    """Train, index and predict on handwritten digits. It needs no download."""
+    """Train, index, predict and detect on handwritten digits. It needs no download."""
     from fewvit.demo import run_demo
 
     say_json(result := run_demo(out, force, device))
@@ -49,7 +49,13 @@ def demo(out: str, force: bool, device: str) -> None:
     say(result["verdict"])
     say(f"{example['path']}: {example['label']}")
     say(f"Accuracy on {images} images of digits that it never trained on: {result['accuracy']:.1%}")
+    scene = result["scene"]
+    say(
+        f"{scene['path']} has "
+        + ", ".join(f"{n} x {label}" for label, n in scene["counts"].items())
+    )
     say(f"Next: fewvit predict {result['index']} {example['path']}")
+    say(f"      fewvit detect {result['scenes_index']} {scene['path']} --draw drawn")
 
 
 @main.command()

@@ -131,6 +131,7 @@ def _by_files(files: list[LabelFile], tree: Tree, filing: Filing) -> Dataset:
         whole.examples += part.dataset.examples
         whole.problems += part.dataset.problems
         whole.backgrounds += part.dataset.backgrounds
+        whole.crowds += part.dataset.crowds
     listed = {absolute(problem.image) for problem in whole.problems if problem.image}
     listed = listed.union(*(part.listed for part in parts))
     unlisted = (image for image in tree.images if absolute(image) not in listed)

@@ -35,9 +35,10 @@ class Example:
 class Scene(NamedTuple):
     """An image, and the objects in it."""
 
-    file: Path
+    file: ImageLike
     boxes: list[Box]
     labels: list[str]
+    group: str | None = None
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Dataset:
     layout: str  # In a user's words, such as "one folder per class".
     problems: list[Problem] = field(default_factory=list)
     backgrounds: list[Path] = field(default_factory=list)  # Scenes that hold no object.
+    crowds: list[Example] = field(default_factory=list)  # Boxes marked so, or as difficult.
 
     @property
     def is_wrong(self) -> bool:
@@ -61,14 +63,22 @@ class Dataset:
         return warnings_of(self.problems)
 
     @property
+    def has_boxes(self) -> bool:
+        return any(isinstance(example.image, Crop) for example in self.examples)
+
+    @property
     def scenes(self) -> list[Scene]:
-        scenes = {file: Scene(file, [], []) for file in self.backgrounds}
-        for example in self.examples:
-            if isinstance(crop := example.image, Crop):
-                scene = scenes.setdefault(crop.file, Scene(crop.file, [], []))
-                scene.boxes.append(crop.box)
-                scene.labels.append(example.label)
-        return sorted(scenes.values())
+        return scenes_of(self.examples, self.backgrounds)
+
+
+def scenes_of(examples: Iterable[Example], backgrounds: Iterable[Path] = ()) -> list[Scene]:
+    scenes: dict[Path, Scene] = {}
+    for example in examples:
+        if isinstance(crop := example.image, Crop):
+            scene = scenes.setdefault(crop.file, Scene(crop.file, [], [], example.group))
+            scene.boxes.append(crop.box)
+            scene.labels.append(example.label)
+    return sorted(({file: Scene(file, [], []) for file in backgrounds} | scenes).values())
 
 
 def clean_label(label: object) -> str:

@@ -42,7 +42,10 @@ class ClassFolders:
 
     def _put(self, folders: tuple[str, ...], name: str, image: bytes) -> Path:
         """The same image under the same name is not written twice."""
-        stem, suffix = _safe(PurePath(name).stem), UNSAFE.sub("", PurePath(name).suffix[1:])[:20]
+        stem, suffix = (
+            safe_name(PurePath(name).stem),
+            UNSAFE.sub("", PurePath(name).suffix[1:])[:20],
+        )
         with explaining_writes(self._root):
             folder = self._folder(folders)
             paths = (folder / f"{each}.{suffix}".rstrip(".") for each in _numbered(stem))
@@ -69,7 +72,7 @@ class ClassFolders:
 
 def folder_of(label: str) -> str:
     parts = label.split("/")
-    return "/".join(map(_safe, parts if all(parts) and len(parts) <= DEEPEST else [label]))
+    return "/".join(map(safe_name, parts if all(parts) and len(parts) <= DEEPEST else [label]))
 
 
 def label_of(folder: str) -> str:
@@ -77,12 +80,12 @@ def label_of(folder: str) -> str:
 
     def unescaped(name: str) -> str:
         plain = unquote(name)
-        return plain if name in (_safe(plain), _disguised(_safe(plain))) else name
+        return plain if name in (safe_name(plain), _disguised(safe_name(plain))) else name
 
     return "/".join(map(unescaped, folder.split("/"))) if "%" in folder else folder
 
 
-def _safe(name: str) -> str:
+def safe_name(name: str) -> str:
     """Escape as a URL does, so that different names stay different."""
     text = UNSAFE.sub(lambda match: _escaped(match[0]), name)
     if DEVICE.match(text) or CLUTTER.fullmatch(text) or text.casefold() == UNKNOWN_FOLDER:

@@ -14,7 +14,7 @@ from fewvit.datasets.folders import Filing
 from fewvit.datasets.formats import class_names, sidecars
 from fewvit.datasets.formats.class_names import ClassNames
 from fewvit.datasets.formats.columns import RivalsError
-from fewvit.datasets.formats.finder import Catalogue, Finder, folded, is_within, parent_of
+from fewvit.datasets.formats.locator import Catalogue, Locator, folded, is_within, parent_of
 from fewvit.datasets.formats.matching import Labels
 from fewvit.datasets.formats.reading import LabelFileError, read_labels
 from fewvit.datasets.formats.source import SUFFIXES, NoLabelsError, Request, Source
@@ -30,10 +30,10 @@ USUAL_WORDS |= {"gallery", *SPLITS}
 SPREADSHEETS = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".mat")
 START_BYTES = 2**18
 SEPARATORS = re.compile(r"""[\s,;:|"'/\\<>\[\]]+""")
-# What `predict` and `index list` write. It holds answers, as a competition's submission does.
+# What `predict`, `detect` and `index list` write. It holds answers, as a submission does.
 OWN_OUTPUT = re.compile(
-    r'"path","label","confidence","unknown"'
-    r'|\{"path": .*"(confidence|error)": '
+    r'"path",("label","confidence"|"objects"),"unknown"'
+    r'|\{"path": .*"(confidence|counts|error)": '
     r'|\{"id": \d+, "label": .*"path": .*"group": '
 )
 
@@ -126,7 +126,7 @@ class Search:
 
     def _read(self, file: Path) -> Labels:
         """Of several columns that could be the label, take one that the folders confirm."""
-        source = Source(file, Finder(file, self._catalogue, self._request.fence))
+        source = Source(file, Locator(file, self._catalogue, self._request.fence))
         try:
             return read_labels(source, self._request)
         except LabelFileError as error:

@@ -36,6 +36,7 @@ class Problem(NamedTuple):
 
 
 UNREADABLE = Cause("image", "that cannot be read", "Replace or remove each")
+DAMAGED_VIDEO = Cause("video", "that cannot be read in full", outcome="Found")
 
 
 def problems_of(cause: Cause, names: Iterable[object]) -> list[Problem]:

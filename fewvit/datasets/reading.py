@@ -17,7 +17,7 @@ from fewvit.datasets.formats.source import SUFFIXES, YAML_SUFFIXES, Request, Sou
 from fewvit.datasets.inputs import Images, gather
 from fewvit.datasets.objects import read_object
 from fewvit.datasets.problems import Grade, Problem, judge, refusal, worst
-from fewvit.datasets.vetting import examine, vetted
+from fewvit.datasets.vetting import examine, vetted, with_sound_backgrounds
 from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.images.sources import path_of
 
@@ -46,7 +46,7 @@ def _sound(found: Dataset, name: str, known: Container[str] = ()) -> Dataset:
         return found
     found = vetted(found, examine([example.image for example in found.examples], known))
     _require_examples(found, name)
-    return found
+    return with_sound_backgrounds(found, known)
 
 
 def accepted(found: Dataset, strict: bool) -> list[Example]:

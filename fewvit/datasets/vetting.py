@@ -56,6 +56,13 @@ def vetted(dataset: Dataset, findings: Sequence[Finding], has_classes: bool = Tr
     return replace(dataset, examples=sound, problems=problems)
 
 
+def with_sound_backgrounds(dataset: Dataset, known: Container[str]) -> Dataset:
+    findings = dict(zip(dataset.backgrounds, examine(dataset.backgrounds, known), strict=True))
+    problems = [unreadable(file, 0, found.error) for file, found in findings.items() if found.error]
+    sound = [file for file, found in findings.items() if not found.error]
+    return replace(dataset, backgrounds=sound, problems=dataset.problems + problems)
+
+
 def examine(images: Sequence[ImageLike], known: Container[str] = ()) -> list[Finding]:
     """A scene is read once for all its boxes. A photo whose hash is `known` is not decoded."""
     found = _each_whole(_hashed, images, "Reading")

@@ -32,7 +32,10 @@ def evaluate(
     strict: bool = True,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Score labelled images, and optionally `unknown` strangers. `report` names an HTML page."""
+    """Score labelled images, and optionally `unknown` strangers. `report` names an HTML page.
+
+    If the data has boxes and the index a finder, `detection` says how well it finds them.
+    """
     with nullcontext() if report is None else claim_file(report, force, html.is_report) as page:
         test = run_test(open_either(source, head, device), data, unknown, strict, label_column)
         figures = _figures(test)
@@ -49,6 +52,8 @@ def _figures(test: Test) -> dict[str, Any]:
     extra = subject.metrics(predicted, [case.image.label for case in test.cases])
     figures = _accuracy(test) | (_trust(test) if isinstance(subject, IndexSubject) else {})
     figures |= {key: value for key, value in extra.items() if key not in figures}
+    if test.scenes:
+        figures["detection"] = test.scenes.figures()
     figures["warnings"] = list(_warnings(test, figures))
     for warning in figures["warnings"]:
         log.warning(warning)

@@ -4,7 +4,7 @@ import copy
 import io
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from fewvit.arrays import log_softmax
 from fewvit.encoders.encoder import Encoder, by_graph
 from fewvit.encoders.engine import open_session, score_runner
 from fewvit.encoders.ensemble import Ensemble, vectors_of
+from fewvit.encoders.finder import MOST_PATCHES, TILE, Finder
 from fewvit.encoders.graphs import chained, side_by_side
 from fewvit.encoders.precision import MOST_BYTES
 from fewvit.encoders.quantization import with_unsigned_weights
@@ -24,6 +25,7 @@ from fewvit.evaluation.subject import Source, open_either
 from fewvit.files import PathLike, write_together
 from fewvit.heads.memory import arrays_of
 from fewvit.heads.registry import HeadLike
+from fewvit.images.boxes import SAME_OBJECT
 from fewvit.images.drawings import drawing
 from fewvit.images.levels import Levels
 from fewvit.images.resizing import PADDING
@@ -48,12 +50,14 @@ class Export:
     labels: list[str] = field(default_factory=list)
     arrays: dict[str, Any] = field(default_factory=dict)  # An index's memory.
     own_score: bool = False
+    finder: Finder | None = None
+    finder_graph: bytes = b""
 
 
 def export(
     source: Source, out: PathLike, *, head: HeadLike = None, force: bool = False
 ) -> dict[str, Any]:
-    """Write model.onnx and config.json, and an index's memory.npz. Return the configuration."""
+    """Write model.onnx, an index's memory.npz, any finder.onnx, and the config that it returns."""
     with claim_folder(out, force, _is_export) as output:
         opened = open_either(source, head, "cpu")
         if isinstance(opened, Index):
@@ -73,6 +77,7 @@ def export(
             "precision": main.precision,
             "largest_difference": _verify(made, main),
             "own_score": made.own_score,
+            "finder": made.finder and _finder_config(made.finder),
             "labels": made.labels,
         }
         text = json.dumps(config, indent=1, ensure_ascii=False)
@@ -80,11 +85,18 @@ def export(
         if made.arrays:
             np.savez(stream := io.BytesIO(), **made.arrays)
             files["memory.npz"] = stream.getvalue()
+        if made.finder:
+            files["finder.onnx"] = with_unsigned_weights(made.finder_graph)
         output.require_free()
         write_together(output.path, files)
-        if not made.arrays:
-            (output.path / "memory.npz").unlink(missing_ok=True)
+        for name in {"memory.npz", "finder.onnx"} - files.keys():
+            (output.path / name).unlink(missing_ok=True)
     return config
+
+
+def _finder_config(finder: Finder) -> dict[str, float]:
+    limits = {"min_score": finder.min_score, "same_object": SAME_OBJECT, "tile": TILE}
+    return asdict(finder.framing) | limits | {"most_patches": MOST_PATCHES}
 
 
 def _is_export(folder: Path) -> bool:
@@ -97,6 +109,7 @@ def _of_index(index: LiveIndex) -> Export:
     with reading(index.path, at=snapshot.revision) as reader:
         graphs = {name: reader.blob(f"{name}/graph") for name in by_graph(build.encoders)}
         (gallery, classes), score = read_scoring_gallery(reader), reader.blob("score")
+        finder = reader.manifest.finder, reader.blob("finder/graph")
         memory = read_whole_memory(reader) if score else gallery.memory
     if snapshot.manifest.scoring == "torch":
         raise FewvitError("The `score` of this index's head does not export to ONNX.")
@@ -120,7 +133,7 @@ def _of_index(index: LiveIndex) -> Export:
     graph = _followed_by(graph, MemoryScorer(gallery, temperature), values)
     labels = [classes[class_id].label for class_id in gallery.ids.tolist()]
     ensemble = index.ensemble(build)
-    return Export(graph, ensemble, finish, labels, arrays_of(memory) | arrays, bool(score))
+    return Export(graph, ensemble, finish, labels, arrays_of(memory) | arrays, bool(score), *finder)
 
 
 def _of_model(model: Model) -> Export:

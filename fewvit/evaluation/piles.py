@@ -1,10 +1,12 @@
-"""What `predict` can make of a pile of photos: a spreadsheet, and folders."""
+"""What can be made of a pile of photos' answers: a spreadsheet, and folders."""
 
 import codecs
 import csv
 import io
+import json
+import tempfile
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,49 +15,74 @@ from fewvit.errors import FewvitError
 from fewvit.files import PathLike, write_whole
 from fewvit.images.decoding import SUFFIXES, suffix_of
 from fewvit.outputs import begins_with, claim_file
-from fewvit.results import Prediction
+from fewvit.results import Detection, Prediction
 
-COLUMNS = ("path", "label", "confidence", "unknown", "shortlist", "nearest", "error")
+ANSWER_COLUMNS = ("path", "label", "confidence", "unknown", "shortlist", "nearest", "error")
+COUNT_COLUMNS = ("path", "objects", "unknown", "frame", "time", "error")
 FORMULA_SIGNS = ("=", "+", "-", "@")
 
 Cell = str | float
+Row = Mapping[str, Cell]
 
 
 @contextmanager
-def sheet_at(out: PathLike, force: bool) -> Iterator[list[Prediction]]:
-    """Yield a list, whose answers are written once the block has ended well."""
+def sheet_at(
+    out: PathLike, force: bool, columns: Sequence[str], blank: Cell = ""
+) -> Iterator[Callable[[Row], object]]:
+    """Yield what takes a row. The sheet is written once the block has ended well.
+
+    Any other columns that rows have follow these, and are `blank` in the rest. Excel takes a file
+    for UTF-8 only if it begins with a byte order mark.
+    """
     if out == "-":
         raise FewvitError("--csv takes the name of a file. For standard output, use --json.")
-    header = codecs.BOM_UTF8 + ",".join(f'"{name}"' for name in COLUMNS).encode()
-    with claim_file(out, force, lambda path: begins_with(path, header)) as output:
-        answers: list[Prediction] = []
-        yield answers
+    header = codecs.BOM_UTF8 + ",".join(f'"{name}"' for name in columns).encode()
+    with (
+        claim_file(out, force, lambda path: begins_with(path, header)) as output,
+        tempfile.TemporaryFile("w+") as spool,  # A video may have a million rows.
+    ):
+        yield lambda row: print(json.dumps(row), file=spool)
+        spool.seek(0)
+        others = sorted({key for line in spool for key in json.loads(line)}.difference(columns))
+        spool.seek(0)
+        writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(inert, [*columns, *others]))
+        for row in map(json.loads, spool):
+            usual = "" if row["error"] else blank
+            writer.writerow(inert(row.get(key, usual)) for key in [*columns, *others])
         output.require_free()
-        write_whole(output.path, _sheet(answers))
+        write_whole(output.path, text.getvalue().encode("utf-8-sig", errors="backslashreplace"))
 
 
-def _sheet(answers: Sequence[Prediction]) -> bytes:
-    """Excel takes a file for UTF-8 only if it begins with a byte order mark."""
-    keys = sorted({key for answer in answers for key in answer.data or {}})
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*COLUMNS, *(f"data.{key}" for key in keys)])
-    for answer in answers:
-        data = answer.data or {}
-        writer.writerow(map(inert, [*_cells(answer), *(data.get(key, "") for key in keys)]))
-    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")
+def answer_row(answer: Prediction) -> Row:
+    where = {"box": answer.box and str(answer.box), "frame": answer.frame, "time": answer.time}
+    return {
+        "path": answer.path or "",
+        "label": answer.label,
+        "confidence": "" if answer.error else round(answer.confidence, 4),
+        "unknown": "" if answer.unknown is None else str(answer.unknown).lower(),
+        "shortlist": " | ".join(answer.shortlist or ()),
+        "nearest": answer.nearest or "",
+        "error": answer.error or "",
+        **{key: value for key, value in where.items() if value is not None},
+        **{f"data.{key}": value for key, value in (answer.data or {}).items()},
+    }
 
 
-def _cells(answer: Prediction) -> list[Cell]:
-    return [
-        answer.path or "",
-        answer.label,
-        "" if answer.error else round(answer.confidence, 4),
-        "" if answer.unknown is None else str(answer.unknown).lower(),
-        " | ".join(answer.shortlist or ()),
-        answer.nearest or "",
-        answer.error or "",
-    ]
+def count_row(found: Detection, labels: Sequence[str]) -> Row:
+    """Each of the `labels` gets a column, even if nothing has it."""
+    if found.error:
+        return {"path": found.path or "", "error": found.error}
+    counts = dict.fromkeys(labels, 0) | found.counts
+    return {
+        "path": found.path or "",
+        "objects": len(found.objects),
+        "unknown": found.unknown,
+        "frame": "" if found.frame is None else found.frame,
+        "time": "" if found.time is None else found.time,
+        "error": "",
+        **{f"{label} " if label in COUNT_COLUMNS else label: n for label, n in counts.items()},
+    }
 
 
 def inert(cell: Cell) -> Cell:

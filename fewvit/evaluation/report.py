@@ -41,7 +41,7 @@ HEADLINE = {
     "auroc": ("AUROC", ".3f"),
 }
 SHOWN_ELSEWHERE = {"images", "accuracy", "interval", "recall", "confused", "warnings"}
-SHOWN_ELSEWHERE |= {"missing_labels", "unreadable", "unknown_images"}
+SHOWN_ELSEWHERE |= {"missing_labels", "unreadable", "unknown_images", "detection"}
 MOST_CELLS = 200
 
 
@@ -67,6 +67,7 @@ def render(test: Test, figures: dict[str, Any]) -> str:
         test=test,
         figures=figures,
         headline=headline(figures),
+        by_class=by_class,
         overview=_confusion_chart(cases, names),
         reliability=_reliability_chart(cases),
         trade_off=trade_off,
@@ -115,13 +116,40 @@ def _map(test: Test, project: Callable[[np.ndarray], np.ndarray]) -> list[dict[s
 def headline(figures: dict[str, Any]) -> list[tuple[str, str]]:
     low, high = figures["interval"]
     rows = [
-        ("Images", f"{figures['images']:,}"),
+        *(_of_scenes(figures["detection"]) if "detection" in figures else []),
+        ("True boxes named" if "detection" in figures else "Images", f"{figures['images']:,}"),
         ("Accuracy", f"{figures['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"),
     ]
     for key, (name, style) in HEADLINE.items():
         rows += [] if figures.get(key) is None else [(name, format(figures[key], style))]
     from_head = [key for key in figures if key not in SHOWN_ELSEWHERE | HEADLINE.keys()]
     return rows + [(key.replace("_", " ").capitalize(), _words(figures[key])) for key in from_head]
+
+
+def _of_scenes(found: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = {
+        "Scenes": "{scenes:,}, with {objects:,} objects",
+        "mAP": "{map50:.1%} at an overlap of 0.5, and {map:.1%} from 0.5 to 0.95",
+        "AP of any object": "{any_ap50:.1%} at 0.5, and {any_ap75:.1%} at 0.75",
+        "Counts": "off by {count_error:.1%} of the objects, and exact in {exact_counts:.0%} of "
+        "the scenes, at --min-score {min_score:g}",
+    }
+    return [(name, text.format_map(found)) for name, text in rows.items()]
+
+
+def by_class(found: dict[str, Any]) -> list[tuple[str, ...]]:
+    """Return a table of a detection's classes, with a header and then the worst."""
+    worst = sorted(found["classes"].items(), key=lambda item: item[1]["ap50"])[:RECALL_CLASSES]
+    rows = (
+        (
+            label,
+            f"{each['ap50']:.1%}",
+            f"{each['ap']:.1%}",
+            f"{each['counted']} of {each['objects']}",
+        )
+        for label, each in worst
+    )
+    return [("Class", "AP at 0.5", "AP from 0.5 to 0.95", "Counted"), *rows]
 
 
 def _words(value: Any) -> str:

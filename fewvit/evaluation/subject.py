@@ -22,6 +22,7 @@ from fewvit.datasets.reading import TESTING, Data, load_data, load_strangers
 from fewvit.encoders.encoder import MAIN
 from fewvit.encoders.ensemble import Embedded, labelled
 from fewvit.errors import FewvitError
+from fewvit.evaluation.scenes import SceneTest
 from fewvit.files import PathLike
 from fewvit.heads import registry
 from fewvit.heads.memory import project
@@ -178,10 +179,14 @@ class Test:
     missing: list[str]  # Test labels that the subject cannot answer with.
     unreadable: int
     root: Path | None  # Of the test data.
+    scenes: SceneTest | None  # If the data has boxes, and the subject a finder.
 
     def path_of(self, case: Case) -> str:
         """Return as much of it as a report may show."""
         return shown_path(case.image.path, self.root, case.image.label) if case.image.path else ""
+
+    def path_of_scene(self, file: Path) -> str:
+        return shown_path(str(file), self.root, "")
 
     @property
     def known(self) -> list[Case]:
@@ -206,7 +211,10 @@ def run_test(
     cases, strangers = (_cases(subject, part, report) for part in (examples, others))
     missing = subject.cannot_answer({case.image.label for case in cases})
     unreadable = total - len(cases) - len(strangers) + sum(p.cause == UNREADABLE for p in problems)
-    return Test(subject, cases, strangers, missing, unreadable, root_of(data))
+    scenes = None
+    if isinstance(source, Index) and source._live.manifest().finder and own.has_boxes:
+        scenes = SceneTest(source, own)
+    return Test(subject, cases, strangers, missing, unreadable, root_of(data), scenes)
 
 
 def _cases(subject: Subject, examples: list[Example], report: Report) -> list[Case]:

@@ -3,16 +3,24 @@
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from fewvit.answering.live import LiveIndex
-from fewvit.datasets.examples import Example
+from fewvit.datasets.examples import Example, scenes_of
 from fewvit.datasets.inputs import WARN, Images, gather
 from fewvit.encoders.ensemble import Embedded, all_readable, labelled
 from fewvit.errors import listing, log
 from fewvit.gallery import edits
-from fewvit.gallery.copies import copying, embed_copies, ensemble_of, with_copies
+from fewvit.gallery.copies import (
+    copying,
+    embed_copies,
+    ensemble_of,
+    scenes_with_copies,
+    with_copies,
+)
 from fewvit.gallery.levelling import make_room
 from fewvit.gallery.lookup import stored_label
+from fewvit.gallery.photos import NewScene
 from fewvit.store.connection import reading
 from fewvit.store.reader import Reader
 from fewvit.store.schema import fingerprint
@@ -23,16 +31,26 @@ class Prepared:
     """Images, each embedded and with its copy. Another process can enrol them without a model."""
 
     copied: list[tuple[Embedded, bytes]]
+    scenes: Sequence[tuple[NewScene, bytes]] = ()  # That any boxes among them lie in.
 
 
-def prepare(index: LiveIndex, images: Images | Iterable[Example]) -> Prepared:
-    """An example keeps its label and its group."""
+def prepare(
+    index: LiveIndex, images: Images | Iterable[Example], backgrounds: Iterable[Path] = ()
+) -> Prepared:
     examples = [each if isinstance(each, Example) else Example(each, "") for each in gather(images)]
-    make_room(index, gathered := [each.image for each in examples])
-    copied = list(with_copies(gathered, ensemble_of(index, enrolling=True).embed(gathered)))
+    scenes = scenes_of(examples, backgrounds) if index.manifest().build.detect else []
+    return Prepared(embed_with_copies(index, examples), list(scenes_with_copies(scenes)))
+
+
+def embed_with_copies(
+    index: LiveIndex, examples: Sequence[Example]
+) -> list[tuple[Embedded, bytes]]:
+    """An example keeps its label and its group."""
+    make_room(index, images := [each.image for each in examples])
+    copied = list(with_copies(images, ensemble_of(index, enrolling=True).embed(images)))
     for example, (result, _) in zip(examples, copied, strict=True):
         result.label, result.group = example.label, example.group
-    return Prepared(copied)
+    return copied
 
 
 class Batch:
@@ -43,6 +61,7 @@ class Batch:
 
     def __init__(self, index: LiveIndex, labels: Iterable[str]) -> None:
         self._index, self._images = index, list[Embedded]()
+        self._scenes: dict[str, NewScene] = {}  # By hash.
         self._classes: dict[str, int] = {}
         self.follow(labels)
         with reading(index.path) as reader:
@@ -59,7 +78,8 @@ class Batch:
 
     def add(self, label: str | None, images: Prepared | Images) -> None:
         """Without a `label`, they are examples with their own."""
-        copied = (images if isinstance(images, Prepared) else prepare(self._index, images)).copied
+        prepared = images if isinstance(images, Prepared) else prepare(self._index, images)
+        copied = prepared.copied
         named = [
             Example(each.caption or b"", stored_label(self._index, label or each.label), each.group)
             for each, _ in copied
@@ -67,6 +87,8 @@ class Batch:
         if not any(result.error is None for result, _ in copied):
             all_readable([result for result, _ in copied])
         self._images += labelled(named, self._copier.hold(copied), WARN)
+        new = (each for each in prepared.scenes if each[0].image.hash not in self._scenes)
+        self._scenes |= {scene.image.hash: scene for scene in self._copier.hold_scenes(new)}
 
     def finish(self) -> int:
         """Return how many photos their classes did not have yet."""
@@ -81,7 +103,7 @@ class Batch:
             removed[:] = sorted({image.label for image in self._images} - now.keys())
             return [replace(i, label=now[i.label]) for i in self._images if i.label in now]
 
-        added = edits.add(self._index.path, self._images, sort)
+        added = edits.add(self._index.path, self._images, sort, [*self._scenes.values()])
         if removed:
             names = listing(list(map(repr, removed)))
             log.warning(f"Left out the photos for {names}, since that was removed meanwhile.")
@@ -89,7 +111,7 @@ class Batch:
         return added
 
     def close(self) -> None:
-        self._images = []
+        self._images, self._scenes = [], {}
         self._stack.close()
 
     def _labels_now(self, reader: Reader) -> dict[str, str]:

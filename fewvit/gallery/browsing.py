@@ -16,7 +16,7 @@ from fewvit.images.sources import Box
 from fewvit.results import Tile, card
 from fewvit.store.connection import reading
 from fewvit.store.reader import Page, Reader
-from fewvit.store.schema import ClassRow, Photo
+from fewvit.store.schema import SCENES, ClassRow, Photo
 
 CLASSES_SHOWN = 48
 SHOWN = ("name", "backbone", "revision", "width", "weight", "precision", "reason")  # Of an encoder.
@@ -44,6 +44,8 @@ def facts(reader: Reader) -> dict[str, Any]:
         "extra_views": manifest.build.extra_views,
         "names_weight": manifest.names_weight,
         "tuning": health.describe_tuning(reader),
+        "scenes": _scenes(reader),
+        "finder": health.describe_finder(reader),
         "why_uncalibrated": health.why_uncalibrated(reader),
         "levels": list(levels[:2]) if isinstance(levels, Levels) else None,
         "format": reader.saved_format,
@@ -51,6 +53,10 @@ def facts(reader: Reader) -> dict[str, Any]:
         "data": {row.label: row.mapping for row in classes if row.mapping},
         "empty_classes": {row.label: row.mapping for row in reader.empty_classes() if row.mapping},
     }
+
+
+def _scenes(reader: Reader) -> int:
+    return sum(map(reader.count, SCENES))
 
 
 def list_photos(reader: Reader, label: str | None) -> list[dict[str, Any]]:
@@ -110,6 +116,8 @@ def status(reader: Reader) -> dict[str, Any]:
         "revision": reader.revision,
         "classes": reader.count("classes"),
         "images": reader.count("enrolled"),
+        "scenes": _scenes(reader),
+        "finder": health.describe_finder(reader),
         "inbox": reader.count("inbox"),
         "inbox_limit": INBOX_LIMIT,
         "last_edit": {"id": edits[0].id, "summary": edits[0].summary} if edits else None,

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import IO
 
 from fewvit.answering.live import LiveIndex
-from fewvit.datasets.examples import Example
+from fewvit.datasets.examples import Example, Scene
 from fewvit.encoders.ensemble import Embedded, Ensemble, all_readable
+from fewvit.errors import FewvitError
 from fewvit.files import explaining_writes
 from fewvit.gallery.levelling import make_room
-from fewvit.images.copying import copy_of
+from fewvit.gallery.photos import NewScene
+from fewvit.images.copying import copy_of, full_size_copy_of
 from fewvit.images.decoding import UnreadableError
 from fewvit.images.sources import ImageLike
+from fewvit.store.schema import Role
 from fewvit.threads import in_threads
 
 
@@ -30,6 +33,16 @@ class Copier:
     ) -> Iterator[Embedded]:
         """Give each image's result its `copy`, if copies are kept."""
         return self.hold(with_copies(images, results)) if self._spool else iter(results)
+
+    def scenes(self, scenes: Sequence[Scene], role: Role | None = None) -> Iterator[NewScene]:
+        """Give each its `copy` too, if copies are kept."""
+        if not self._spool:
+            return (NewScene.of(scene, role) for scene in scenes)
+        return self.hold_scenes(scenes_with_copies(scenes, role))
+
+    def hold_scenes(self, copied: Iterable[tuple[NewScene, bytes]]) -> Iterator[NewScene]:
+        for scene, copy in copied:
+            yield scene._replace(image=next(self.hold([(scene.image, copy)])))
 
     def hold(self, copied: Iterable[tuple[Embedded, bytes]]) -> Iterator[Embedded]:
         spool = self._spool
@@ -69,6 +82,17 @@ def _with_copy(pair: tuple[ImageLike, Embedded]) -> tuple[Embedded, bytes]:
     except UnreadableError as error:
         result.error = str(error)
         return result, b""
+
+
+def scenes_with_copies(
+    scenes: Iterable[Scene], role: Role | None = None
+) -> Iterator[tuple[NewScene, bytes]]:
+    for scene in scenes:
+        new = NewScene.of(scene, role)
+        try:
+            yield new, full_size_copy_of(scene.file, new.image.hash)
+        except UnreadableError as error:
+            raise FewvitError(f"Cannot read {new.image.caption or 'a scene'}: {error}") from None
 
 
 def _read(spool: IO[bytes], start: int, length: int) -> bytes:

@@ -8,10 +8,10 @@ from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import listing
 from fewvit.gallery.changes import Change
 from fewvit.gallery.naming import name_of
-from fewvit.gallery.photos import BY_HAND, Source, photo_of
+from fewvit.gallery.photos import BY_HAND, NewScene, Source, photo_of
 from fewvit.store.history import Rows
 from fewvit.store.reader import Reader
-from fewvit.store.schema import ClassRow, Correction, Origin, Photo, fingerprint
+from fewvit.store.schema import ClassRow, Correction, Origin, Photo, Role, fingerprint
 
 
 class Draft:
@@ -57,15 +57,45 @@ class Draft:
                 f"The data of {giver.label!r} and {taker.label!r} disagree. The class keeps {both}."
             )
 
-    def add(self, image: Embedded, class_id: int, source: Source = BY_HAND) -> None:
+    def add(
+        self, image: Embedded, class_id: int, source: Source = BY_HAND, scene: Photo | None = None
+    ) -> None:
+        """A box of a `scene` lies where that does, and is in its group."""
+        photo = self._photo_of(image, class_id, source, "enrolled")
+        if scene:
+            photo = photo._replace(path=scene.path, location=scene.location, group=scene.group)
+        self._new[photo.id] = photo
+
+    def add_scene(self, scene: NewScene, source: Source = BY_HAND) -> None:
+        photo = self._photo_of(scene.image, None, source, scene.role)
+        self._new[photo.id] = photo
+
+    def _photo_of(self, image: Embedded, class_id: int | None, source: Source, role: Role) -> Photo:
         number = self._reader.next_id("photos") + len(self._images)
         origin: Origin = "hand" if source == BY_HAND else "sync"
-        self._new[number] = photo_of(image, number, class_id, origin, source)
         self._images[number] = image
+        return photo_of(image, number, class_id, origin, source, role)
 
     def drop(self, photos: Iterable[Photo]) -> None:
         for photo in photos:
             self._old[photo.id] = photo
+
+    def keep_out(self, photos: Iterable[Photo]) -> None:
+        """Drop photos, so that no sync brings them back."""
+        for photo in photos:
+            self.drop([photo])
+            self.correct_photo(photo.source, photo, None)
+
+    def drop_emptied_scenes(self, but_for: Iterable[str] = ()) -> None:
+        """A scene goes with its last box, or it would keep what the user meant to be rid of."""
+        gone = {p.file_hash for p in self._old.values() if p.box and p.id not in self._new}
+        gone -= {photo.file_hash for photo in self._new.values() if photo.box}.union(but_for)
+        scenes = (
+            scene for content in gone for scene in self._reader.photos_with(content or "", "scene")
+        )
+        for scene, boxes in self._reader.boxes_in(list(scenes)).items():
+            if all(box.id in self._old for box in boxes):
+                self.drop([scene])
 
     def alter(self, photo: Photo, altered: Photo) -> None:
         if altered != photo:
@@ -90,7 +120,8 @@ class Draft:
         stored = self._stored_corrections
         old = Rows(before, list(self._old.values()), None, _only_in(stored, self.corrections))
         new = Rows(after, list(self._new.values()), None, _only_in(self.corrections, stored))
-        if set(before) == set(after) and not (old.photos or old.corrections or new.corrections):
+        touched = old.photos, new.photos, old.corrections, new.corrections
+        if set(before) == set(after) and not any(touched):
             return Change()
         staying = {row.id for row in after if row.photos} | self._heirs.keys()
         if emptied := [repr(row.label) for row in before if row.photos and row.id not in staying]:

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 from fewvit.answering.snapshot import require_build
@@ -13,11 +13,11 @@ from fewvit.gallery.draft import Draft
 from fewvit.gallery.lookup import Wanted, find_photos
 from fewvit.gallery.naming import Namer, name_of
 from fewvit.gallery.originals import name_each
-from fewvit.gallery.photos import BY_HAND
+from fewvit.gallery.photos import BY_HAND, NewScene
 from fewvit.store import history
 from fewvit.store.connection import reading
 from fewvit.store.reader import Reader
-from fewvit.store.schema import ClassRow, Edit, Photo, Role, fingerprint
+from fewvit.store.schema import SCENES, ClassRow, Edit, Photo, Role, fingerprint
 from fewvit_episodes.sampler import positions
 
 UNENROLLED: tuple[Role, ...] = ("calibration", "inbox")
@@ -25,7 +25,12 @@ UNENROLLED: tuple[Role, ...] = ("calibration", "inbox")
 Sort = Callable[[Reader], Sequence[Embedded]]  # Gives the images with their labels of the moment.
 
 
-def add(path: Path, images: Sequence[Embedded], sort: Sort | None = None) -> int:
+def add(
+    path: Path,
+    images: Sequence[Embedded],
+    sort: Sort | None = None,
+    scenes: Sequence[NewScene] = (),
+) -> int:
     """Enrol images under their labels, or where `sort` sends them. An enrolled one is moved."""
     namer = Namer(path, {image.label for image in images})
 
@@ -37,18 +42,26 @@ def add(path: Path, images: Sequence[Embedded], sort: Sort | None = None) -> int
         count = 0
         for label, rows in by_label.items():
             own = [chosen[row] for row in rows if distinct[chosen[row].hash] is chosen[row]]
-            count += _add(reader, draft, own, _class_for(reader, draft, namer, label))
+            count += enrol(reader, draft, own, class_for(reader, draft, namer, label))
+        add_scenes(reader, draft, scenes)
         target = repr(*by_label) if len(by_label) == 1 else plural(len(by_label), "class")
         return draft.change(f"add {plural(count, 'photo')} to {target}")
 
     return make(path, plan).arrivals
 
 
-def _add(reader: Reader, draft: Draft, images: Sequence[Embedded], owner: ClassRow) -> int:
+def enrol(
+    reader: Reader,
+    draft: Draft,
+    images: Sequence[Embedded],
+    owner: ClassRow,
+    scene: Photo | None = None,
+) -> int:
+    """Write down that the class gets these images, which may be boxes of a `scene`."""
     enrolled = {image.hash: reader.photos_with(image.hash) for image in images}
     new = [image for image in images if not enrolled[image.hash]]
     for image in new:
-        draft.add(image, owner.id)
+        draft.add(image, owner.id, scene=scene)
         draft.drop(reader.photos_with(image.hash, "inbox"))
     back = {fingerprint(image.hash) for image in new}
     for correction in [each for each in draft.corrections.values() if each.hash in back]:
@@ -56,14 +69,26 @@ def _add(reader: Reader, draft: Draft, images: Sequence[Embedded], owner: ClassR
     return len(new) + _move(reader, draft, [p for own in enrolled.values() for p in own], owner)
 
 
-def _class_for(reader: Reader, draft: Draft, namer: Namer, label: str) -> ClassRow:
+def add_scenes(reader: Reader, draft: Draft, scenes: Sequence[NewScene]) -> int:
+    """Write down those that the index lacks. Return how many."""
+    new = {scene.image.hash: scene for scene in scenes}
+    for known in reader.scenes() if new else ():
+        if (scene := new.pop(known.hash, None)) and scene.role == "scene":
+            draft.alter(known, known._replace(role="scene"))
+    for scene in new.values():
+        draft.add_scene(scene)
+    return len(new)
+
+
+def class_for(reader: Reader, draft: Draft, namer: Namer, label: str) -> ClassRow:
     return reader.class_named(label) or draft.new_class(label, namer.vector(reader, label))
 
 
 def remove(path: Path, label: str) -> None:
     def plan(reader: Reader) -> Change:
         draft, row = Draft(reader), reader.require_class(label)
-        _keep_out(draft, reader.photos_of(row))
+        draft.keep_out(reader.photos_of(row))
+        draft.drop_emptied_scenes()
         draft.remove_class(row)
         return draft.change(f"remove {label!r}")
 
@@ -71,24 +96,27 @@ def remove(path: Path, label: str) -> None:
 
 
 def drop(path: Path, wanted: Sequence[Wanted]) -> int:
-    """A photo leaves the calibration and the inbox too, so that `forget` reaches all of it."""
+    """A photo leaves the calibration and the inbox too, so that `forget` reaches all of it.
+
+    A scene takes its boxes along.
+    """
 
     def plan(reader: Reader) -> Change:
-        draft, photos = Draft(reader), find_photos(reader, wanted, UNENROLLED)
-        _keep_out(draft, [photo for photo in photos if photo.role == "enrolled"])
+        draft, photos = Draft(reader), find_photos(reader, wanted, (*UNENROLLED, *SCENES))
+        scenes = {
+            p
+            for photo, role in product(photos, SCENES)
+            for p in reader.photos_with(photo.hash, role)
+        }
+        boxes = chain.from_iterable(reader.boxes_in(scenes).values())
+        draft.keep_out(sorted({*scenes, *boxes, *(p for p in photos if p.role == "enrolled")}))
+        draft.drop_emptied_scenes()
         for photo, role in product(photos, UNENROLLED):
             draft.drop(reader.photos_with(photo.hash, role))
         return draft.change(f"drop {plural(len(photos), 'photo')}")
 
     gone = make(path, plan).old
     return len(gone.of("enrolled")) or len({photo.hash for photo in gone.photos})
-
-
-def _keep_out(draft: Draft, photos: Sequence[Photo]) -> None:
-    """Drop photos, so that no sync brings them back."""
-    draft.drop(photos)
-    for photo in photos:
-        draft.correct_photo(photo.source, photo, None)
 
 
 def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:
@@ -101,7 +129,7 @@ def move(path: Path, label: str, wanted: Sequence[Wanted]) -> int:
     def plan(reader: Reader) -> Change:
         nonlocal moved
         draft = Draft(reader)
-        owner = _class_for(reader, draft, namer, label)
+        owner = class_for(reader, draft, namer, label)
         moved = _move(reader, draft, find_photos(reader, wanted), owner)
         return draft.change(f"move {plural(moved, 'photo')} to {label!r}")
 
@@ -136,7 +164,7 @@ def _move(reader: Reader, draft: Draft, photos: Sequence[Photo], owner: ClassRow
             held[photo.hash] = photo
             draft.alter(photo, photo._replace(class_id=owner.id))
             continue
-        _keep_out(draft, [photo])
+        draft.keep_out([photo])
         if photo.origin == "hand" and twin.origin != "hand":  # Or a sync could prune it.
             held[photo.hash] = protected = twin._replace(origin="hand")
             draft.alter(twin, protected)

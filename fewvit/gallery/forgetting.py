@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fewvit.encoders.cache import EMBEDDINGS, Cache
 from fewvit.encoders.encoder import TUNED
-from fewvit.errors import log, plural
+from fewvit.errors import listing, log, plural
 from fewvit.files import explaining_writes
 from fewvit.gallery.changes import Ready, commit
 from fewvit.gallery.edits import refit
@@ -37,13 +37,16 @@ def _erase_history(path: Path) -> int:
         fit = reader.manifest.fit
     if fit and fit.edits:  # A compressed index still has their codes.
         refit(path)
-    erased, learned = 0, 0
+    erased, learned, shown_in = 0, 0, list[str]()
 
     def prepare() -> Ready:
         nonlocal erased
         with reading(path) as reader:
             reader.require_intact()
             revision, erased = reader.revision, reader.count("dropped")
+            gone = reader.photos("dropped")
+            wholes = {photo.file_hash for photo in gone}
+            shown_in[:] = [s.path for s in reader.scenes() if s.hash in wholes and reader.copy(s)]
         return Ready(revision, [history.forget_all, forget_in_tuning])
 
     def forget_in_tuning(writer: Writer) -> None:
@@ -58,6 +61,11 @@ def _erase_history(path: Path) -> int:
         learned = len(model["trained_on"]) - len(kept)
 
     commit(path, prepare)
+    if shown_in:
+        log.warning(
+            f"What the erased boxes showed is still in the kept scenes {listing(shown_in, 5)}. "
+            "Drop those too, to erase it."
+        )
     if learned:
         log.warning(
             f"The tuned weights hold no picture or embedding, but learned from "

@@ -8,7 +8,8 @@ from typing import Any
 from fewvit.calibration.calibration import MOST_IMAGES
 from fewvit.calibration.estimate import Estimate
 from fewvit.calibration.suspects import find_suspects
-from fewvit.errors import StateError, plural
+from fewvit.encoders.finder import Finder
+from fewvit.errors import StateError, log, plural
 from fewvit.gallery.fitting import read_support
 from fewvit.heads.fitter import Fitter
 from fewvit.settings import DEFAULT_BACKBONE, SCRATCH_BACKBONES
@@ -18,6 +19,7 @@ from fewvit.store.reader import Reader
 
 ENOUGH_PHOTOS = 5  # Per class. Up to here, each one adds several points.
 NEARLY_PERFECT = 0.95
+GOOD_FINDER = 0.7  # An average precision.
 TRAINED_ON = "The model was trained on these photos. Run `fewvit index calibrate` on others."
 MOST_PHOTOS = 50_000  # The search takes five fits, and scores every photo against every class.
 
@@ -76,6 +78,33 @@ def describe_tuning(reader: Reader) -> dict[str, Any] | None:
     if (tuning := reader.manifest.tuning) is None:
         return None
     return asdict(tuning) | {"added_since": reader.count_photos_after(reader.manifest.last_built)}
+
+
+def describe_finder(reader: Reader) -> dict[str, Any] | None:
+    if (finder := reader.manifest.finder) is None:
+        return None
+    shown = {key: value for key, value in asdict(finder).items() if key not in ("graph", "framing")}
+    return shown | {"advice": _finder_advice(finder)}
+
+
+def warn_of_weak_finder(path: Path) -> None:
+    with reading(path) as reader:
+        finder = reader.manifest.finder
+    if finder and finder.has_learned_nothing:
+        log.warning(_finder_advice(finder))
+
+
+def _finder_advice(finder: Finder) -> str | None:
+    if finder.average_precision is None:
+        return "No scene could be held out to test the finder. Box objects in several more scenes."
+    if finder.has_learned_nothing:
+        return (
+            "The finder has learned next to nothing, so do not trust its boxes or counts. It needs "
+            "objects with clear edges, and tight boxes around all of them in ten scenes or more."
+        )
+    if finder.average_precision < GOOD_FINDER:
+        return "The finder misses many objects, or boxes them loosely. Box more scenes, in full."
+    return None
 
 
 def _repeats(reader: Reader) -> str:

@@ -18,7 +18,7 @@ from fewvit.gallery.photos import storable
 from fewvit.images.sources import ImageLike
 from fewvit.store.connection import reading
 from fewvit.store.reader import Reader
-from fewvit.store.schema import Photo, Role
+from fewvit.store.schema import SCENES, Photo, Role
 
 PhotoLike = int | ImageLike  # An id, or the image itself.
 LONGEST_ID = 18  # Digits.
@@ -82,7 +82,9 @@ def _by_content(image: ImageLike) -> Wanted:
 
 def _matching(reader: Reader, wanted: Wanted, also: Sequence[Role]) -> list[Photo]:
     if wanted.id is not None:
-        return [photo] if (photo := reader.photo(wanted.id)) else []
+        roles: list[Role] = ["enrolled", *(role for role in also if role in SCENES)]
+        found = (reader.photo(wanted.id, role) for role in roles)
+        return [photo] if (photo := next(filter(None, found), None)) else []
     if wanted.hash is None:
         return []
     others = (photo for role in also for photo in reader.photos_with(wanted.hash or "", role))

@@ -45,7 +45,7 @@ class Originals:
         """Stop if an enrolled photo cannot be had."""
         known = self.files.keys() | self.copied | self.lost
         new = [photo for photo in photos if photo.hash not in known]
-        self.files |= _find_files(self._index, new)
+        self.files |= find_files(self._index, new)
         for photo, copy in kept_copies(self._index, (p for p in new if p.hash not in self.files)):
             (self.copied if copy else self.lost).add(photo.hash)
         if missing := self._lost_among(photos, "enrolled"):
@@ -99,7 +99,7 @@ def name_each(photos: Sequence[Photo]) -> str:
     return listing([f"{photo.id}  {photo.path}" for photo in photos], MOST_NAMED, "\n  ")
 
 
-def _find_files(index: Path, photos: Sequence[Photo]) -> dict[str, Path | Crop]:
+def find_files(index: Path, photos: Sequence[Photo]) -> dict[str, Path | Crop]:
     """Return, by hash, the files or boxes that still have the content that was enrolled."""
 
     def find(photo: Photo) -> tuple[str, Path | Crop | None]:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from fewvit.datasets.archives import is_zip
+from fewvit.datasets.examples import Scene
 from fewvit.datasets.paths import absolute, root_of, shown_path
-from fewvit.encoders.ensemble import Embedded
+from fewvit.encoders.ensemble import Embedded, all_readable, hash_of
 from fewvit.images.decoding import short
 from fewvit.images.sources import path_of
-from fewvit.store.schema import Origin, Photo, Role, fingerprint
+from fewvit.store.schema import SCENES, Origin, Photo, Role, fingerprint
 from fewvit.store.writer import Writer
 
 
@@ -40,6 +41,19 @@ class Source(NamedTuple):
 
 
 IN_MEMORY, BY_HAND = Source("memory"), Source("hand")
+
+
+class NewScene(NamedTuple):
+    """A scene on its way into an index. Its boxes go in as photos."""
+
+    image: Embedded  # It has no vectors.
+    role: Role
+
+    @classmethod
+    def of(cls, scene: Scene, role: Role | None = None) -> "NewScene":
+        (image,) = all_readable([hash_of(scene.file)])
+        image.group = scene.group or f"sha256:{short(image.hash)}"
+        return cls(image, role or ("scene" if scene.boxes else "background"))
 
 
 def photo_of(
@@ -85,7 +99,8 @@ def file_at(location: str) -> Path:
 
 def store_image(writer: Writer, photo: Photo, image: Embedded) -> None:
     """Store a photo's vectors and pictures. One that only calibrates is never shown."""
-    writer.add_vectors(photo.id, image.vectors)
+    if photo.role not in SCENES:
+        writer.add_vectors(photo.id, image.vectors)
     if image.thumbnail and writer.manifest.build.thumbnails and photo.role != "calibration":
         writer.add_thumbnail(photo, image.thumbnail)
     if image.pixels:

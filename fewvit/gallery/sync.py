@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 
 from fewvit.answering.live import LiveIndex
 from fewvit.answering.snapshot import require_build
-from fewvit.datasets.examples import Dataset
+from fewvit.datasets.examples import Dataset, Scene
 from fewvit.datasets.paths import shown_path
 from fewvit.encoders.ensemble import Embedded, all_readable
 from fewvit.errors import FewvitError, plural
 from fewvit.gallery.changes import Change, make
-from fewvit.gallery.copies import intake
+from fewvit.gallery.copies import copying, intake
 from fewvit.gallery.draft import Draft
 from fewvit.gallery.following import File, Following
 from fewvit.gallery.naming import Namer
-from fewvit.gallery.photos import Source, file_at, location_of
+from fewvit.gallery.photos import NewScene, Source, file_at, location_of, photo_of
 from fewvit.images.decoding import CHANGED
 from fewvit.images.sources import path_of
 from fewvit.store.connection import MovedError, reading
 from fewvit.store.reader import Reader
-from fewvit.store.schema import Photo
+from fewvit.store.schema import Photo, fingerprint
 
 
 class Asked(NamedTuple):
@@ -37,7 +37,13 @@ def sync(index: LiveIndex, dataset: Dataset, asked: Asked, dry_run: bool) -> dic
     if dry_run:
         return foreseen.to_json()
     new = [placing.file.example for placing in foreseen.new]
-    with intake(index, enrolling=True, keep_photos=asked.source.is_zip) as take_in:
+    build, is_zip = index.manifest().build, asked.source.is_zip
+    with (
+        intake(index, enrolling=True, keep_photos=is_zip) as take_in,
+        copying(index.path, build.detect and (build.keep_photos or is_zip)) as copier,
+    ):
+        for scene in copier.scenes([survey.originals[content] for content in foreseen.new_scenes]):
+            survey.scenes[scene.image.hash] = scene
         for example, result in zip(new, all_readable(list(take_in(new))), strict=True):
             if result.hash != example.hash:
                 raise FewvitError(f"Cannot read {result.path}: {CHANGED}. Sync again.")
@@ -65,7 +71,14 @@ class Survey:
         self.files = list(map(File.of, dataset.examples))
         skipped = (each.image for each in dataset.problems if each.cause.grade and each.image)
         self.skipped = {location_of(str(image)) for image in skipped}
-        self.embedded: dict[str, Embedded] = {}  # By hash.
+        self.embedded: dict[str, Embedded] = {}  # By hash, as are the next two.
+        self.scenes: dict[str, NewScene] = {}
+        self.originals: dict[str, Scene] = {}
+        self.scene_at: dict[str | None, str] = {}  # The hash of each, by its location.
+        for scene in dataset.scenes:
+            new = NewScene.of(scene)
+            self.scenes[content := new.image.hash], self.originals[content] = new, scene
+            self.scene_at[location_of(scene.file)] = content
 
 
 class SyncPlan:
@@ -73,7 +86,7 @@ class SyncPlan:
 
     def __init__(self, reader: Reader, survey: Survey, asked: Asked) -> None:
         self.asked, self.found = asked, Following(reader, asked.source, survey.files)
-        found = self.found
+        found, self._survey = self.found, survey
         self.new = [placing for placing in found.placings if not placing.photo]
         self._matches = [
             Match(photo, found.described(photo, file, label), label)
@@ -87,13 +100,18 @@ class SyncPlan:
             if photo.origin in ("build", "sync") and found.is_own(photo)
         ]
         self._require_most(missing, survey)
-        self._gone = [
-            photo
-            for photo in missing
-            if photo.location not in survey.skipped and not _is_out_of_reach(photo)
-        ]
+        self._gone = list(filter(self._is_gone, missing))
         self._pruned = self._gone if asked.prune else []
         self._merged = dict(self._merged_folders())
+        self._scenes = {scene.hash: scene for scene in reader.scenes()}
+        boxed = {survey.scene_at.get(placing.file.location) for placing in found.placings}
+        dropped = {each.hash for each in found.corrections.values()}
+        self.new_scenes = [
+            content
+            for content, scene in survey.scenes.items()
+            if content not in self._scenes
+            and (content in boxed if scene.role == "scene" else fingerprint(content) not in dropped)
+        ]
 
     def change(self, reader: Reader, embedded: Mapping[str, Embedded], namer: Namer) -> Change:
         found, draft, source = self.found, Draft(reader), self.asked.source
@@ -113,7 +131,8 @@ class SyncPlan:
             image = replace(embedded[example.hash], path=path, group=group, label=example.label)
             draft.add(image, rows[label].id, source)
         for photo, described, label in self._matches:
-            draft.alter(photo, described._replace(class_id=rows[label].id))
+            whole = photo.file_hash or self._survey.scene_at.get(described.location)
+            draft.alter(photo, described._replace(class_id=rows[label].id, file_hash=whole))
         for file in found.newly_kept_out:
             draft.correct(source.id, file.label, file.hash, None)
         draft.drop(self._pruned)
@@ -122,8 +141,27 @@ class SyncPlan:
                 draft.alter(photo, photo._replace(source=source.id))
             if self._pruned and found.is_by_hand(photo):  # In case its file comes back.
                 draft.correct_photo(source.id, photo, photo.class_id)
+        self._follow_scenes(draft)
         counts = len(self.new), len(self._moving), len(self._pruned)
         return draft.change("sync ({:,} added, {:,} moved, {:,} removed)".format(*counts))
+
+    def _follow_scenes(self, draft: Draft) -> None:
+        source, theirs = self.asked.source, self._survey.scenes
+        for content in self.new_scenes:
+            draft.add_scene(theirs[content], source)
+        for content, scene in self._scenes.items():
+            if scene.origin == "hand" or not self.found.is_own(scene):
+                continue
+            if new := theirs.get(content):
+                now = photo_of(new.image, scene.id, None, scene.origin or "sync", source)
+                role = "scene" if new.role == "scene" else scene.role  # Boxes may be drawn by hand.
+                draft.alter(scene, now._replace(role=role, added=scene.added))
+            elif self.asked.prune and scene.role == "background" and self._is_gone(scene):
+                draft.drop([scene])
+        draft.drop_emptied_scenes(but_for=theirs)
+
+    def _is_gone(self, photo: Photo) -> bool:
+        return photo.location not in self._survey.skipped and not _is_out_of_reach(photo)
 
     def new_labels(self) -> set[str]:
         labels = {*self.found.labels.values(), *(each.label for each in self.found.placings)}

@@ -8,6 +8,7 @@ from PIL import Image
 
 from fewvit.images.budget import room_for
 from fewvit.images.decoding import (
+    MAX_PIXELS,
     count_pixels,
     encoded,
     lossless,
@@ -24,35 +25,54 @@ WHOLE_UP_TO = 512 * 2**10  # Bytes.
 MOST_PIXELS = 4_000_000
 SHORT_SIDE = 768  # Pixels. A model of 512 pixels reads a photo at this size.
 LONG_SIDE = 65_500  # The most that a JPEG can have.
-QUALITY = 90
+QUALITY, FULL_QUALITY = 90, 95
 
 # What it takes to draw a picture in its right colours. All else may say where, when and by whom.
 PNG_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"tRNS", b"iCCP", b"sRGB", b"gAMA", b"cHRM")
 JPEG_NOTES = (b"JFIF\0", b"ICC_PROFILE\0", b"Adobe")
 JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
-JPEG_END, JPEG_FIRST_NOTE = b"\xff\xd9", b"\xff\xe0"
+JPEG_START, JPEG_END, JPEG_FIRST_NOTE = b"\xff\xd8", b"\xff\xd9", b"\xff\xe0"
 
 
 def copy_of(image: ImageLike, content: str) -> bytes:
     """Return a small file with its pixels unchanged, and a large one smaller."""
-    is_encoded = isinstance(image, bytes) or path_of(image) is not None
-    file = verified_bytes(image, content) if is_encoded else lossless(image)
-    with room_for(file, SHORT_SIDE):
+    with room_for(file := _file_of(image, content), SHORT_SIDE):
         if len(file) <= WHOLE_UP_TO and count_pixels(file) <= MOST_PIXELS:
             return without_metadata(file)
         return _smaller(file)
 
 
+def full_size_copy_of(image: ImageLike, content: str) -> bytes:
+    """Return an upright file in which the image's boxes still hold."""
+    with room_for(file := _file_of(image, content), MAX_PIXELS):
+        if stripped := _stripped(file):
+            return stripped
+        if samples_of(file) or not (file.startswith(JPEG_START) or len(file) > WHOLE_UP_TO):
+            return lossless(file)
+        return encoded(open_image(file), "JPEG", quality=FULL_QUALITY, subsampling=0)
+
+
 def without_metadata(file: bytes) -> bytes:
-    """A JPEG or PNG that is stored upright only loses bytes. Any other is saved anew."""
+    if stripped := _stripped(file):
+        return stripped
+    exact = lossless(file)
+    return exact if len(exact) <= WHOLE_UP_TO else _smaller(file)
+
+
+def _file_of(image: ImageLike, content: str) -> bytes:
+    is_encoded = isinstance(image, bytes) or path_of(image) is not None
+    return verified_bytes(image, content) if is_encoded else lossless(image)
+
+
+def _stripped(file: bytes) -> bytes | None:
+    """A JPEG or PNG that is stored upright only loses bytes. Any other must be saved anew."""
     with opened(file) as picture:
         if orientation(picture) == 1:
             if file.startswith(b"\x89PNG"):
                 return b"".join(_png_picture(file))
-            if file.startswith(b"\xff\xd8"):
+            if file.startswith(JPEG_START):
                 return b"".join(_jpeg_picture(file))
-    exact = lossless(file)
-    return exact if len(exact) <= WHOLE_UP_TO else _smaller(file)
+    return None
 
 
 def _smaller(file: bytes) -> bytes:

@@ -145,7 +145,7 @@ def lossless(image: ImageLike) -> bytes:
     return deep.as_tiff(*samples) if samples else encoded(open_image(image), "PNG")
 
 
-def upright_size(file: PathLike) -> tuple[int, int]:
+def upright_size(file: ImageLike) -> tuple[int, int]:
     """Return the width and height that a viewer would show."""
     with opened(file) as picture:
         is_turned = not isinstance(picture, Deep) and picture.format == "TIFF"  # By Pillow itself.
@@ -271,7 +271,7 @@ def thumbnail(picture: Image.Image, side: int = THUMBNAIL) -> bytes:
     return encoded(small, "JPEG", quality=70)
 
 
-def encoded(picture: Image.Image, kind: str, **options: int) -> bytes:
+def encoded(picture: Image.Image, kind: str, **options: int | bytes) -> bytes:
     stream = io.BytesIO()
     picture.save(stream, kind, **options)
     return stream.getvalue()

@@ -65,7 +65,7 @@ def content_of(file: IO[bytes]) -> FileContent:
 def caption_of(image: ImageLike) -> str | None:
     """Return what to call an image: its path, or the name of the file that it was read from."""
     if isinstance(image, Crop):
-        return f"{image.file} (box {image.box})"
+        return f"{caption_of(image.file) or 'a scene'} (box {image.box})"
     return image.name if isinstance(image, FileContent) else path_of(image)
 
 

@@ -32,11 +32,19 @@ from fewvit.heads.records import Reading, Shape
 from fewvit.heads.registry import HeadLike, HeadSpec, fault_in_head
 from fewvit.images.levels import EACH, Levels, Scale, scale_from_json
 from fewvit.images.resizing import Preprocess
-from fewvit.images.sources import ImageLike
+from fewvit.images.sources import Box, ImageLike
 from fewvit.networks.devices import choose_device, torch_engine
 from fewvit.options import whole_number
 from fewvit.outputs import claim_folder, is_json_of_kind
-from fewvit.results import Prediction, Thumbnails, illustrated, predict_one, read_out
+from fewvit.results import (
+    Prediction,
+    Thumbnails,
+    altered,
+    illustrated,
+    of_each_frame,
+    only_answer,
+    read_out,
+)
 from fewvit.settings import BACKBONE_SETTINGS, Settings
 from fewvit.tensors import hash_tensors, pack_tensors
 
@@ -106,16 +114,20 @@ class Model(nn.Module):
 
     def predict(self, image: ImageLike, *, top: int = 5) -> Prediction:
         """Name one image, if the head has classes of its own."""
-        return predict_one(self.predict_many, image, top)
+        return only_answer(self.predict_many, image, "predict", top=top)
 
     def predict_many(
-        self, images: ImageLike | Iterable[ImageLike], *, top: int = 5
+        self, images: ImageLike | Iterable[ImageLike], *, top: int = 5, every: float | None = None
     ) -> Iterator[Prediction]:
-        """Yield an answer for each image or folder's image. An unreadable one has an `error`."""
+        """Yield an answer for each image, folder's image or video's frame, as an index does."""
         top = whole_number("top", top, 1)
         self.require_reader()
-        for result in self.ensemble(cached=False).embed(stream(images), keep=False):
-            yield self.answer(result, top)
+        ensemble = self.ensemble(cached=False)
+
+        def answers(some: Iterable[ImageLike]) -> Iterator[Prediction]:
+            return (self.answer(result, top) for result in ensemble.embed(some, keep=False))
+
+        yield from of_each_frame(answers, stream(images), every, Prediction)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return calls.embed(self.head, self.backbone(pixels), len(pixels))
@@ -231,7 +243,8 @@ class Model(nn.Module):
         assert reading is not None
         logits = reading.logits[0].float().cpu().numpy()
         prediction = read_out(logits, reading.symbols, top, result.path)
-        return illustrated(prediction, Thumbnails(result.thumbnail))
+        box = Box.parse(result.box) if result.box else None
+        return illustrated(altered(prediction, box=box), Thumbnails(result.thumbnail))
 
 
 def untrained(

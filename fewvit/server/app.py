@@ -14,10 +14,10 @@ from fastapi.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 import fewvit
+from fewvit.server import routes, scenes
 from fewvit.server.errors import explain_errors
 from fewvit.server.front import Front
 from fewvit.server.guard import is_loopback, require_sound_tokens
-from fewvit.server.routes import router
 from fewvit.server.service import Service
 from fewvit.server.settings import PAGE, Settings
 
@@ -103,7 +103,8 @@ def api() -> FastAPI:
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.include_router(router)
+    app.include_router(routes.router)
+    app.include_router(scenes.router)
     return app
 
 

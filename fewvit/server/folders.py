@@ -23,7 +23,7 @@ class Folder:
         self._limits, self._files = limits, fewvit.Unpacked()
         self._dataset: Any = None
         self._oversized: list[str] = []
-        self._taken = 0  # Of its examples.
+        self._taken = 0  # Of its examples, and as many of its scenes with no object.
 
     def write(self, parts: list[Upload]) -> None:
         if self._dataset:
@@ -49,16 +49,20 @@ class Folder:
             "warnings": list(map(self._without_place, self._oversized + warnings)),
         }
 
-    def hand_over(self, skip_bad: bool, take: Callable[[list[Any]], Outcome]) -> Outcome:
+    def hand_over(
+        self, skip_bad: bool, take: Callable[[list[Any], list[Path]], Outcome]
+    ) -> Outcome:
         """Give `take` a few examples, which wait on if it fails. The value is how many are left."""
         if not self._dataset:
             raise refusal("state", "This upload has not been read yet. Ask for its plan first.")
         if self._has_bad() and not skip_bad:
             raise refusal("invalid", "The plan names bad files. Mend them, or set `skip_bad`.")
         some = self._dataset.examples[self._taken : self._taken + AT_ONCE]
-        outcome = take(some)
-        self._taken += len(some)
-        return outcome._replace(value=len(self._dataset.examples) - self._taken)
+        backgrounds = self._dataset.backgrounds[self._taken : self._taken + AT_ONCE]
+        outcome = take(some, backgrounds)
+        self._taken += AT_ONCE
+        total = max(len(self._dataset.examples), len(self._dataset.backgrounds))
+        return outcome._replace(value=max(0, total - self._taken))
 
     def close(self) -> None:
         self._files.close()

@@ -11,7 +11,7 @@ from fewvit import FewvitError
 from fewvit.server.settings import Settings
 
 READING = ("GET", "HEAD")
-ANSWERING = ("/v1/predict",)
+ANSWERING = ("/v1/predict", "/v1/detect")
 OWN_REQUESTS = ("same-origin", "none")  # As browsers put it in Sec-Fetch-Site.
 
 # They keep other sites from framing the page or showing a thumbnail, and the page from running or

@@ -14,7 +14,7 @@ from prometheus_client import (
 )
 from starlette.types import Scope
 
-from fewvit import Prediction
+from fewvit import Detection, Prediction
 from fewvit.server.admission import Admission
 
 
@@ -36,9 +36,9 @@ class Metrics:
         self._requests.labels(method, route, status).inc()
         self._seconds.labels(method, route).observe(seconds)
 
-    def count_predictions(self, answers: Iterable[Prediction]) -> None:
+    def count_predictions(self, answers: Iterable[Prediction | Detection]) -> None:
         for answer in answers:
-            outcome = "unknown" if answer.unknown else "named"
+            outcome = "unknown" if isinstance(answer, Prediction) and answer.unknown else "named"
             self._images.labels("unreadable" if answer.error else outcome).inc()
 
     def text(self, status: Mapping[str, Any]) -> bytes:

@@ -14,7 +14,7 @@ import fewvit
 from fewvit.server import batches, schemas
 from fewvit.server.guard import only_gets_answers
 from fewvit.server.schemas import LARGEST_ID, Error
-from fewvit.server.service import Served
+from fewvit.server.service import Served, Service
 from fewvit.server.settings import PAGE
 from fewvit.server.uploads import FILES_IN_OPENAPI, IMAGES_IN_OPENAPI, Files, Uploads
 from fewvit.server.worker import Outcome
@@ -25,9 +25,10 @@ Offset = Annotated[int, Query(ge=0, le=LARGEST_ID)]
 PhotoId = Annotated[int, Path(ge=-LARGEST_ID, le=LARGEST_ID)]
 EDIT_HEADER = "Fewvit-Edit"  # The id of the edit that a request made, for /v1/undo.
 OF_PHOTOS = ("nearest", "neighbours")  # The keys of an answer that name enrolled photos.
-_REFUSAL = {"application/json": {"schema": Error.model_json_schema()}}
+_ERROR = {"application/json": {"schema": Error.model_json_schema()}}
+REFUSALS: dict[int | str, Json] = {"4XX": {"description": "A refusal.", "content": _ERROR}}
 
-router = APIRouter(responses={"4XX": {"description": "A refusal.", "content": _REFUSAL}})
+router = APIRouter(responses=REFUSALS)
 
 
 def giving(model: type) -> Json:
@@ -59,9 +60,27 @@ async def predict(
 ) -> Json:
     """Name each image. An unreadable one gets an `error`, and if all are, so does the request."""
     answers = await service.predict(uploads, top, neighbours, together)
+    return {"results": [_for_client(answer.to_json(), request, service) for answer in answers]}
+
+
+@router.post("/v1/detect", openapi_extra=IMAGES_IN_OPENAPI, **giving(schemas.Detections))
+async def detect(
+    request: Request,
+    service: Served,
+    uploads: Uploads,
+    top: Annotated[int, Query(ge=1, le=100)] = 5,
+    min_score: Annotated[float | None, Query(ge=0, le=1)] = None,
+) -> Json:
+    """Find, name and count the objects in each image. Errors are as for /v1/predict."""
+    found = await service.detect(uploads, top, min_score)
+    return {"results": [_for_client(each.to_json(), request, service) for each in found]}
+
+
+def _for_client(answer: Json, request: Request, service: Service) -> Json:
+    if "objects" in answer:
+        answer["objects"] = [_for_client(each, request, service) for each in answer["objects"]]
     hidden = OF_PHOTOS if only_gets_answers(request, service.settings) else ()
-    results = (answer.to_json().items() for answer in answers)
-    return {"results": [{k: v for k, v in result if k not in hidden} for result in results]}
+    return {key: value for key, value in answer.items() if key not in hidden}
 
 
 @router.get("/v1/inbox", **giving(schemas.Inbox))
@@ -210,7 +229,7 @@ async def move_photo(service: Served, reported: Reported, id: PhotoId, to: schem
 
 @router.delete("/v1/photos/{id}", **giving(schemas.Dropped))
 async def drop_photo(service: Served, reported: Reported, id: PhotoId) -> Json:
-    """Take one photo out."""
+    """Take one photo out, or one scene with its boxes."""
     return reported(await service.call("drop", id), "dropped")
 
 
@@ -274,7 +293,7 @@ async def check_tuning(service: Served, reported: Reported) -> Json:
 def start_tuning(
     service: Served, asked: schemas.TuningRequest | None = None
 ) -> schemas.TuningState:
-    """Start `fewvit index rebuild --tune` in the background."""
+    """Start `fewvit index rebuild` in the background, with --tune or else for the finder."""
     service.tuner.start(asked or schemas.TuningRequest())
     return service.tuner.state
 

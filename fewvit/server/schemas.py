@@ -7,6 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field
 LARGEST_ID = 2**53  # JavaScript counts exactly up to here.
 Id = Annotated[int, Field(ge=-LARGEST_ID, le=LARGEST_ID)]
 Ids = Annotated[list[Id], Field(min_length=1)]
+Edges = Annotated[
+    list[int], Field(min_length=4, max_length=4, description="Left, top, right, bottom.")
+]
+MOST_BOXES = 1000
 
 
 class Taken(BaseModel):
@@ -58,6 +62,17 @@ class Undoing(Taken):
 class TuningRequest(Taken):
     minutes: float = Field(5, gt=0, le=24 * 60)
     accurate: bool = Field(False, description="Change to the accurate recipe too.")
+    finder: bool = Field(False, description="Only learn the finder again, and do not tune.")
+
+
+class LabelledBox(Label):
+    box: Edges
+
+
+class SceneChange(Taken):
+    add: list[LabelledBox] = Field([], max_length=MOST_BOXES)
+    drop: list[Id] = Field([], description="The ids of boxes.")
+    empty: bool | None = Field(None, description="Whether it is known to hold no object.")
 
 
 class Error(BaseModel):
@@ -99,6 +114,24 @@ class Answers(BaseModel):
     results: list[Answer | Unreadable]
 
 
+class Object(Answer):
+    box: Edges
+    score: float = Field(description="That the box holds an object with this label.")
+
+
+class Detection(BaseModel):
+    """As `fewvit detect --json` prints it."""
+
+    path: str
+    size: list[int] = Field(description="The upright image's width and height.")
+    objects: list[Object]
+    counts: dict[str, int] = Field(description="By label, without the unknown objects.")
+
+
+class Detections(BaseModel):
+    results: list[Detection | Unreadable]
+
+
 class Class(BaseModel):
     label: str
     images: int
@@ -113,10 +146,23 @@ class Classes(BaseModel):
 
 class Photo(Neighbour):
     group: str | None
+    box: Edges | None = Field(None, description="If it is a part of a scene.")
 
 
 class Photos(BaseModel):
     photos: list[Photo]
+    total: int
+
+
+class Scene(BaseModel):
+    id: int
+    path: str
+    empty: bool = Field(description="Whether it is known to hold no object.")
+    boxes: list[Photo]
+
+
+class Scenes(BaseModel):
+    scenes: list[Scene]
     total: int
 
 
@@ -128,6 +174,10 @@ class Done(BaseModel):
 
 class Added(Done):
     added: int = Field(description="How many the class did not have yet.")
+
+
+class AddedScenes(Done):
+    ids: list[int]
 
 
 class Begun(Done):
@@ -168,6 +218,8 @@ class Status(BaseModel):
     revision: str = Field(description="Every edit changes it.")
     classes: int
     images: int
+    scenes: int
+    finder: dict[str, Any] | None = Field(description="As in `fewvit index info --json`.")
     inbox: int
     inbox_limit: int
     last_edit: Edit | None
@@ -210,6 +262,7 @@ class Suspects(BaseModel):
 
 class TuningState(BaseModel):
     state: Literal["idle", "running", "done", "failed", "stopped"]
+    finder: bool = Field(False, description="Whether it only learns the finder.")
     stage: str | None = None
     share: float | None = Field(None, description="How much of the stage is done, if known.")
     seconds: float = 0

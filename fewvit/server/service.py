@@ -1,12 +1,12 @@
 """The open index, and the threads and processes that work on it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from operator import methodcaller
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, HTTPException, Request
 
@@ -17,11 +17,14 @@ from fewvit.server.folders import Folder
 from fewvit.server.metrics import Metrics
 from fewvit.server.settings import Settings
 from fewvit.server.tuning import Tuner
-from fewvit.server.uploads import UNNAMED, Inspection, Problem, Upload, inspect
+from fewvit.server.uploads import LARGEST_SIDE, UNNAMED, WHOLE, Inspection, Problem, Upload, inspect
 from fewvit.server.wording import for_client
 from fewvit.server.worker import Outcome, Result, Worker, again_if_stale, open_index
 
 ONE_PIXEL = b"P5 1 1 255 \0"
+
+Answer = TypeVar("Answer", fewvit.Prediction, fewvit.Detection)
+Many = Callable[[list[Any]], Iterable[Answer]]
 
 
 class Service:
@@ -39,13 +42,38 @@ class Service:
     async def predict(
         self, uploads: list[Upload], top: int, neighbours: int, together: bool
     ) -> list[fewvit.Prediction]:
-        found = await asyncio.to_thread(inspect, uploads, self.settings.limits)
-        how = {"top": top, "neighbours": neighbours, "together": together}
-        work = partial(self._predict, uploads, found, collect=self.settings.collect, **how)
-        if not found.is_large:
-            return await _done_by(self._predicting, work)
-        with self.admission.large.holding(sum(len(upload.content) for upload in uploads)):
-            return await _done_by(self._predicting_large, work)
+        how: dict[str, Any] = {"top": top, "neighbours": neighbours, "together": together}
+        many = partial(self.index.predict_many, collect=self.settings.collect, **how)
+        return await self._answer(uploads, LARGEST_SIDE, many, fewvit.Prediction)
+
+    async def detect(
+        self, uploads: list[Upload], top: int, min_score: float | None
+    ) -> list[fewvit.Detection]:
+        many = partial(self.index.detect_many, top=top, min_score=min_score)
+        return await self._answer(uploads, WHOLE, many, fewvit.Detection)
+
+    async def propose(self, scene: int) -> fewvit.Detection:
+        return await _done_by(self._predicting_large, partial(self.index.propose, scene))
+
+    async def add_scenes(self, uploads: list[Upload]) -> Outcome:
+        problems, usable, _ = await asyncio.to_thread(inspect, uploads, self.settings.limits, WHOLE)
+        if not usable:
+            raise self._refusal(problems)
+
+        def add() -> Outcome:
+            """This process has the bound on decoding, and there is nothing to fit."""
+            with self.index.recording() as edits:
+                ids = self.index.add_scenes([upload.open() for upload in usable.values()])
+            return Outcome(ids, [self.worded(str(each)) for each in problems.values()], *edits[-1:])
+
+        return await _done_by(self._editing, add)
+
+    async def edit_scene(self, scene: int, add: list[dict[str, Any]], **rest: Any) -> Outcome:
+        def edit() -> Outcome:
+            prepared = self.index.prepare_boxes(scene, add)
+            return self._editor.call(methodcaller("edit_scene", scene, add=prepared, **rest))
+
+        return await _done_by(self._editing, edit)
 
     async def add(self, label: str, uploads: list[Upload], batch: str | None) -> Outcome:
         problems, usable, _ = await asyncio.to_thread(inspect, uploads, self.settings.limits)
@@ -69,8 +97,8 @@ class Service:
         """The outcome's value is how many photos are left."""
         folder = await self._folder_of(upload)
 
-        def embed(examples: list[Any]) -> Outcome:
-            prepared = self.index.prepare(examples)
+        def embed(examples: list[Any], backgrounds: list[Path]) -> Outcome:
+            prepared = self.index.prepare(examples, backgrounds=backgrounds)
             return self._editor.call(partial(batches.add, upload, None, prepared))
 
         return await _done_by(self._editing, partial(folder.hand_over, skip_bad, embed))
@@ -118,21 +146,31 @@ class Service:
         prepared = self.index.prepare([upload.open() for upload in uploads])
         return self._editor.call(partial(batches.add, batch, label, prepared))
 
-    def _predict(
-        self, uploads: list[Upload], found: Inspection, **how: Any
-    ) -> list[fewvit.Prediction]:
+    async def _answer(
+        self, uploads: list[Upload], side: int, many: Many[Answer], kind: type[Answer]
+    ) -> list[Answer]:
+        found = await asyncio.to_thread(inspect, uploads, self.settings.limits, side)
+        work = partial(self._answers, uploads, found, many, kind)
+        if not found.is_large:
+            return await _done_by(self._predicting, work)
+        with self.admission.large.holding(sum(len(upload.content) for upload in uploads)):
+            return await _done_by(self._predicting_large, work)
+
+    def _answers(
+        self, uploads: list[Upload], found: Inspection, many: Many[Answer], kind: type[Answer]
+    ) -> list[Answer]:
         problems, answers = dict(found.problems), {}
         if files := [upload.open() for upload in found.usable.values()]:
-            answers = dict(zip(found.usable, self.index.predict_many(files, **how), strict=True))
+            answers = dict(zip(found.usable, many(files), strict=True))
         for place, answer in answers.items():
             if answer.error:
                 problems[place] = Problem(uploads[place].name, answer.error)
         for place, problem in problems.items():
-            answers[place] = fewvit.Prediction(path=None, error=self.worded(problem.cause))
+            answers[place] = kind(path=None, error=self.worded(problem.cause))
         self.metrics.count_predictions(answers.values())
         if len(problems) == len(uploads):
             raise self._refusal(problems)
-        return [replace(answers[n], path=each.name or UNNAMED) for n, each in enumerate(uploads)]
+        return [answers[n].at(each.name or UNNAMED) for n, each in enumerate(uploads)]
 
     def _refusal(self, problems: dict[int, Problem]) -> HTTPException:
         """For a request in which no image can be used."""

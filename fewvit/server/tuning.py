@@ -28,9 +28,11 @@ class Tuner:
     def start(self, request: TuningRequest) -> None:
         with self._turn:
             if self._state.state == "running":
-                raise HTTPException(409, "A tuning is running already. Wait for it, or stop it.")
+                raise HTTPException(409, "The index is learning already. Wait for it, or stop it.")
             self._worker.start()
-            self._state = TuningState(state="running", stage="Loading the model")
+            self._state = TuningState(
+                state="running", finder=request.finder, stage="Loading the model"
+            )
             self._began, self._stopping = time.monotonic(), False
             self._thread = threading.Thread(target=self._run, args=[request])
             self._thread.start()
@@ -44,9 +46,8 @@ class Tuner:
 
     def _run(self, request: TuningRequest) -> None:
         recipe = "accurate" if request.accurate else None
-        rebuild = methodcaller(
-            "rebuild", tune=True, minutes=request.minutes, recipe=recipe, strict=False
-        )
+        how = {"detect": True} if request.finder else {"tune": True, "minutes": request.minutes}
+        rebuild = methodcaller("rebuild", recipe=recipe, strict=False, **how)
         try:
             warnings = self._worker.call(rebuild, self._note).warnings
             ended = TuningState(state="done", warnings=warnings)
@@ -57,10 +58,12 @@ class Tuner:
             failed = TuningState(state="failed", error=error.detail)
             ended = TuningState(state="stopped") if self._stopping else failed
         self._worker.close()  # It holds gigabytes.
-        self._state = ended.model_copy(update={"seconds": self._timed().seconds})
+        self._state = ended.model_copy(
+            update={"seconds": self._timed().seconds, "finder": request.finder}
+        )
 
     def _note(self, progress: Progress) -> None:
-        self._state = TuningState(state="running", **progress._asdict())
+        self._state = self._state.model_copy(update=progress._asdict())
 
     def _timed(self) -> TuningState:
         return self._state.model_copy(update={"seconds": time.monotonic() - self._began})

@@ -15,6 +15,7 @@ from fewvit.server.settings import Limits
 UNNAMED = "-"  # As the command line calls standard input.
 LONGEST_NAME = 255
 LARGEST_SIDE = 768  # That an image is decoded for: its kept copy's.
+WHOLE = 2**16  # As a side, it has any image decoded in full, as a scene may be.
 HOW = "Send one image as the body, or several as multipart files named `images`."
 
 _FILE = {"type": "string", "format": "binary"}
@@ -71,19 +72,19 @@ class Inspection(NamedTuple):
     is_large: bool  # Whether one of those must wait its turn.
 
 
-def inspect(uploads: list[Upload], limits: Limits) -> Inspection:
+def inspect(uploads: list[Upload], limits: Limits, side: int = LARGEST_SIDE) -> Inspection:
     problems, usable, largest = {}, {}, 0
     for place, upload in enumerate(uploads):
         try:
-            largest = max(largest, decoded_pixels(upload.content, limits))
+            largest = max(largest, decoded_pixels(upload.content, limits, side))
             usable[place] = upload
         except fewvit.FewvitError as error:
             problems[place] = Problem(upload.name, str(error), status_of(error))
     return Inspection(problems, usable, largest > limits.shared_pixels)
 
 
-def decoded_pixels(image: bytes | Path, limits: Limits) -> int:
-    decoded = fewvit.count_pixels(image, at_least=LARGEST_SIDE)
+def decoded_pixels(image: bytes | Path, limits: Limits, side: int = LARGEST_SIDE) -> int:
+    decoded = fewvit.count_pixels(image, at_least=side)
     if decoded > limits.decoded_pixels or fewvit.count_pixels(image) > limits.pixels:
         any_kind, jpeg = min(limits.decoded_pixels, limits.pixels) / 1e6, limits.pixels / 1e6
         raise refusal(

@@ -12,6 +12,8 @@ ON_THE_PAGE = {
     "`fewvit index drop`": "Put them back, or drop them in the Gallery and add them again.",
     "`fewvit index merge`": "Choose another name, or use Merge on the class's page.",
     "`fewvit index add`": "Add photos in the Gallery.",
+    "`fewvit index rebuild --detect`": "Learn that under Scenes.",
+    "`fewvit index build DATA`": "Draw boxes under Scenes, and learn from them.",
     "Use `fewvit index build`": "Add photos in the Gallery.",
     "`fewvit index build`": f"{OWNER} to restore it.",
     "with --recipe accurate --tune": "Start a tuning under Health, with the more accurate model.",

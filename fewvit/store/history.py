@@ -13,7 +13,7 @@ from typing import Any
 
 from fewvit.calibration.calibration import Rates
 from fewvit.store.reader import Reader
-from fewvit.store.schema import ClassRow, Correction, Edit, Photo, Role
+from fewvit.store.schema import SCENES, ClassRow, Correction, Edit, Photo, Role
 from fewvit.store.writer import Writer
 
 MOST_EDITS = 20
@@ -51,7 +51,8 @@ def remember(writer: Writer, summary: str, before: Rows, after: Rows) -> None:
     staying = {photo.id for photo in after.photos}
     for photo in before.photos:
         if photo.id not in staying:
-            writer.add_photo(photo._replace(role="dropped"))
+            role: Role = "dropped scene" if photo.role in SCENES else "dropped"
+            writer.add_photo(photo._replace(role=role))
     undo = {
         "classes": {"before": _packed(before.classes), "after": [row.id for row in after.classes]},
         "corrections": {"before": before.corrections, "after": [r.id for r in after.corrections]},

@@ -9,9 +9,11 @@ from typing import Any, Literal
 from fewvit.calibration.calibration import ENGINE_SLACK, Calibration, Rates
 from fewvit.calibration.estimate import Estimate
 from fewvit.encoders.encoder import Encoder
+from fewvit.encoders.finder import Finder
 from fewvit.heads.memory import Scoring
 from fewvit.images.levels import Scale
 
+FINDER_STEPS = 600
 Rule = Literal["mean", "each"]  # A class's references: its photos' mean, or one for each photo.
 
 
@@ -38,6 +40,8 @@ class Build:
     extra_views: int = 0  # Of each enrolled photo.
     text_tower: str | None = None  # Under `--names`: its hub name or folder.
     tune_backbone: str | None = None  # What the recipe gave, for a later `rebuild --tune`.
+    detect: bool = True  # Whether it learns a finder from any scenes.
+    finder_steps: int = FINDER_STEPS
 
     @property
     def levels(self) -> Scale:
@@ -97,6 +101,7 @@ class Manifest:
     near_copies: int = 0  # The photos that folds took for repeats of another.
     tuning: Tuning | None = None
     last_built: int = 0  # The id of the last photo that came with the build.
+    finder: Finder | None = None
 
     @property
     def rule(self) -> Rule | None:
@@ -123,4 +128,5 @@ class Manifest:
         kinds = {"fit": Fit, "calibration": Calibration, "rates": Rates, "ledger": Ledger}
         for key, kind in (kinds | {"estimate": Estimate, "tuning": Tuning}).items():
             parts[key] = stored.get(key) and kind(**stored[key])
+        parts["finder"] = stored.get("finder") and Finder.from_json(**stored["finder"])
         return cls(**stored | parts)

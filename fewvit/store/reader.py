@@ -17,6 +17,7 @@ from fewvit.heads.fitter import Saved
 from fewvit.store.manifest import Manifest
 from fewvit.store.schema import (
     FORMAT,
+    SCENES,
     ClassRow,
     Correction,
     DamageError,
@@ -159,6 +160,20 @@ class Reader:
     def photo(self, photo_id: int, role: Role = "enrolled") -> Photo | None:
         return next(self._select(Photo, "examples", "id = ? AND role = ?", photo_id, role), None)
 
+    def scenes(self) -> list[Photo]:
+        return sorted(scene for role in SCENES for scene in self.photos(role))
+
+    def scene(self, scene_id: int) -> Photo | None:
+        return next(filter(None, (self.photo(scene_id, role) for role in SCENES)), None)
+
+    def boxes_in(self, scenes: Collection[Photo]) -> dict[Photo, list[Photo]]:
+        """Return the enrolled photos that were cut from each scene."""
+        boxes: dict[str | None, list[Photo]] = {scene.hash: [] for scene in scenes}
+        where = f"+role = 'enrolled' AND box != '' AND file_hash {IN_LIST} ORDER BY id"
+        for photo in self._select(Photo, "examples", where, json.dumps([*boxes])) if boxes else ():
+            boxes[photo.file_hash].append(photo)
+        return {scene: boxes[scene.hash] for scene in scenes}
+
     def count_photos_after(self, photo_id: int) -> int:
         query = "SELECT count(*) FROM examples WHERE id > ? AND +role = 'enrolled'"
         return self._one(query, photo_id)
@@ -196,7 +211,7 @@ class Reader:
 
     def copy(self, photo: Photo) -> bytes | None:
         """Return the copy that is large enough to embed again, if one was kept."""
-        return self._picture(photo, "copy")
+        return self._picture(photo, "scene" if photo.role in SCENES else "copy")
 
     def pixels(self, photo: Photo) -> str | None:
         """Return the fingerprint of what it shows, if that was taken."""
@@ -231,7 +246,8 @@ class Reader:
             + (SELECT total(length(data)) FROM vectors
                 WHERE example IN (SELECT id FROM examples WHERE role = 'dropped'))
             + (SELECT total(length(data)) FROM pictures
-                WHERE hash IN (SELECT hash FROM examples WHERE role = 'dropped'))"""
+                WHERE hash IN (SELECT hash FROM examples
+                    WHERE role IN ('dropped', 'dropped scene')))"""
         )
 
     def references(self) -> Iterator[Reference]:

@@ -46,7 +46,10 @@ LOOKUPS = {
     "refs_by_class": "refs (class)",
 }
 
-Role = Literal["enrolled", "calibration", "inbox", "dropped"]
+Role = Literal[
+    "enrolled", "calibration", "inbox", "dropped", "scene", "background", "dropped scene"
+]
+SCENES: tuple[Role, ...] = ("scene", "background")  # A background is known to hold no object.
 Origin = Literal["build", "sync", "hand", "collected"]
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

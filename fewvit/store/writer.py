@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from fewvit.encoders.finder import Finder
 from fewvit.heads.fitter import Saved
 from fewvit.store.manifest import Build, Fit, Manifest
 from fewvit.store.reader import IN_LIST, Reader
 from fewvit.store.schema import (
+    SCENES,
     ClassRow,
     Correction,
     Edit,
@@ -88,8 +90,9 @@ class Writer(Reader):
 
     def put_copy(self, photo: Photo, copy: bytes) -> None:
         """A copy that is not the original file gets an alias, so that it is known again."""
-        self._store("pictures", Picture(photo.hash, photo.box, "copy", copy), "REPLACE")
-        if (alias := hashlib.sha256(copy).hexdigest()) != photo.hash:
+        kind = "scene" if photo.role in SCENES else "copy"
+        self._store("pictures", Picture(photo.hash, photo.box, kind, copy), "REPLACE")
+        if kind == "copy" and (alias := hashlib.sha256(copy).hexdigest()) != photo.hash:
             picture = Picture(photo.hash, photo.box, "alias", alias.encode())
             self._store("pictures", picture, "REPLACE")
 
@@ -130,6 +133,10 @@ class Writer(Reader):
             self.put_blob(name, b"")
         self._execute("DELETE FROM vectors")
         self.update(build=build)
+
+    def replace_finder(self, finder: Finder | None, graph: bytes) -> None:
+        self.put_blob("finder/graph", graph)
+        self.update(finder=finder)
 
     def replace_references(self, fit: Fit | None, references: Iterable[Reference]) -> None:
         """Their ids must run from 0."""

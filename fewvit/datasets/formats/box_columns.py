@@ -67,8 +67,12 @@ class BoxColumns:
             except ValueError as error:
                 boxes.append([])
                 rows[place] = rows[place]._replace(problem=str(error))
-        return [
-            row._replace(region=region_of(box, self._style, frame, turn)) if box else row
+        if not any(boxes):
+            return rows
+        return [  # A row with neither a box nor a label is a scene with no object.
+            row._replace(region=region_of(box, self._style, frame, turn))
+            if box
+            else row._replace(label=row.label or None)
             for row, box, frame, turn in zip(
                 rows, boxes, self._frames(boxes), self._degrees(), strict=True
             )

@@ -43,15 +43,14 @@ def _row(
     for key, listed in (("image_id", images), ("category_id", labels)):
         if annotation[key] not in listed:
             raise ValueError(f"its {key} {annotation[key]} is not listed.")
-    if annotation.get("iscrowd") in ("1", True):
-        return Row(where, file, remark=NOT_ONE_OBJECT)
+    remark = NOT_ONE_OBJECT if annotation.get("iscrowd") in ("1", True) else None
     image, region = images[annotation["image_id"]], None
     frame = frame_of(image.get("width"), image.get("height"))
     if box := annotation.get("bbox"):
         region = region_of(numbers_of(box), Style.CORNER_AND_SIZE, frame, rotation_in(annotation))
-    elif outlines := annotation.get("segmentation"):
+    elif not remark and (outlines := annotation.get("segmentation")):
         if not isinstance(outlines, list):
             raise ValueError("it has a mask and no bbox. Export it with boxes.")
         points = [number for outline in outlines for number in numbers_of(outline, None)]
         region = region_of(points, Style.CORNERS, frame)
-    return Row(where, file, labels[annotation["category_id"]], region=region)
+    return Row(where, file, labels[annotation["category_id"]], region=region, remark=remark)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fewvit.datasets.formats import columns as names
 from fewvit.datasets.formats.cells import Table
 from fewvit.datasets.formats.columns import is_image_name
-from fewvit.datasets.formats.finder import Finder
+from fewvit.datasets.formats.locator import Locator
 from fewvit.datasets.formats.source import (
     TABLE_SUFFIXES,
     Listing,
@@ -47,26 +47,26 @@ class Split(NamedTuple):
 def read(source: Source, label_column: str | None) -> Listing | None:
     if source.suffix not in TABLE_SUFFIXES:
         return None
-    return read_text(source.text, source.finder, label_column)
+    return read_text(source.text, source.locator, label_column)
 
 
-def read_text(text: str, finder: Finder, label_column: str | None) -> Listing:
+def read_text(text: str, locator: Locator, label_column: str | None) -> Listing:
     lines = io.StringIO(text, newline="")
-    start = _find_start([line[:10_000] for line in islice(lines, HEADER_WITHIN)], finder)
+    start = _find_start([line[:10_000] for line in islice(lines, HEADER_WITHIN)], locator)
     require_few_values(text.count(start.delimiter))
     lines.seek(0)
     body = enumerate(islice(lines, start.skipped, None), start.skipped + 1)
     rows = _words(body, start.header) if start.delimiter == SPACES else _records(body, start)
-    return interpret(_table(rows, start), finder, label_column)
+    return interpret(_table(rows, start), locator, label_column)
 
 
-def _find_start(lines: list[str], finder: Finder) -> Start:
+def _find_start(lines: list[str], locator: Locator) -> Start:
     """Go by the usual names of columns, or else by the first line that names an image."""
     splits = [
         Split(number, delimiter, [cell.strip() for cell in cells])
         for (number, line), delimiter in product(enumerate(lines), DELIMITERS)
         if sum(map(bool, cells := _split(line, delimiter))) > 1
-        and not (delimiter == SPACES and is_image_name(line) and finder.knows(line.strip()))
+        and not (delimiter == SPACES and is_image_name(line) and locator.knows(line.strip()))
     ]
     for split in filter(_is_usual_header, splits):
         return split.as_header()
@@ -74,7 +74,7 @@ def _find_start(lines: list[str], finder: Finder) -> Start:
         if any(map(is_image_name, split.cells)):
             return _start_above(split, splits)
     for split in splits:  # The names may have no extension.
-        if any(map(finder.knows, split.cells[:2])):
+        if any(map(locator.knows, split.cells[:2])):
             return _start_above(split, splits)
     for split in splits:  # Or the images may be missing.
         if split.delimiter != SPACES and names.image_columns(split.cells):

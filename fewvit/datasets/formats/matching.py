@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from fewvit.datasets.examples import Dataset, Example, clean_label, merged_spellings
-from fewvit.datasets.formats.finder import Finder
+from fewvit.datasets.formats.locator import Locator
 from fewvit.datasets.formats.source import Listing, Request, Row
 from fewvit.datasets.paths import absolute
 from fewvit.datasets.problems import UNREADABLE, Cause, Grade, Problem
@@ -52,9 +53,9 @@ class RowError(Exception):
         self.problem = Problem(cause, name, detail)
 
 
-def matched(path: Path, found: Listing, finder: Finder, request: Request) -> Labels:
+def matched(path: Path, found: Listing, locator: Locator, request: Request) -> Labels:
     names = {row.file for row in found.rows if row.file and isinstance(row.file, str)}
-    files = finder.find_all(names)
+    files = locator.find_all(names)
     rows, layout = _of_one_split(path, found, request)
     matcher = _Matcher(files)
     for row in rows:
@@ -62,7 +63,9 @@ def matched(path: Path, found: Listing, finder: Finder, request: Request) -> Lab
     examples = _grouped_by_scene(sorted(matcher.examples(), key=_order), path.parent)
     has_boxes = any(isinstance(example.image, Crop) for example in examples)
     problems = [*found.problems, *matcher.problems, *_doubts(examples, rows)]
-    dataset = Dataset(examples, layout, problems, matcher.unlabelled if has_boxes else [])
+    dataset = Dataset(
+        examples, layout, problems, matcher.unlabelled if has_boxes else [], matcher.crowds
+    )
     listed = {row.file for row in found.rows if isinstance(row.file, Path)}.union(*files.values())
     return Labels(path, found, dataset, set(map(absolute, listed)))
 
@@ -91,6 +94,7 @@ class _Matcher:
         self._conflicts: set[tuple[str, str]] = set()
         self.problems: list[Problem] = []
         self.unlabelled: list[Path] = []
+        self.crowds: list[Example] = []
 
     def examples(self) -> list[Example]:
         return [example for key, (_, example) in self._kept.items() if key not in self._conflicts]
@@ -121,6 +125,9 @@ class _Matcher:
 
     def _example(self, row: Row, file: Path) -> Example:
         if row.remark:
+            with suppress(ValueError, FewvitError):  # A fault in a row that is passed over is none.
+                if row.region and (box := row.region.in_pixels(*self._size_of(file))):
+                    self.crowds.append(Example(Crop(file, box), clean_label(row.label)))
             raise RowError(row.remark, row.where)
         if row.problem:
             raise ValueError(row.problem)

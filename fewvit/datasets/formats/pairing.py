@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from fewvit.datasets.folder_names import MASK_FOLDERS, Split, is_storage, split_of, split_of_folders
-from fewvit.datasets.formats.finder import folded
+from fewvit.datasets.formats.locator import folded
 from fewvit.datasets.paths import absolute
 from fewvit.datasets.tree import Tree
 

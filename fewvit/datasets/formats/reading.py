@@ -44,7 +44,7 @@ def read_labels(source: Source, request: Request) -> Labels:
         if request.label_column and not found.column:
             raise ValueError(f"it holds {found.layout}, so --label-column has nothing to choose.")
         found.rows = [row._replace(where=f"{source.path}, {row.where}") for row in found.rows]
-        return matched(source.path, found, source.finder, request)
+        return matched(source.path, found, source.locator, request)
 
 
 @contextmanager

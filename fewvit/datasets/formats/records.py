@@ -5,7 +5,7 @@ from typing import Any
 
 from fewvit.datasets.formats.cells import Table
 from fewvit.datasets.formats.columns import image_columns, is_image_name
-from fewvit.datasets.formats.finder import Finder
+from fewvit.datasets.formats.locator import Locator
 from fewvit.datasets.formats.source import (
     JSON_SUFFIXES,
     Listing,
@@ -23,7 +23,7 @@ def read(source: Source, label_column: str | None) -> Listing | None:
     if source.suffix not in JSON_SUFFIXES:
         return None
     places, records, bare = [], [], []
-    for number, entry in enumerate(_entries(source.document, source.finder), 1):
+    for number, entry in enumerate(_entries(source.document, source.locator), 1):
         if not (entry and isinstance(entry, dict)):
             raise ValueError(f"entry {number} is not like {EXAMPLE}.")
         objects = list(_each_object(entry, where := f"entry {number}"))
@@ -36,13 +36,13 @@ def read(source: Source, label_column: str | None) -> Listing | None:
     require_few_values(len(keys) * len(records))
     columns = {key: [record.get(key) for record in records] for key in keys}
     table = Table("JSON records", columns, places, "entry 1")
-    found = interpret(table, source.finder, label_column)
+    found = interpret(table, source.locator, label_column)
     for where, entry in bare:
         found.rows += [Row(where, name) for name in filter(is_image_name, entry.values())][:1]
     return found
 
 
-def _entries(document: Any, finder: Finder) -> Iterator[Any]:
+def _entries(document: Any, locator: Locator) -> Iterator[Any]:
     if isinstance(document, list):
         for entry in document:
             is_pair = isinstance(entry, list) and len(entry) == 2 and is_image_name(entry[0])
@@ -52,21 +52,21 @@ def _entries(document: Any, finder: Finder) -> Iterator[Any]:
     elif any(map(is_image_name, document)) or all(isinstance(v, str) for v in document.values()):
         for file, value in document.items():  # {"a.jpg": "cat"}
             yield (value if isinstance(value, dict) else {"label": value}) | {"file": file}
-    elif all(_are_images(value, finder) for value in document.values()):
+    elif all(_are_images(value, locator) for value in document.values()):
         for label, files in document.items():  # {"cat": ["a.jpg"]}
             yield from ({"file": file, "label": label} for file in files)
     else:  # {"annotations": [...]}
         lists = [v for v in document.values() if isinstance(v, list) and not _is_words(v)]
-        yield from _entries(lists[0], finder) if len(lists) == 1 else [None]
+        yield from _entries(lists[0], locator) if len(lists) == 1 else [None]
 
 
 def _is_record(document: dict[str, Any]) -> bool:
     return any(isinstance(document[key], str) for key in image_columns(list(document)))
 
 
-def _are_images(value: Any, finder: Finder) -> bool:
+def _are_images(value: Any, locator: Locator) -> bool:
     is_list = isinstance(value, list) and _is_words(value)
-    return is_list and all(is_image_name(name) or finder.knows(name) for name in value[:1])
+    return is_list and all(is_image_name(name) or locator.knows(name) for name in value[:1])
 
 
 def _is_words(values: list[Any]) -> bool:

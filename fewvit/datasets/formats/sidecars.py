@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fewvit.datasets.folder_names import LABEL_FOLDERS, Split, is_storage
 from fewvit.datasets.formats import class_names, labelme, voc, yolo
 from fewvit.datasets.formats.class_names import ClassNames
-from fewvit.datasets.formats.finder import Catalogue, Finder, folded, is_within, parent_of
+from fewvit.datasets.formats.locator import Catalogue, Locator, folded, is_within, parent_of
 from fewvit.datasets.formats.matching import AMBIGUOUS, Labels, matched
 from fewvit.datasets.formats.pairing import Pairing, Pairs
 from fewvit.datasets.formats.reading import explaining
@@ -74,8 +74,8 @@ class Sidecars:
             self._faults += [str(problem) for problem in whole.problems if problem.detail]
             return None
         whole.rows, path = without_tags(whole.rows), self._root / f"*{suffix}"
-        finder = Finder(path, Catalogue([]), self._request.fence)
-        return matched(path, whole, finder, self._request)
+        locator = Locator(path, Catalogue([]), self._request.fence)
+        return matched(path, whole, locator, self._request)
 
     def why_none(self) -> list[str]:
         """If most images have a file, say why those would give no labels."""
@@ -132,7 +132,7 @@ class Sidecars:
         names = names or class_names.find(self._upwards(folder), firsts=(0,))
         if not names or names.source.suffix not in YAML_SUFFIXES:
             return Dialect(yolo.read, names)
-        read = partial(yolo.read, has_keypoints="kpt_shape" in names.source.yaml)
+        read = partial(yolo.read, box_only="kpt_shape" in names.source.yaml)
         return Dialect(read, names, self._splits_by(names.source.path))
 
     def _declared_splits(self, config: Path) -> dict[Path, Split]:

@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from fewvit.datasets.folder_names import Split
 from fewvit.datasets.formats.boxes import Region
-from fewvit.datasets.formats.finder import Finder
+from fewvit.datasets.formats.locator import Locator
 from fewvit.datasets.problems import Cause, Grade, Problem
 from fewvit.errors import cause_of
 from fewvit.files import read_up_to
@@ -77,8 +77,8 @@ class Listing:
 class Source:
     """A label file, which is read and parsed when a reader first asks."""
 
-    def __init__(self, path: Path, finder: Finder | None = None) -> None:
-        self.path, self.finder, self.suffix = path, finder or Finder(path), path.suffix.lower()
+    def __init__(self, path: Path, locator: Locator | None = None) -> None:
+        self.path, self.locator, self.suffix = path, locator or Locator(path), path.suffix.lower()
 
     @cached_property
     def text(self) -> str:

@@ -8,7 +8,7 @@ from fewvit.datasets.formats import columns as names
 from fewvit.datasets.formats.box_columns import box_columns
 from fewvit.datasets.formats.cells import SAMPLE, Table, flag_of
 from fewvit.datasets.formats.columns import key_of
-from fewvit.datasets.formats.finder import Finder
+from fewvit.datasets.formats.locator import Locator
 from fewvit.datasets.formats.source import Listing, NoLabelsError, Row
 from fewvit.errors import listing
 
@@ -17,12 +17,15 @@ MEASURED = re.compile(
     r"-?\d+[.,]\d*[1-9]\d* ?\D{0,3}|\d{1,4}([-/.:])\d\d?\1\d{2,4}([T ].*)?|(?=.*[a-f])[\da-f]{32,}"
     r"|https?://.*"
 )
+ANY_LABEL = "\0"  # As the column that is wanted, it gives every row the same label.
 
 
-def interpret(table: Table, finder: Finder, wanted: str | None) -> Listing:
+def interpret(table: Table, locator: Locator, wanted: str | None) -> Listing:
+    if wanted == ANY_LABEL:
+        table.columns[ANY_LABEL] = ["object"] * len(table.places)
     label = names.named_column(list(table.columns), wanted) if wanted else None
-    file = _file_column(table, finder, [name for name in table.columns if name != label])
-    folder, boxes = _folder_column(table, finder, file), box_columns(table)
+    file = _file_column(table, locator, [name for name in table.columns if name != label])
+    folder, boxes = _folder_column(table, locator, file), box_columns(table)
     group = _only(table, table.keyed(names.GROUP_NAMES), "group")
     taken = (file, *boxes.names)
     rest = [name for name in table.columns if name not in taken and _may_hold_labels(table, name)]
@@ -48,11 +51,11 @@ def interpret(table: Table, finder: Finder, wanted: str | None) -> Listing:
     return found
 
 
-def _folder_column(table: Table, finder: Finder, file: str) -> str | None:
+def _folder_column(table: Table, locator: Locator, file: str) -> str | None:
     """Find the column whose cells, put before the file names, lead to most of the images."""
     files = table.texts(file)[:SAMPLE]
-    are_whole = all(map(finder.is_as_written, files))
-    knows = finder.is_as_written if are_whole else finder.knows
+    are_whole = all(map(locator.is_as_written, files))
+    knows = locator.is_as_written if are_whole else locator.knows
 
     def share_found(name: str) -> float:
         pairs = zip(table.columns[name], files, strict=False)
@@ -85,7 +88,7 @@ def _splits(table: Table, label: str | None) -> list[Split | None]:
     return [None] * len(table.places)
 
 
-def _file_column(table: Table, finder: Finder, header: list[str]) -> str:
+def _file_column(table: Table, locator: Locator, header: list[str]) -> str:
     """What a column holds counts for more than its name: `id` may stand beside `frame`."""
     holding = [name for name in header if table.holds_images(name)]
     found = names.image_columns(holding) or holding[:1] or names.image_columns(header)
@@ -96,7 +99,7 @@ def _file_column(table: Table, finder: Finder, header: list[str]) -> str:
     if file := _only(table, found, "file"):
         return file
     for name in header[:2]:
-        if any(finder.knows(str(cell)) for cell in table.columns[name][:SAMPLE] if cell):
+        if any(locator.knows(str(cell)) for cell in table.columns[name][:SAMPLE] if cell):
             return name
     raise NoLabelsError(
         f"no column names an image: {listing([repr(name) for name in header])}. "

@@ -29,9 +29,8 @@ def read(source: Source, label_column: str | None = None) -> Listing | None:
 
 
 def _row(where: str, file: str, found: Element, frame: Frame | None) -> Row:
-    if _text(found, "difficult").lower() in ("1", "true"):
-        return Row(where, file, remark=NOT_ONE_OBJECT)
-    return Row(where, file, _text(found, "name"), region=_region(found, frame))
+    remark = NOT_ONE_OBJECT if _text(found, "difficult").lower() in ("1", "true") else None
+    return Row(where, file, _text(found, "name"), region=_region(found, frame), remark=remark)
 
 
 def _region(found: Element, frame: Frame | None) -> Region | None:

@@ -33,7 +33,7 @@ def read(source: Source, label_column: str | None) -> Listing | None:
     found, errors = {}, []
     for name, text in _sheets_of(source.path).items():
         try:
-            found[name] = delimited.read_text(text, source.finder, label_column)
+            found[name] = delimited.read_text(text, source.locator, label_column)
         except ValueError as error:
             errors.append(error)
     if len(found) > 1:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fewvit.datasets.folder_names import Split
 from fewvit.datasets.formats.boxes import FRACTIONS, LARGEST_FRACTION, Style, numbers_of, region_of
-from fewvit.datasets.formats.finder import is_within
+from fewvit.datasets.formats.locator import is_within
 from fewvit.datasets.formats.source import Listing, Row, Source, attempt
 from fewvit.datasets.paths import absolute
 
@@ -17,12 +17,12 @@ OBJECT = re.compile(r"^\s*\d+(\.0*)?([ \t]+[-+\d.,eE]+){4}", re.MULTILINE)
 KEYS: dict[str, Split] = {"train": "train", "val": "val", "valid": "val", "test": "test"}
 
 
-def read(source: Source, has_keypoints: bool = False) -> Listing | None:
-    """The labels are the classes' numbers."""
+def read(source: Source, box_only: bool = False) -> Listing | None:
+    """The labels are the classes' numbers. `box_only` ignores keypoints or a score."""
     if source.suffix != ".txt" or (source.text.strip() and not OBJECT.search(source.text)):
         return None
     rows = [
-        attempt(f"line {number}", source.path.stem, _row, words[: 5 if has_keypoints else None])
+        attempt(f"line {number}", source.path.stem, _row, words[: 5 if box_only else None])
         for number, line in enumerate(source.text.splitlines(), 1)
         if (words := line.partition("#")[0].split())
     ]

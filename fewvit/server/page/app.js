@@ -1,4 +1,4 @@
-// The frame around the four views: the token, the tabs, undo and notices.
+// The frame around the views: the token, the tabs, undo and notices.
 import { hasToken, refreshStatus, setToken } from "./api.js";
 import { Dialog } from "./dialogs.js";
 import { undo } from "./edits.js";
@@ -7,6 +7,7 @@ import { Health } from "./health.js";
 import { Inbox } from "./inbox.js";
 import { EditButton, Warnings } from "./parts.js";
 import { Recognise } from "./recognise.js";
+import { Scenes } from "./scenes.js";
 import { canEdit, link, onChange, place, state, update } from "./store.js";
 import { html, render, useEffect, useRef } from "./ui.js";
 import { UploadProgress } from "./upload.js";
@@ -16,6 +17,7 @@ const NOTICE_MS = 12000;
 const VIEWS = new Map([
   ["recognise", { title: "Recognise", View: Recognise }],
   ["gallery", { title: "Gallery", View: Gallery }],
+  ["scenes", { title: "Scenes", View: Scenes }],
   ["inbox", { title: "Inbox", View: Inbox }],
   ["health", { title: "Health", View: Health }],
 ]);
@@ -27,7 +29,7 @@ function App() {
 }
 
 function Frame() {
-  const { view, label, page } = place();
+  const { view, label, page, scene } = place();
   const current = VIEWS.get(view) ?? VIEWS.get("recognise");
   const { name, inbox, last_edit } = state.status;
   const main = useRef();
@@ -35,7 +37,7 @@ function Frame() {
     document.title = `${current.title} · ${name}`;
     scrollTo(0, 0);
     if (document.activeElement === document.body) main.current.focus({ preventScroll: true });
-  }, [view, label, page]);
+  }, [view, label, page, scene]);
   const tab = ([key, each]) =>
     html`<a href=${link({ view: key })} aria-current=${each === current && "page"}>
       ${each.title} ${key === "inbox" && inbox > 0 && html`<span class="badge">${inbox}</span>`}

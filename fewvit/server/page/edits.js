@@ -4,7 +4,7 @@ import { state, update } from "./store.js";
 
 const afterUndoing = new Map(); // What the page must put back, by the id of the edit.
 
-// `news` words the server's reply. Return whether the edit was made.
+// `news` words the server's reply. Return that reply, or false if the edit was not made.
 export async function edit(method, path, request, news, afterUndo) {
   if (state.editing) return false;
   update({ editing: true, notice: { text: "Saving…", busy: true } });
@@ -14,7 +14,7 @@ export async function edit(method, path, request, news, afterUndo) {
     const { undo, warnings } = reply;
     if (undo) afterUndoing.set(undo.id, afterUndo);
     update({ editing: false, notice: { text: news(reply), warnings, undo } });
-    return true;
+    return reply;
   } catch (error) {
     await refreshStatus();
     update({ editing: false, notice: { text: error.message, failed: true } });

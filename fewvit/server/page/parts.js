@@ -5,9 +5,8 @@ import { html, useEffect, useRef, useState } from "./ui.js";
 
 const TYPING_MS = 200;
 
-// An <img> cannot send the token, so the picture is fetched, once it is near the screen.
-export function Thumbnail({ id, alt = "", size = 256 }) {
-  const frame = useRef();
+// An <img> cannot send the token, so the picture is fetched, once its `frame` is near the screen.
+export function usePicture(frame, path, size, version) {
   const [picture, setPicture] = useState({});
   useEffect(() => {
     const leaving = new AbortController();
@@ -15,11 +14,11 @@ export function Thumbnail({ id, alt = "", size = 256 }) {
       if (!entries.some((entry) => entry.isIntersecting)) return;
       watcher.disconnect();
       try {
-        const request = { query: { size }, signal: leaving.signal };
-        const response = await send("GET", `photos/${id}/thumbnail`, request);
-        setPicture({ id, url: URL.createObjectURL(await response.blob()) });
-      } catch {
-        if (!leaving.signal.aborted) setPicture({ id, missing: true });
+        const response = await send("GET", path, { query: { size }, signal: leaving.signal });
+        const sides = response.headers.get("Fewvit-Size")?.split("x").map(Number);
+        setPicture({ path, sides, url: URL.createObjectURL(await response.blob()) });
+      } catch (error) {
+        if (!leaving.signal.aborted) setPicture({ path, missing: error.message });
       }
     }
     const watcher = new IntersectionObserver(load, { rootMargin: "300px" });
@@ -28,9 +27,15 @@ export function Thumbnail({ id, alt = "", size = 256 }) {
       watcher.disconnect();
       leaving.abort();
     };
-  }, [id, state.status.revision]); // A new index may have another photo under this id.
+  }, [path, version]);
   useEffect(() => () => URL.revokeObjectURL(picture.url), [picture]);
-  const { url, missing } = picture.id === id ? picture : {};
+  return picture.path === path ? picture : {};
+}
+
+export function Thumbnail({ id, path = `photos/${id}/thumbnail`, alt = "", size = 256 }) {
+  const frame = useRef();
+  // A new index may have another photo under this id.
+  const { url, missing } = usePicture(frame, path, size, state.status.revision);
   return html`<span class="thumbnail" ref=${frame}>
     ${url && html`<img src=${url} alt=${alt} />`} ${missing && "No picture"}
   </span>`;

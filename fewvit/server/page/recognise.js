@@ -1,12 +1,14 @@
 // The Recognise view: photos in, answers out, and one click to correct each.
 import { call } from "./api.js";
+import { Found, colour } from "./boxes.js";
 import { Camera, hasLiveCamera } from "./camera.js";
 import { askClass } from "./dialogs.js";
 import { edit } from "./edits.js";
 import { PickButton, isPhoto, isVisible, useDropAndPaste } from "./files.js";
 import { Data, EditButton, Thumbnail } from "./parts.js";
+import { addScenes } from "./scenes.js";
 import { canEdit, classLink, link, showFailure, state, update } from "./store.js";
-import { html, percent, useState } from "./ui.js";
+import { html, percent, plural, useState } from "./ui.js";
 
 const AT_ONCE = 2;
 const NO_PHOTOS = "There were no photos in that. Save the picture as a file, and choose it.";
@@ -21,7 +23,11 @@ async function answer(card) {
   change(card, { error: null });
   if (!state.status.classes) return change(card, { error: NO_CLASSES });
   try {
-    const request = { query: { top: 3, neighbours: 4 }, files: [card.file] };
+    const files = [card.file];
+    if (card.isScene) {
+      return change(card, { found: (await call("POST", "detect", { files })).results[0] });
+    }
+    const request = { query: { top: 3, neighbours: 4 }, files };
     change(card, { answer: (await call("POST", "predict", request)).results[0] });
   } catch (error) {
     change(card, { error: error.message, isFinal: error.isFinal });
@@ -32,7 +38,8 @@ function recognise(found) {
   const wanted = found
     .filter(isVisible)
     .filter(({ file, folders }) => !folders.length || isPhoto(file));
-  const waiting = wanted.map(({ file }) => ({ file, url: URL.createObjectURL(file) }));
+  const isScene = Boolean(state.status.finder) && !state.namesWhole;
+  const waiting = wanted.map(({ file }) => ({ file, isScene, url: URL.createObjectURL(file) }));
   if (!waiting.length) return showFailure(NO_PHOTOS);
   update({ cards: [...waiting, ...state.cards], notice: null });
   for (let lane = 0; lane < AT_ONCE; lane++) answerAll(waiting);
@@ -76,6 +83,7 @@ export function Recognise() {
           ${canEdit() ? "Start with about five photos of each thing." : "Add some through a server that allows edits."}
         </p>
         ${canEdit() && html`<a class="button primary" href=${link({ view: "gallery" })}>Add classes</a>`}
+        ${canEdit() && html`<a class="button" href=${link({ view: "scenes" })}>Box objects in scenes</a>`}
       </div>`
     }
     <section class=${state.cards.length ? "inlet" : "inlet tall"}>
@@ -86,6 +94,7 @@ export function Recognise() {
               onClose=${() => setFilming(false)}
             />`
           : html`<p>Drop or paste photos here to have them named.</p>
+              ${state.status.finder && html`<${Finding} />`}
               <div class="row">
                 <${PickButton} class="primary" onFiles=${recognise}>Choose photos<//>
                 ${camera}
@@ -94,9 +103,42 @@ export function Recognise() {
       }
     </section>
     <div class="cards">
-      ${state.cards.map((card) => html`<${Card} key=${card.url} card=${card} />`)}
+      ${state.cards.map((card) => html`<${card.found ? SceneCard : Card} key=${card.url} card=${card} />`)}
     </div>
   `;
+}
+
+function Finding() {
+  const changed = ({ target }) => update({ namesWhole: !target.checked });
+  return html`<label class="option">
+    <input type="checkbox" checked=${!state.namesWhole} onChange=${changed} />Find and count objects
+  </label>`;
+}
+
+function SceneCard({ card: { file, url, found } }) {
+  const unknown = found.objects.filter((each) => each.unknown).length;
+  const count = (name, number, label) =>
+    html`<li><span class="swatch" style=${colour(label)} />${name}<strong>${number}</strong></li>`;
+  async function correct() {
+    const scene = await addScenes([{ file, folders: [] }]);
+    if (scene) location.hash = link({ view: "scenes", scene });
+  }
+  return html`<article class="card scene" aria-label=${file.name}>
+    <figure>
+      <${Found} url=${url} ...${found} />
+      <figcaption title=${file.name}>${file.name}</figcaption>
+    </figure>
+    <div aria-live="polite">
+      <h2>${plural(found.objects.length, "object")}</h2>
+      <ul class="counts">
+        ${Object.entries(found.counts).map(([label, number]) =>
+          count(html`<a href=${classLink(label)}>${label}</a>`, number, label),
+        )}
+        ${unknown > 0 && count(html`<span class="unknown">Unknown</span>`, unknown)}
+      </ul>
+      ${canEdit() && html`<${EditButton} onClick=${correct}>Correct it as a scene<//>`}
+    </div>
+  </article>`;
 }
 
 function Card({ card }) {

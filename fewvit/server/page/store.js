@@ -8,6 +8,7 @@ export const state = {
   upload: null,
   editing: false,
   cards: [], // The photos on the Recognise view.
+  namesWhole: false, // Whether that names each photo as a whole, though there is a finder.
 };
 
 let redraw = () => {};

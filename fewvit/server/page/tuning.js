@@ -1,4 +1,4 @@
-// Starting a tuning, and following it.
+// Starting a tuning, and following it or the learning of a finder.
 import { call, refreshStatus } from "./api.js";
 import { confirm } from "./dialogs.js";
 import { Warnings } from "./parts.js";
@@ -7,7 +7,10 @@ import { html, percent, plural, useEffect, useState } from "./ui.js";
 
 const POLL_MS = 1000;
 
-export function Tuning({ tuning, backbone }) {
+const failed = (error) => showFailure(error.message);
+
+// The server runs one such job at a time.
+export function useJob() {
   const [job, setJob] = useState({});
   const isRunning = job.state === "running";
   useEffect(() => {
@@ -17,9 +20,25 @@ export function Tuning({ tuning, backbone }) {
     return () => clearInterval(timer);
   }, []);
   useEffect(() => void refreshStatus(), [isRunning]);
-
-  const failed = (error) => showFailure(error.message);
+  const begin = (json) => call("POST", "tuning", { json }).then(setJob, failed);
   const stop = () => call("DELETE", "tuning").then(setJob, failed);
+  return { ...job, isRunning, begin, stop };
+}
+
+export function Running({ job }) {
+  const clock = new Date(1000 * job.seconds).toISOString().slice(11, 19).replace(/^00:/, "");
+  return html`<label>
+      ${job.stage} <small>${clock} so far</small>
+      ${job.share === null ? html`<progress key="unknown" />` : html`<progress value=${job.share} />`}
+    </label>
+    <p class="muted">You can go on working, or close this page. No edit is lost.</p>
+    <${Warnings} warnings=${job.warnings} />
+    ${canEdit() && html`<button onClick=${job.stop}>Stop ${job.finder ? "learning" : "tuning"}</button>`}`;
+}
+
+export function Tuning({ tuning, backbone }) {
+  const last = useJob();
+  const job = last.finder ? {} : last;
   async function start() {
     const json = { minutes: 5, accurate: false };
     const found = await call("GET", "tuning/check").catch(failed);
@@ -29,21 +48,10 @@ export function Tuning({ tuning, backbone }) {
       chosen=${json}
       offerAccurate=${!backbone.includes("siglip")}
     />`;
-    if (await confirm("Tune on these photos?", "Start tuning", options)) {
-      call("POST", "tuning", { json }).then(setJob, failed);
-    }
+    if (await confirm("Tune on these photos?", "Start tuning", options)) last.begin(json);
   }
 
-  if (isRunning) {
-    const clock = new Date(1000 * job.seconds).toISOString().slice(11, 19).replace(/^00:/, "");
-    return html`<label>
-        ${job.stage} <small>${clock} so far</small>
-        ${job.share === null ? html`<progress key="unknown" />` : html`<progress value=${job.share} />`}
-      </label>
-      <p class="muted">You can go on working, or close this page. No edit is lost.</p>
-      <${Warnings} warnings=${job.warnings} />
-      ${canEdit() && html`<button onClick=${stop}>Stop tuning</button>`}`;
-  }
+  if (last.isRunning) return html`<${Running} job=${last} />`;
   return html`
     <p role="status">${job.state === "done" && "Tuning has finished. "}${verdictOn(tuning)}</p>
     ${job.state === "stopped" && html`<p class="muted">It was stopped, and changed nothing. Start it again to go on.</p>`}

@@ -22,6 +22,6 @@ export const fileName = (path) => path.split(/[\\/]/).at(-1);
 export const wrapping = (label) => label.split(/(?<=\/)/).map((part) => html`${part}<wbr />`);
 
 export function plural(count, noun) {
-  const ending = count === 1 ? "" : noun.endsWith("s") ? "es" : "s";
+  const ending = count === 1 ? "" : /[sx]$/.test(noun) ? "es" : "s";
   return `${count.toLocaleString("en")} ${noun}${ending}`;
 }

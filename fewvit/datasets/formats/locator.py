@@ -53,7 +53,7 @@ class Catalogue:
         return {folder: Catalogue(images) for folder, images in by_folder.items()}
 
 
-class Finder:
+class Locator:
     """It searches the images below the label file, and then the rest of a given `catalogue`."""
 
     def __init__(
