@@ -154,10 +154,13 @@ def boxed(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def saved_finder(boxed, tmp_path_factory):
-    from scenes import QUICK
+    """Tests count exactly, so it is calibrated to call next to no known object unknown."""
+    from scenes import QUICK, loose_crops
 
     out = tmp_path_factory.mktemp("finder") / "scenes.fv"
-    return fewvit.Index.build(boxed, out, device="cpu", **QUICK).path
+    index = fewvit.Index.build(boxed, out, device="cpu", **QUICK)
+    index.calibrate(loose_crops("abc" * 8, seed=20), keep=0.9999)
+    return out
 
 
 @pytest.fixture

@@ -26,6 +26,16 @@ def scene(labels, seed, places=(4, 3)):
     return canvas, objects
 
 
+def loose_crops(labels, seed):
+    """Return crops by label. Their edges are a little off, as those of found boxes are."""
+    canvas, objects = scene(labels, seed, places=(len(labels), 1))
+    errors = np.random.default_rng(seed).integers(-2, 3, (len(labels), 4))
+    crops = {label: [] for label in labels}
+    for (label, box), error in zip(objects, errors, strict=True):
+        crops[label].append(canvas.crop(tuple(box + error)))
+    return crops
+
+
 def write_scenes(folder, contents, seed=0):
     """Each of the `contents` is a scene's labels, as letters."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -64,8 +64,14 @@ def test_a_class_that_is_added_later_is_found_at_once(finder):
 
 
 def test_a_stranger_is_listed_as_unknown_and_not_counted(finder):
-    found = finder.detect(scene("ae", 11)[0])
-    assert found.counts == {"a": 1} and found.words() == "a: 1, 1 unknown"
+    finder.undo()  # The fixture's calibration. A build's calls 5% of known objects unknown.
+    canvas, objects = scene("eaaaaaa", 11)
+    found = finder.detect(canvas)
+    (overlap,) = overlaps(np.array([objects[0][1]]), np.array([o.box for o in found.objects]))
+    assert overlap.max() > 0.6 and found.objects[overlap.argmax()].unknown
+    known = sum(not each.unknown for each in found.objects)
+    assert known > 3 and found.counts == {"a": known}
+    assert found.words() == f"a: {known}, {7 - known} unknown"
 
 
 def test_boxes_are_in_the_upright_picture_and_labels_read_back(finder, tmp_path, cli):

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -112,9 +111,13 @@ def test_an_unknown_answer_carries_no_data(index, tmp_path, cli):
     assert "9.99" not in json.dumps([*shown, *csv.reader(table.read_text().splitlines())])
 
 
-def test_forgetting_reaches_the_cache_the_calibration_and_the_inbox(shop, later, tmp_path):
+def test_forgetting_reaches_the_cache_the_calibration_and_the_inbox(
+    shop, later, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FEWVIT_CACHE", str(cache := tmp_path / "cache"))  # The shared one is large.
+
     def written():
-        files = [*Path(os.environ["FEWVIT_CACHE"]).rglob("*"), *tmp_path.glob("*i.fv*")]
+        files = [*cache.rglob("*"), *tmp_path.glob("*i.fv*")]
         return b"".join(file.read_bytes() for file in files if file.is_file())
 
     secrets = [shop / "a/private-1.png", tmp_path / "private-2.png", tmp_path / "private-3.png"]
