@@ -12,6 +12,7 @@ import torch
 from fewvit.arrays import log_softmax
 from fewvit.calibration.folds import Fold, made_fair
 from fewvit.calibration.precision import (
+    CUTS,
     Attempt,
     Objects,
     average_precision,
@@ -44,7 +45,6 @@ BACKBONE = Settings(DEFAULT_BACKBONE, Size(518, 518))  # The size that it was tr
 FOLDS = 3
 VIEWS_A_STEP, MOST_VIEWS = 0.4, 800
 USUAL_MIN_SCORE = 0.35  # If no scene can be held out.
-LEAST_TRIED = 0.15  # The score from which a held-out box is named.
 MOST_TRIED_PATCHES, MOST_NAMED = 10_000, 50  # After these, a fold tries no further scene.
 
 
@@ -172,7 +172,7 @@ def _tries(scenes: Sequence[Scene], scanner: Scanner, ensemble: Ensemble) -> Ite
     patches = (framing.scene_side * framing.zoom / framing.patch) ** 2
     boxed = sum(bool(scene.boxes) for scene in scenes)
     for scene in scenes[: min(boxed + 1, max(1, int(MOST_TRIED_PATCHES / patches)))]:
-        seen = scanner.sight(scene.file, LEAST_TRIED)
+        seen = scanner.sight(scene.file, CUTS[0])  # Every box that some cut would count.
         results = list(ensemble.with_views(0).embed(seen.crops, keep=False))
         vectors = vectors_of(results) if results else np.empty((0, 0))
         yield Try(scene, Found(as_array(seen.boxes), np.array(seen.scores)), vectors)

@@ -11,7 +11,7 @@ from fewvit.images.boxes import areas, as_array, overlaps, shared_areas
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)
-CUTS = np.linspace(0.05, 0.95, 91)  # The scores that `best_min_score` chooses among.
+CUTS = np.linspace(0.15, 0.95, 81)  # The scores that `best_min_score` chooses among.
 SMOOTHING = 0.04  # Over so wide a stretch of them, since a few scenes give a ragged curve.
 FALSE, IGNORED = -1, -2  # What a found box is matched with, if not with a true one.
 
