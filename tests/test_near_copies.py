@@ -57,6 +57,16 @@ def test_bursts_are_judged_as_if_their_groups_were_named(tmp_path):
     assert found["calibration"] == named["calibration"]
 
 
+def test_repeats_across_named_groups_are_counted_as_photos(tmp_path):
+    rows = ["file,label,group"]
+    for number, (image, label, _) in enumerate(bursts(1, shake=0)):
+        image.save(tmp_path / f"{number}.png")
+        rows.append(f"{number}.png,{label},day {number % 7}")
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    info = fewvit.Index.build(tmp_path / "labels.csv", tmp_path / "i.fv", **TINY).info()
+    assert "24 of the 28 photos repeat" in info["why_no_estimate"]
+
+
 def test_bursts_of_real_photos_do_not_make_the_others_unknown(real_data, tmp_path):
     folders = sorted((real_data / "clothing/train").iterdir())[:4]
     files = {folder.name: sorted(folder.iterdir()) for folder in folders}

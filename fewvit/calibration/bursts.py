@@ -1,6 +1,6 @@
 """Finding the near-copies of one shot, so that every fold treats them as one group."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import islice, pairwise
@@ -27,21 +27,28 @@ Thumbnails = Callable[[int], bytes | None]  # By row.
 
 def with_bursts_grouped(support: Support, thumbnail_of: Thumbnails) -> Support:
     """Join the groups of classmates that are near-copies, also through a chain of such."""
-    keys = group_keys(len(support.classes), support.groups)
-    members, joined = positions(keys), 0
-    for first, second in _near_copies(support, thumbnail_of):
+    count, pairs = len(support.classes), _near_copies(support, thumbnail_of)
+    given = group_keys(count, support.groups)
+    if all(given[first] == given[second] for first, second in pairs):
+        return support
+    keys = _joined(given, pairs)
+    names: dict[Hashable, str | None] = {
+        key: min(support.hashes[row] for row in rows) if rows[1:] or isinstance(key, str) else None
+        for key, rows in positions(keys).items()
+    }
+    shots = len(set(_joined(range(count), pairs)))
+    return replace(support, groups=[names[key] for key in keys], near_copies=count - shots)
+
+
+def _joined(given: Iterable[Hashable], pairs: list[tuple[int, int]]) -> list[Hashable]:
+    """Return each row's key, once the rows of each pair share one."""
+    members = positions(keys := list(given))
+    for first, second in pairs:
         if (kept := keys[first]) != (gone := keys[second]):
-            joined += 1
             members[kept] += members[gone]
             for row in members.pop(gone):
                 keys[row] = kept
-    if not joined:
-        return support
-    names: dict[Hashable, str | None] = {
-        key: min(support.hashes[row] for row in rows) if rows[1:] or isinstance(key, str) else None
-        for key, rows in members.items()
-    }
-    return replace(support, groups=[names[key] for key in keys], near_copies=joined)
+    return keys
 
 
 def _near_copies(support: Support, thumbnail_of: Thumbnails) -> list[tuple[int, int]]:

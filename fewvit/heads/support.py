@@ -17,7 +17,7 @@ class Support:
     views: np.ndarray | None = None  # Each photo's extra views: (photos, views, width)
     names: np.ndarray | None = None  # Each class's name, from the text tower: (classes, width)
     groups: list[str | None] | None = None  # Each photo's, if any has one.
-    near_copies: int = 0  # How many photos or groups were found to repeat another's shot.
+    near_copies: int = 0  # How many photos were found to repeat another's shot.
 
     @classmethod
     def of(cls, vectors: np.ndarray, classes: np.ndarray, hashes: list[str], **rest: Any) -> Self:
