@@ -81,6 +81,12 @@ def test_the_min_score_lies_between_the_true_boxes_and_the_false():
     assert precision.best_min_score([attempt]) == pytest.approx(0.5, abs=0.02)
 
 
+def test_the_min_score_is_never_below_that_from_which_boxes_are_tried():
+    objects = Objects(np.zeros((2, 4)), np.array([*"ab"], object))
+    attempt = Attempt(objects, np.array([0.2, 0.1]), objects, objects.of("none"))
+    assert 0.15 <= precision.best_min_score([attempt]) <= 0.2
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_suppression_keeps_the_scores_that_torchvision_does(seed):
     rng = np.random.default_rng(seed)

@@ -64,7 +64,9 @@ def test_a_class_that_is_added_later_is_found_at_once(finder):
 
 
 def test_a_stranger_is_listed_as_unknown_and_not_counted(finder):
-    finder.undo()  # The fixture's calibration. A build's calls 5% of known objects unknown.
+    finder.undo()  # Back to the build's own calibration: the fixture's lets strangers pass.
+    found = finder.detect(scene("ae", 11)[0])
+    assert found.counts == {"a": 1} and found.words() == "a: 1, 1 unknown"
     canvas, objects = scene("eaaaaaa", 11)
     found = finder.detect(canvas)
     (overlap,) = overlaps(np.array([objects[0][1]]), np.array([o.box for o in found.objects]))
