@@ -88,7 +88,7 @@ def differences(photos: list[Path], own: list[Answer], other: list[Answer]) -> d
         return np.array([[getattr(a.prediction, key) for a in side] for side in (own, other)])
 
     labels, confidences, unknown = map(column, ("label", "confidence", "unknown"))
-    familiarity = np.array([[answer.familiarity for answer in side] for side in (own, other)])
+    familiarity = column("familiarity")
     changed, shift = labels[0] != labels[1], familiarity[1] - familiarity[0]
     return {
         "accuracy": (labels == [photo.parent.name for photo in photos]).mean(1).tolist(),

@@ -15,7 +15,7 @@ from fewvit.answering.live import LiveIndex, predictions
 from fewvit.calibration.calibration import DEFAULT_COVERAGE, DEFAULT_KEEP, Rates
 from fewvit.datasets.archives import is_zip
 from fewvit.datasets.examples import Example, clean_data
-from fewvit.datasets.inputs import gather, stream
+from fewvit.datasets.inputs import Images, gather, stream
 from fewvit.datasets.problems import Problem, judge
 from fewvit.datasets.reading import (
     VALIDATION,
@@ -25,6 +25,8 @@ from fewvit.datasets.reading import (
     load_class,
     load_data,
     load_strangers,
+    load_unlabelled,
+    load_with_names,
 )
 from fewvit.encoders.encoder import MAIN
 from fewvit.encoders.engine import Engine
@@ -82,6 +84,8 @@ class Index:
         label_column: str | None = None,
         recipe: PathLike | None = None,
         names: bool = False,
+        unlabelled: Images | None = None,
+        any_angle: bool = False,
         tune: bool = False,
         minutes: float | None = None,
         model: ModelLike = None,
@@ -98,7 +102,9 @@ class Index:
     ) -> Self:
         """Enrol every class of `data`, or the first `shots` images of each.
 
-        `recipe="fast"` gives up accuracy for speed, and `names` adds what the labels say.
+        `recipe="fast"` gives up accuracy for speed, and `names` adds what the labels say: a class
+        then needs no photos, and `data` may be a list of names. The index also learns from a pile
+        of `unlabelled` photos. `any_angle` is for things that may lie turned any way.
         `tune` learns from the photos too, within `minutes` (5), and keeps that only if it helps.
         If the data has boxes, it learns to `detect` such objects too.
         `keep_photos` stores a copy of each photo, so that `rebuild` needs no originals.
@@ -108,23 +114,25 @@ class Index:
         shots = None if shots is None else whole_number("shots", shots, 1)
         with claim_file(out, force, is_index) as output:
             require_torch("Building an index")
-            dataset, source = load_data(data, label_column), Source.of(data)
-            examples = accepted(dataset, strict)
-            examples = first_of_each(examples, shots) if shots else examples
+            dataset = (load_with_names if names else load_data)(data, label_column)
+            pile, source = (
+                load_unlabelled(() if unlabelled is None else unlabelled),
+                Source.of(data),
+            )
+            judge(dataset.problems + pile.problems, strict)
+            examples = first_of_each(dataset.examples, shots) if shots else dataset.examples
             from fewvit.building.build import build
             from fewvit.building.recipe import resolve
 
             options |= {"names": names, "tune": tune, "minutes": minutes, "detect": detect}
-            resolved = resolve(recipe, model, head, precision, device, **options)
-            keep_photos = keep_photos or source.is_zip
-            build(output, examples, resolved, source, thumbnails, keep_photos, dataset.scenes)
+            resolved = resolve(
+                recipe, model, head, precision, device, any_angle=any_angle, **options
+            )
+            keep_photos = keep_photos or source.is_zip or is_zip(unlabelled)
+            others = dataset.scenes, dataset.names, pile.examples
+            build(output, examples, resolved, source, thumbnails, keep_photos, *others)
         index = cls(output.path, device=device)
-        with reading(index.path) as reader:
-            if reason := health.why_uncalibrated(reader):
-                log.warning(
-                    f'This index never says "unknown", and its confidence is a guess. {reason}'
-                )
-        health.warn_of_weak_finder(index.path)
+        health.warn_of_weaknesses(index.path)
         return index
 
     @classmethod
@@ -156,7 +164,7 @@ class Index:
 
     def predict_many(
         self,
-        images: ImageLike | Iterable[ImageLike],
+        images: Images,
         *,
         top: int = 5,
         neighbours: int = 0,
@@ -186,7 +194,7 @@ class Index:
 
     def detect_many(
         self,
-        images: ImageLike | Iterable[ImageLike],
+        images: Images,
         *,
         min_score: float | None = None,
         top: int = 5,
@@ -197,16 +205,14 @@ class Index:
         answer = partial(detections, self._live, top=top, min_score=min_score)
         yield from of_each_frame(answer, stream(images), every, Detection)
 
-    def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
+    def embed(self, images: Images) -> np.ndarray:
         """Return one vector for each image, as the head receives them: (images, width)."""
         build = self._live.manifest().build
         if results := list(self._live.ensemble(build).embed(gather(images), keep=False)):
             return vectors_of(all_readable(results))
         return np.empty((0, build.dimensions), np.float32)
 
-    def review(
-        self, images: ImageLike | Iterable[ImageLike], *, strict: bool = True
-    ) -> builtins.list[dict[str, Any]]:
+    def review(self, images: Images, *, strict: bool = True) -> builtins.list[dict[str, Any]]:
         """Group a pile's look-alikes, with the most useful to label first.
 
         A group has its `paths`, their `positions` in the pile, and a `suggestion`: a label, or
@@ -226,6 +232,10 @@ class Index:
         """Enrol photos of the inbox in a new or an existing class. Return how many were new."""
         return inbox.accept(self._live, self._label(label), builtins.list(ids))
 
+    def learn_from_inbox(self) -> int:
+        """As `add_unlabelled`, with the collected photos. They stay in the inbox too."""
+        return inbox.learn_from(self._live)
+
     def discard(self, ids: Iterable[int]) -> int:
         """Take photos out of the inbox. Return how many."""
         return inbox.discard(self._live.path, builtins.list(ids))
@@ -233,7 +243,7 @@ class Index:
     def add(
         self,
         label: str,
-        images: ImageLike | Iterable[ImageLike],
+        images: Images = (),
         *,
         keep_photos: bool = False,
         strict: bool = True,
@@ -241,11 +251,28 @@ class Index:
         """Enrol images in a new or an existing class. Return how many it did not have yet.
 
         One that another class has is moved. `keep_photos` stores copies even if the index usually
-        keeps none.
+        keeps none. Under `names`, a class that is given no images is recognised by its name.
         """
+        if (
+            isinstance(images, list | tuple)
+            and not images
+            and self._live.manifest().build.text_tower
+        ):
+            edits.add_name(self._live.path, self._label(label))
+            return 0
         examples = accepted(load_class(self._label(label), images), strict)
         with intake(self._live, enrolling=True, keep_photos=keep_photos) as take_in:
             return edits.add(self._live.path, list(labelled(examples, take_in(examples))))
+
+    def add_unlabelled(self, images: Images, *, strict: bool = True) -> int:
+        """Add to the pile of photos that the index learns from. Return how many were new to it."""
+        examples = accepted(load_unlabelled(images), strict)
+        with intake(self._live, enrolling=False, keep_photos=is_zip(images)) as take_in:
+            return edits.add_unlabelled(self._live.path, [*labelled(examples, take_in(examples))])
+
+    def drop_unlabelled(self) -> int:
+        """Take out the whole pile. Return how many photos it had."""
+        return edits.drop_unlabelled(self._live.path)
 
     def batch(self, labels: Iterable[str] = ()) -> Batch:
         """Start one edit that takes photos a few at a time: `add` them, then `finish` or `close`.
@@ -255,15 +282,20 @@ class Index:
         return Batch(self._live, labels)
 
     def prepare(
-        self, images: ImageLike | Iterable[ImageLike | Example], *, backgrounds: Iterable[Path] = ()
+        self,
+        images: ImageLike | Iterable[ImageLike | Example],
+        *,
+        backgrounds: Iterable[Path] = (),
+        unlabelled: bool = False,
     ) -> Prepared:
         """Embed images for a batch's `add`. Pickle the result, and that process needs no model.
 
-        Boxes bring their scenes along, and `backgrounds` are scenes with no object.
+        Boxes bring their scenes along, and `backgrounds` are scenes with no object. Images for
+        its `add_unlabelled` need less work.
         """
-        return prepare(self._live, images, backgrounds)
+        return prepare(self._live, images, backgrounds, enrolling=not unlabelled)
 
-    def add_scenes(self, images: ImageLike | Iterable[ImageLike]) -> builtins.list[int]:
+    def add_scenes(self, images: Images) -> builtins.list[int]:
         """Keep images to draw boxes on, and return their ids. Until then, they teach nothing."""
         return scenes.add(self._live.path, images)
 
@@ -374,7 +406,7 @@ class Index:
         `prune` also drops those that came from it and are gone. If most are, that takes `force`.
         """
         found = load_data(data, label_column, known=sync.enrolled_hashes(self._live))
-        judge(found.problems, strict)
+        judge(sync.problems_of(self._live, found), strict)
         asked = sync.Asked(Source.of(data), prune, force)
         return sync.sync(self._live, found, asked, dry_run)
 
@@ -398,6 +430,8 @@ class Index:
         *,
         recipe: PathLike | None = None,
         names: bool | None = None,
+        unlabelled: Images | None = None,
+        any_angle: bool | None = None,
         tune: bool = False,
         minutes: float | None = None,
         model: ModelLike = None,
@@ -412,14 +446,17 @@ class Index:
 
         The arguments are those of `build`. Without a `recipe`, `model` or `backbone`, the index
         keeps its own model and whatever else is not given. Earlier edits can still be undone.
+        `unlabelled` photos take the place of its pile.
         """
+        pile = None if unlabelled is None else accepted(load_unlabelled(unlabelled), strict)
         from fewvit.building.rebuild import rebuild
         from fewvit.building.recipe import resolve_for
 
         options |= {"recipe": recipe, "model": model, "head": head, "tune": tune, "detect": detect}
         path, options["minutes"], options["device"] = self._live.path, minutes, self._live.device
-        rebuild(path, partial(resolve_for, path, names, precision, **options), keep_photos, strict)
-        health.warn_of_weak_finder(path)
+        resolve = partial(resolve_for, path, names, precision, any_angle=any_angle, **options)
+        rebuild(path, resolve, keep_photos, strict, pile, keep_pile=is_zip(unlabelled))
+        health.warn_of_weaknesses(path)
 
     def check_rebuild(self) -> None:
         """Raise what would stop a change of model, and warn of what would not carry over."""
@@ -447,14 +484,17 @@ class Index:
         label_column: str | None = None,
         keep: float = DEFAULT_KEEP,
         coverage: float = DEFAULT_COVERAGE,
+        max_error: float | None = None,
         strict: bool = True,
     ) -> dict[str, Any]:
         """Calibrate on photos that are not enrolled, and start giving shortlists.
 
         `keep` is the share of known images not to call unknown, and `coverage` the share of
         shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
+        With `max_error`, each answer says if it is `sure`, and at most that share of those is wrong.
         """
-        rates = Rates(share("keep", keep), share("coverage", coverage))
+        max_error = None if max_error is None else share("max-error", max_error)
+        rates = Rates(share("keep", keep), share("coverage", coverage), max_error)
         own, others = (
             load_data(data, label_column, VALIDATION),
             load_strangers(unknown, label_column),
@@ -466,7 +506,9 @@ class Index:
             report = partial(judge, strict=strict)
             known, strangers = (list(labelled(part, take_in(part), report)) for part in parts)
             calibrating.calibrate(path, source, known, strangers, rates)
-        return asdict(self._live.manifest().calibration)
+        if reason := health.why_nothing_is_sure(calibration := self._live.manifest().calibration):
+            log.warning(reason)
+        return asdict(calibration)
 
     def info(self) -> dict[str, Any]:
         with reading(self._live.path) as reader:

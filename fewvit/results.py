@@ -56,6 +56,8 @@ class Prediction:
     confidence: float = 0.0
     top: tuple[Candidate, ...] = ()
     unknown: bool | None = None  # None unless an index is calibrated.
+    familiarity: float | None = None  # From an index. `unknown` is a threshold on it.
+    sure: bool | None = None  # Whether to accept it unseen. None unless an error rate was promised.
     nearest: str | None = None  # The most alike enrolled image.
     shortlist: tuple[str, ...] | None = None  # After `Index.calibrate`.
     characters: tuple[Candidate, ...] | None = None  # From a head that reads strings.
@@ -74,12 +76,14 @@ class Prediction:
 
     def words(self) -> str:
         """The answer as `fewvit predict` prints it."""
-        return f"unknown (closest: {self.label})" if self.unknown else self.label
+        if self.unknown:
+            return f"unknown (closest: {self.label})"
+        return f"{self.label} (not sure)" if self.sure is False else self.label
 
     def to_json(self) -> dict[str, Any]:
         if self.error is not None:
             return {"path": self.path, "error": self.error}
-        keep = ("path", "unknown") if self.nearest is not None else ("path",)
+        keep = ("path", "unknown", "sure") if self.familiarity is not None else ("path",)
         record = {k: v for k, v in asdict(self).items() if v is not None or k in keep}
         for key in record.keys() & {"top", "characters", "neighbours"}:
             record[key] = [item._asdict() for item in record[key]]
@@ -190,7 +194,7 @@ def _thumbnail_at(path: str | None) -> bytes | None:
 
 class Answer(NamedTuple):
     prediction: Prediction
-    familiarity: float  # The score that "unknown" is a threshold on.
+    certainty: float  # The score that `sure` is a threshold on.
 
     @classmethod
     def unreadable(cls, path: str | None, error: str) -> "Answer":

@@ -18,6 +18,7 @@ SCRATCH_BACKBONES = ("scratch-vit", "scratch-hybrid")
 FROM_SCRATCH = {"size": 32, "train_blocks": "all", "lr": 1e-3, "episodes": 2000}
 # Only `index build` reads these.
 INDEX_KEYS = (
+    "any_angle",
     "extra_views",
     "names",
     "second_backbone",

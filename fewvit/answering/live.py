@@ -81,7 +81,9 @@ class LiveIndex:
             if self._ensemble is None or self._ensemble.build != build.id:
                 groups = by_graph(build.encoders)
                 engines = {name: self._engine(build, group) for name, group in groups.items()}
-                self._ensemble = Ensemble(build.encoders, engines, build.id)
+                self._ensemble = Ensemble(
+                    build.encoders, engines, build.id, any_angle=build.any_angle
+                )
             return self._ensemble
 
     def finder(self) -> tuple[Finder, Scanner]:

@@ -17,7 +17,7 @@ from fewvit.answering.search import (
     stored_scorer,
 )
 from fewvit.arrays import log_softmax, unit
-from fewvit.calibration.calibration import RIVALS, Outcome, familiarity, outcomes
+from fewvit.calibration.calibration import RIVALS, Outcome, certainty, familiarity, outcomes
 from fewvit.encoders.ensemble import Embedded, vectors_of
 from fewvit.errors import FewvitError, StaleError, StateError, log, plural
 from fewvit.heads.ranking import Ranking, locate
@@ -34,7 +34,7 @@ from fewvit.results import (
 from fewvit.store.connection import LazyReader, reading, reading_if_needed
 from fewvit.store.manifest import Build, Manifest
 from fewvit.store.reader import Reader
-from fewvit.store.schema import Photo
+from fewvit.store.schema import ClassRow, Photo
 from fewvit_episodes.sampler import positions
 
 NEIGHBOUR_CLASSES = 5
@@ -43,6 +43,14 @@ NEIGHBOUR_CLASSES = 5
 class Neighbour(NamedTuple):
     photo: Photo
     label: str
+
+
+class Trust(NamedTuple):
+    """How far to trust the answer for one image alone."""
+
+    class_id: int
+    familiarity: float
+    certainty: float
 
 
 @dataclass(frozen=True)
@@ -83,11 +91,11 @@ class Snapshot:
             with reading_if_needed(self.path, self.revision) as read:
                 for ranking in self.search.rankings(read, vectors, max(top, 1 + RIVALS)):
                     rows = ranking.rows
-                    # "Unknown" was calibrated on single photos, so it always goes by those.
-                    known = self._familiarity(read, ranking, vectors[rows]).tolist()
+                    # "Unknown" and `sure` were calibrated on single photos, so they go by those.
+                    trust = self._trust(read, ranking, vectors[rows])
                     if joint is not None:
                         ranking = replace(ranking, logits=joint[rows])
-                    found += self._answers(read, ranking, readable[rows], vectors[rows], known, top)
+                    found += self._answers(read, ranking, readable[rows], vectors[rows], trust, top)
         if neighbours:
             found = list(map(partial(self._with_neighbours, neighbours), found, readable))
         each = iter(found)
@@ -98,7 +106,8 @@ class Snapshot:
         require_build(self.path, self.manifest.build, [image])
         with reading_if_needed(self.path, self.revision) as read:
             (ranking,) = self.search.rankings(read, image.vectors[:1], NEIGHBOUR_CLASSES)
-            (ids,) = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)].tolist()
+            if not (ids := _likeliest(ranking)[0].tolist()):
+                return []
             groups, classes = self.exemplars.of(read, ids), self.search.classes(read, ids)
         everyone = [
             Neighbour(photo, classes[class_id].label)
@@ -110,12 +119,13 @@ class Snapshot:
         return [everyone[row] for row in np.argsort(gaps, kind="stable")[:count]]
 
     def gaps(self, vectors: np.ndarray) -> np.ndarray:
-        """Return how far each embedding lies from its `nearest` photo."""
+        """Return how far each embedding lies from its `nearest` photo, or 1 if there is none."""
+        if not self.manifest.ledger.rows.get("enrolled"):
+            return np.ones(len(vectors))
         nearest: list[Photo] = []
         with reading_if_needed(self.path, self.revision) as read:
             for ranking in self.search.rankings(read, vectors, NEIGHBOUR_CLASSES):
-                likeliest = ranking.ids[ranking.best(NEIGHBOUR_CLASSES)]
-                nearest += self._nearest(read, likeliest, vectors[ranking.rows])
+                nearest += self._nearest(read, _likeliest(ranking), vectors[ranking.rows])
             groups = self.exemplars.of(read, [photo.class_id or 0 for photo in nearest])
         others = [g.located.points[g.photos.index(p)] for g, p in zip(groups, nearest, strict=True)]
         return distances(np.stack(others), locate(self.search.memory, vectors))
@@ -149,7 +159,7 @@ class Snapshot:
         ranking: Ranking,
         images: Sequence[Embedded],
         vectors: np.ndarray,
-        known: Sequence[float],
+        trusts: Sequence[Trust],
         top: int,
     ) -> Iterator[Answer]:
         calibration = self.manifest.calibration
@@ -157,14 +167,14 @@ class Snapshot:
         listed = np.ones(len(images), int)  # The length of each shortlist.
         if calibration.cutoff is not None:
             listed = np.maximum(1, (np.exp(logs) >= calibration.cutoff).sum(1))
-        best = ranking.best(max(top, NEIGHBOUR_CLASSES, listed.max()))
+        best = ranking.best(max(top, listed.max()))
         probabilities = np.exp(np.take_along_axis(logs, best[:, :top], 1)).tolist()
-        ids, threshold = ranking.ids[best], calibration.threshold
-        nearest = self._nearest(read, ids[:, :NEIGHBOUR_CLASSES], vectors)
-        classes = self.search.classes(read, ids.ravel().tolist())
-        for row, class_ids in enumerate(ids.tolist()):
-            labels = [classes[class_id].label for class_id in class_ids]
-            unknown = None if threshold is None else known[row] < threshold
+        ids, likeliest = ranking.ids[best], _likeliest(ranking)
+        nearest = self._nearest(read, likeliest, vectors)
+        classes = self.search.classes(read, np.append(ids, likeliest).tolist())
+        for row, (class_ids, trust) in enumerate(zip(ids.tolist(), trusts, strict=True)):
+            labels, winner = [classes[each].label for each in class_ids], classes[class_ids[0]]
+            unknown, sure = self._verdict(trust, winner)
             prediction = Prediction(
                 path=images[row].path,
                 box=Box.parse(images[row].box) if images[row].box else None,
@@ -172,14 +182,29 @@ class Snapshot:
                 confidence=probabilities[row][0],
                 top=tuple(map(Candidate, labels, probabilities[row])),
                 unknown=unknown,
-                nearest=nearest[row].path,
+                familiarity=trust.familiarity,
+                sure=sure,
+                nearest=nearest[row].path if nearest else None,
                 shortlist=None if calibration.cutoff is None else tuple(labels[: listed[row]]),
-                data=None if unknown else classes[class_ids[0]].mapping or None,
+                data=None if unknown else winner.mapping or None,
             )
-            read_nearest = partial(_thumbnail_of, self.path, nearest[row])
-            owner = classes[nearest[row].class_id or 0].label
-            thumbnails = Thumbnails(images[row].thumbnail, read_nearest, owner)
-            yield Answer(illustrated(prediction, thumbnails), known[row])
+            thumbnails = Thumbnails(images[row].thumbnail)
+            if nearest:
+                read_nearest = partial(_thumbnail_of, self.path, nearest[row])
+                owner = classes[nearest[row].class_id or 0].label
+                thumbnails = Thumbnails(images[row].thumbnail, read_nearest, owner)
+            yield Answer(illustrated(prediction, thumbnails), trust.certainty)
+
+    def _verdict(self, trust: Trust, winner: ClassRow) -> tuple[bool | None, bool | None]:
+        """Return `unknown` and `sure`."""
+        calibration = self.manifest.calibration
+        threshold = calibration.threshold_of(has_photos=bool(winner.photos))
+        unknown = None if threshold is None else trust.familiarity < threshold
+        if calibration.max_error is None:
+            return unknown, None
+        is_alone_too = trust.class_id == winner.id
+        is_certain = trust.certainty > calibration.certainty_needed(winner.id)
+        return unknown, is_certain and is_alone_too and not unknown
 
     def _with_neighbours(self, count: int, answer: Answer, image: Embedded) -> Answer:
         near = tuple(
@@ -187,22 +212,39 @@ class Snapshot:
         )
         return answer._replace(prediction=altered(answer.prediction, neighbours=near))
 
-    def _familiarity(self, read: LazyReader, ranking: Ranking, vectors: np.ndarray) -> np.ndarray:
+    def _trust(self, read: LazyReader, ranking: Ranking, vectors: np.ndarray) -> list[Trust]:
         score, best = self.manifest.calibration.score, ranking.best(1 + RIVALS)
-        if score != "image":
-            return familiarity(np.take_along_axis(ranking.logits, best, 1) / ranking.scale)[score]
-        cosines, winners = np.empty(len(vectors)), positions(ranking.ids[best[:, 0]].tolist())
+        ranked = np.take_along_axis(ranking.logits, best, 1) / ranking.scale
+        if score == "image":
+            known = self._closest_cosines(read, _likeliest(ranking)[:, 0], vectors)
+        else:
+            known = familiarity(ranked)[score]
+        columns = ranking.ids[best[:, 0]], known, certainty(ranked, known)
+        return list(map(Trust, *(column.tolist() for column in columns)))
+
+    def _closest_cosines(
+        self, read: LazyReader, class_ids: np.ndarray, vectors: np.ndarray
+    ) -> np.ndarray:
+        cosines, winners = np.empty(len(vectors)), positions(class_ids.tolist())
         for group, rows in zip(self.exemplars.of(read, winners), winners.values(), strict=True):
             own, queries = group.directions, unit(vectors[rows])
             cosines[rows] = (own.points[own.closest(queries)] * queries).sum(1)
         return cosines
 
     def _nearest(self, read: LazyReader, likeliest: np.ndarray, vectors: np.ndarray) -> list[Photo]:
+        if not likeliest.size:
+            return []
         class_ids, choices = np.unique(likeliest, return_inverse=True)
         groups = self.exemplars.of(read, class_ids.tolist())
         sets, queries = [group.located for group in groups], locate(self.search.memory, vectors)
         found = closest_among(sets, choices.reshape(likeliest.shape), queries)
         return [groups[number].photos[row] for number, row in found]
+
+
+def _likeliest(ranking: Ranking) -> np.ndarray:
+    """Return the ids of each query's best classes that have photos."""
+    shown = ranking.of_photos()
+    return shown.ids[shown.best(NEIGHBOUR_CLASSES)]
 
 
 def _thumbnail_of(path: Path, photo: Photo) -> bytes | None:

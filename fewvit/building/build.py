@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from fewvit.building.recipe import Recipe
 from fewvit.building.recogniser import Recogniser
@@ -22,6 +24,17 @@ from fewvit.training.tuner import resumable
 SHARED_BLOCK = 256  # Images that each process embeds before they compare notes.
 
 
+class Others(NamedTuple):
+    """What a new index holds beside its labelled photos."""
+
+    scenes: Sequence[NewScene] = ()
+    names: Sequence[str] = ()
+    unlabelled: Iterable[Embedded] = ()
+
+
+NO_OTHERS = Others()
+
+
 def build(
     output: Output,
     examples: Sequence[Example],
@@ -30,22 +43,29 @@ def build(
     thumbnails: bool = True,
     keep_photos: bool = True,
     scenes: Sequence[Scene] = (),
+    names: Sequence[str] = (),
+    pile: Sequence[Example] = (),
 ) -> None:
-    """With no examples, the index starts empty."""
+    """`names` are classes with no photos. With neither those nor examples, the index is empty."""
     ranks = join(choose_device(recipe.device))
     recogniser, labels = Recogniser(recipe, examples, ranks), {each.label for each in examples}
     if ranks.leads:
-        recogniser.name_vectors(labels)  # First, since it may fail.
+        recogniser.name_vectors([*labels, *names])  # First, since it may fail.
     with resumable(output.path), copying(output.path, keep_photos and ranks.leads) as copier:
-        recogniser.tune(output.path, {label: label for label in labels}, aliases={})
+        recogniser.tune(output.path, {label: label for label in labels}, aliases={}, pile=pile)
         new = list(copier.scenes(scenes) if recipe.detect else map(NewScene.of, scenes))
         if ranks.leads:
             recogniser.learn_finder({n.image.hash: s for n, s in zip(new, scenes, strict=True)})
-        results = _embed_shared(recogniser.ensemble, examples, ranks)
-        images = labelled(examples, copier.attach([e.image for e in examples], results))
+
+        def embedded(some: Sequence[Example], ensemble: Ensemble) -> Iterator[Embedded]:
+            results = _embed_shared(ensemble, some, ranks)
+            return labelled(some, copier.attach([each.image for each in some], results))
+
+        images = embedded(examples, recogniser.ensemble)
+        others = Others(new, names, embedded(pile, recogniser.ensemble.with_views(0)))
         if ranks.leads:
-            write_index(output, images, recogniser, thumbnails, keep_photos, source, new)
-        for _ in images:  # The other processes still embed their part.
+            write_index(output, images, recogniser, thumbnails, keep_photos, source, others)
+        for _ in chain(images, others.unlabelled):  # The other processes still embed their part.
             pass
         ranks.gather(None)
 
@@ -57,7 +77,7 @@ def write_index(
     thumbnails: bool,
     keep_photos: bool = False,
     source: Source = IN_MEMORY,
-    scenes: Sequence[NewScene] = (),
+    others: Others = NO_OTHERS,
 ) -> None:
     ids: dict[str, int] = {}
     sizes, repeated = Counter[str](), 0
@@ -74,21 +94,34 @@ def write_index(
         if repeated:
             duplicates = plural(repeated, "exact duplicate")
             log.warning(f"Leaving out {duplicates} of another image in the same class.")
-        for image, role in {scene.image.hash: scene for scene in scenes}.values():
+        for image, role in {scene.image.hash: scene for scene in others.scenes}.values():
             writer.add_photo(
                 photo := photo_of(image, writer.next_id("photos"), None, "build", source, role)
             )
             store_image(writer, photo, image)
+        unlabelled = {}
+        for image in (i for i in others.unlabelled if not writer.photos_with(i.hash, "unlabelled")):
+            photo = photo_of(image, writer.next_id("photos"), None, "hand", role="unlabelled")
+            writer.add_photo(photo)
+            store_image(writer, photo, image)
+            unlabelled[photo] = image.vectors[0]
+        for name in others.names:
+            ids.setdefault(name, len(ids) + 1)
         names = recogniser.name_vectors(ids)
         for label, class_id in ids.items():
             vector = to_blob(names[label]) if names else b""
-            writer.add_class(ClassRow(class_id, label, sizes[label], name_vector=vector))
+            row = ClassRow(class_id, label, sizes[label], name_vector=vector)
+            writer.add_class(row._replace(by_name=int(not row.photos)))
         recogniser.store(writer)
         writer.update(last_built=writer.next_id("photos") - 1)
         if ids:
             support, order = fitting.read_support(writer)
-            slack = writer.manifest.build.slack
-            fitted = fitting.fit(recogniser.fitter, support, order, recogniser.exposure, slack)
+            fitter, exposure, slack = (
+                recogniser.fitter,
+                recogniser.exposure,
+                writer.manifest.build.slack,
+            )
+            fitted = fitting.fit(fitter, support, order, exposure, slack, unlabelled=unlabelled)
             fitted.write(writer)
             labels = {class_id: label for label, class_id in ids.items()}
             recogniser.judge_finder(support, [labels[n] for n in order], fitted)(writer)

@@ -71,7 +71,7 @@ class Lesson(NamedTuple):
         for hashes, tries in self.folds:
             rows = [row for row, content in enumerate(support.hashes) if content in hashes]
             with support.without(made_fair(support, Fold([], rows)).hidden) as rest:
-                _, gallery = fitter.gallery(rest, np.arange(len(labels)))
+                _, gallery = fitter.gallery(rest)
                 for scene, found, vectors in tries:
                     logits = [each.logits for each in gallery.rankings(vectors, in_bulk=True)]
                     logs = log_softmax(

@@ -1,7 +1,7 @@
 """Embedding an index's photos again with another recipe, as one edit of the same file."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,12 +14,13 @@ from fewvit.building.recipe import Recipe
 from fewvit.building.recogniser import Recogniser
 from fewvit.datasets.examples import Example, Scene
 from fewvit.datasets.problems import Cause, Problem, judge, problems_of
-from fewvit.encoders.ensemble import Embedded, Ensemble
-from fewvit.errors import FewvitError, listing
+from fewvit.encoders.ensemble import Embedded, Ensemble, labelled
+from fewvit.errors import FewvitError, listing, plural
 from fewvit.files import explaining_writes
 from fewvit.gallery import fitting
-from fewvit.gallery.changes import Ready, commit
+from fewvit.gallery.changes import Change, Ready, commit
 from fewvit.gallery.copies import Copier, copying
+from fewvit.gallery.draft import Draft
 from fewvit.gallery.naming import name_of
 from fewvit.gallery.originals import GONE, ROLES, Originals, all_photos, kept_copies
 from fewvit.gallery.photos import store_image
@@ -31,6 +32,7 @@ from fewvit.store import history
 from fewvit.store.connection import reading
 from fewvit.store.history import Rows
 from fewvit.store.manifest import Manifest
+from fewvit.store.reader import Reader
 from fewvit.store.schema import ClassRow, Photo, to_blob
 from fewvit.store.writer import Writer
 from fewvit.training.tuner import resumable
@@ -41,16 +43,26 @@ TRAINED_ON = Cause(
 LOST_SCENE = Cause("scene", GONE, "Put each back, or drop it", outcome="Learning to find without")
 
 
-def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict: bool) -> None:
+def rebuild(
+    path: Path,
+    resolve: Callable[[], Recipe],
+    keep_photos: bool,
+    strict: bool,
+    pile: Sequence[Example] | None = None,
+    keep_pile: bool = False,
+) -> None:
     """The file is untouched until the end, and takes along any edit that was made meanwhile.
 
-    A photo that cannot be had keeps its row. It keeps its vectors too, if they still hold.
+    A photo that cannot be had keeps its row. It keeps its vectors too, if they still hold. A new
+    `pile` takes the place of the unlabelled photos, and `keep_pile` stores copies of it.
     """
     with locked(path), _scratch_folder(path) as scratch:
         _, first, rows, _ = _contents(path)
         files = Files(path, scratch)
         files.gather(rows)
         recipe, names = resolve(), {row.label: name_of(row) for row in rows.classes if row.photos}
+        if any(row.is_name_only for row in rows.classes):
+            recipe = _with_names(recipe)
         recogniser = Recogniser(recipe, files.examples(rows))
         recogniser.name_vectors(names.values())  # First, since it may fail.
         keep_photos = keep_photos or first.build.keep_photos
@@ -60,7 +72,8 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
         scenes, lost = files.scenes() if recipe.detect else ({}, [])
         lost += files.originals.losses() if is_other else []
         judge(problems_of(TRAINED_ON, seen) + lost, strict)
-        last_built = first.last_built if recipe.tune is None else rows.of("enrolled")[-1].id
+        newest = max((photo.id for photo in rows.of("enrolled")), default=0)
+        last_built = first.last_built if recipe.tune is None else newest
 
         def prepare() -> Ready:
             """A second try embeds only what came since the first."""
@@ -75,18 +88,25 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
             def named(row: ClassRow) -> ClassRow:
                 return row._replace(name_vector=to_blob(vectors[name_of(row)]) if vectors else b"")
 
-            classes = [named(row) for row in old.classes if row.photos]
+            shape = -1, 1 + build.extra_views, build.dimensions
+            classes = [named(row) for row in old.classes if row.answers]
             with reading(path, revision) as reader:
+                change = _replacing_pile(reader, new_pile)
                 support, ids = fitting.support_of(
                     old.of("enrolled"),
-                    lambda ids: np.stack([images[n].vectors for n in ids]),
+                    lambda ids: np.array([images[n].vectors for n in ids], "f4").reshape(shape),
                     classes,
                     reader.thumbnail,
                 )
             usable = fitting.usable_probes(old.of("calibration"), classes)
             probes = {probe: images[probe.id].vectors[0] for probe in usable if probe.id in images}
             fitter, exposure, rates = recogniser.fitter, recogniser.exposure, manifest.rates
-            fitted = fitting.fit(fitter, support, ids, exposure, build.slack, probes, rates)
+            kept = (p for p in set(old.of("unlabelled")) - {*change.old.photos} if p.id in images)
+            unlabelled = {photo: images[photo.id].vectors[0] for photo in kept}
+            unlabelled |= {p: change.images[p.id].vectors[0] for p in change.new.photos}
+            fitted = fitting.fit(
+                fitter, support, ids, exposure, build.slack, probes, rates, unlabelled
+            )
 
             labels = {row.id: row.label for row in classes}
             store_finder = recogniser.judge_finder(support, [labels[n] for n in ids], fitted)
@@ -104,13 +124,42 @@ def rebuild(path: Path, resolve: Callable[[], Recipe], keep_photos: bool, strict
                 recogniser.store(writer)
                 writer.update(last_built=last_built)
 
-            return Ready(revision, [write, fitted.write, store_finder])
+            return Ready(revision, [write, change.write, fitted.write, store_finder])
 
-        with resumable(path), copying(path, keep_photos != first.build.keep_photos) as copier:
-            recogniser.tune(path, names, {file: photo for photo, file in files.contents.items()})
+        with (
+            resumable(path),
+            copying(path, keep_photos != first.build.keep_photos) as copier,
+            copying(path, pile is not None and (keep_photos or keep_pile)) as pile_copier,
+        ):
+            aliases = {file: photo for photo, file in files.contents.items()}
+            recogniser.tune(path, names, aliases, files.unlabelled(rows) if pile is None else pile)
+            new_pile = None if pile is None else _embedded(pile, recogniser.ensemble, pile_copier)
             recogniser.learn_finder(scenes)
             copies = dict(zip(scenes, copier.scenes([*scenes.values()]), strict=True))
             commit(path, prepare)
+
+
+def _with_names(recipe: Recipe) -> Recipe:
+    """Classes that have only a name must not fall silent."""
+    if recipe.names is False:
+        raise FewvitError(
+            "Some classes have no photos, and are recognised by their names alone. Keep --names, "
+            "or first give each a photo or remove it."
+        )
+    return replace(recipe, names=True)
+
+
+def _embedded(pile: Sequence[Example], ensemble: Ensemble, copier: Copier) -> list[Embedded]:
+    images = [example.image for example in pile]
+    return list(labelled(pile, copier.attach(images, ensemble.with_views(0).embed(images))))
+
+
+def _replacing_pile(reader: Reader, images: Sequence[Embedded] | None) -> Change:
+    """Unlike the rest of a rebuild, this can be undone."""
+    if images is None:
+        return Change()
+    (draft := Draft(reader)).add_unlabelled(images, replacing=True)
+    return draft.change(f"take {plural(len(images), 'unlabelled photo')}")
 
 
 class Files:
@@ -139,6 +188,10 @@ class Files:
         labels = {row.id: row.label for row in rows.classes}
         photos = sorted(rows.of("enrolled"), key=lambda p: (labels[p.class_id or 0], p.path))
         return [Example(self._files[p.hash], labels[p.class_id or 0], p.group) for p in photos]
+
+    def unlabelled(self, rows: Rows) -> list[Example]:
+        files = (self._files.get(photo.hash) for photo in rows.of("unlabelled"))
+        return [Example(file, "") for file in files if file]
 
     def scenes(self) -> tuple[dict[str, Scene], list[Problem]]:
         """Return, by hash, those that have boxes or are known to be empty. Some may be lost."""
@@ -192,7 +245,7 @@ class Contents(NamedTuple):
 def _contents(path: Path) -> Contents:
     with reading(path) as reader:
         reader.require_intact()
-        if not reader.count("enrolled"):
+        if not reader.manifest.classes:
             raise FewvitError(f"{path} has no photos to rebuild from. Use `fewvit index build`.")
         rows = Rows([*reader.classes(), *reader.empty_classes()], all_photos(reader))
         return Contents(reader.revision, reader.manifest, rows, history.past_classes(reader))

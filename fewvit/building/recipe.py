@@ -11,7 +11,7 @@ from fewvit.errors import FewvitError, listing, log, suggest
 from fewvit.files import PathLike
 from fewvit.heads import registry
 from fewvit.heads.registry import HeadLike, HeadSpec
-from fewvit.images.views import VIEWS
+from fewvit.images.views import ANY_ANGLE_VIEWS, USUAL_VIEWS
 from fewvit.networks.model import Model, unpack
 from fewvit.options import coerce
 from fewvit.settings import BACKBONE_SETTINGS, TRAINING_SETTINGS, Settings
@@ -67,14 +67,18 @@ def resolve(
         given.for_index.pop("second_backbone", None)
     if flags.get("minutes", 0) is None:
         del flags["minutes"]
-    names = coerce("names", flags.pop("names", False), bool)
+    names, any_angle = (coerce(k, flags.pop(k, False), bool) for k in ("names", "any_angle"))
     options = _usable(given.options, tune, recipe) | given.for_index | flags
 
     def take(name: str, kind: Any) -> Any:
         return coerce(name, options.pop(name, getattr(Recipe, name)), kind)
 
-    if not 0 <= (views := take("extra_views", int)) <= len(VIEWS):
-        raise FewvitError(f"Option extra_views must be from 0 to {len(VIEWS)}, not {views}.")
+    if not 0 <= (views := take("extra_views", int)) <= USUAL_VIEWS:
+        raise FewvitError(f"Option extra_views must be from 0 to {USUAL_VIEWS}, not {views}.")
+    if coerce("any_angle", options.pop("any_angle", False), bool) or any_angle:
+        if "extra_views" in flags and views < USUAL_VIEWS:
+            raise FewvitError("--any-angle takes all the extra views. Drop it, or -o extra_views.")
+        views = ANY_ANGLE_VIEWS
     if (finder_steps := take("finder_steps", int)) < FEWEST_STEPS:
         raise FewvitError(f"Option finder_steps must be at least {FEWEST_STEPS}.")
     second, weight = take("second_backbone", str | None), take("second_weight", float)
@@ -107,6 +111,8 @@ def resolve_for(path: Path, names: bool | None, precision: str | None, **asked: 
         own, main = HeadSpec(**reader.description("head")["spec"]), build.encoders[0]
     asked["precision"] = precision or (main.precision if main.reason == "requested" else "auto")
     asked["detect"] = build.detect if asked["detect"] is None else asked["detect"]
+    if asked["any_angle"] is None:
+        asked["any_angle"] = build.any_angle
     if asked["recipe"] or asked["model"] is not None or "backbone" in asked:
         new = resolve(names=bool(names), **asked)
         if TUNED in build.columns and new.tune is None:
@@ -119,7 +125,7 @@ def resolve_for(path: Path, names: bool | None, precision: str | None, **asked: 
         )
     plugin = registry.find(asked["head"]) if asked["head"] else own.plugin()
     before: dict[str, Any] = {
-        "extra_views": build.extra_views,
+        "extra_views": USUAL_VIEWS if asked["any_angle"] else min(build.extra_views, USUAL_VIEWS),
         "finder_steps": build.finder_steps,
         **(own.options if plugin.name == own.name else {}),
     }

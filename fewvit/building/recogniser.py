@@ -27,6 +27,7 @@ from fewvit.heads.fitter import Fitter, Saved
 from fewvit.heads.registry import PLAIN
 from fewvit.heads.support import Support
 from fewvit.images.levels import widened
+from fewvit.images.views import ANY_ANGLE_VIEWS
 from fewvit.networks.devices import choose_device
 from fewvit.networks.model import Model, pack, unpack, untrained
 from fewvit.networks.network import Network
@@ -62,7 +63,8 @@ class Recogniser:
 
     @property
     def ensemble(self) -> Ensemble:
-        return Ensemble([*self._encoders.values()], {**self._engines}, "", self._recipe.extra_views)
+        encoders, views = [*self._encoders.values()], self._recipe.extra_views
+        return Ensemble(encoders, {**self._engines}, "", views, views == ANY_ANGLE_VIEWS)
 
     @property
     def exposure(self) -> Exposure:
@@ -76,7 +78,13 @@ class Recogniser:
             self._names.update(zip(new, vectors, strict=True))
         return self._names
 
-    def tune(self, out: Path, names: Mapping[str, str], aliases: Mapping[str, str]) -> None:
+    def tune(
+        self,
+        out: Path,
+        names: Mapping[str, str],
+        aliases: Mapping[str, str],
+        pile: Sequence[Example],
+    ) -> None:
         """Tune in the leading process if the recipe says so, and add an encoder if that helps.
 
         `names` has the words for each label, and `aliases` the photo that each file is a copy of.
@@ -92,7 +100,7 @@ class Recogniser:
             untuned = Untuned(
                 self._models[base], self.ensemble, self.fitter, self.exposure, by_label
             )
-            result = tune(untuned, self._examples, recipe, out, aliases)
+            result = tune(untuned, self._examples, pile, recipe, out, aliases)
         result = self._ranks.gather(result)[0]
         assert result
         self.tuning, self.trials, model = result.found, result.trials, result.model
@@ -165,6 +173,9 @@ class Recogniser:
             require_any_width(self.fitter, sum(each.width for each in self._encoders.values()))
 
     def _add(self, encoder: Encoder, model: Model) -> None:
+        down, across = encoder.preprocess.size
+        if self._recipe.extra_views == ANY_ANGLE_VIEWS and down != across:
+            raise FewvitError(f"--any-angle needs a square size, and not {down}x{across}.")
         width = model.backbone.width if encoder.name != MAIN else len(model.blank_vector())
         self._encoders[encoder.name] = replace(encoder, width=width).with_levels(self._levels)
         model = model.to(choose_device(self._recipe.device))

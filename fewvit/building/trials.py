@@ -1,6 +1,6 @@
 """The photos that a tuning learns from and holds out, and how much of it those let in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 
@@ -11,16 +11,19 @@ from fewvit.calibration.bursts import with_bursts_grouped
 from fewvit.calibration.calibration import fit_temperature
 from fewvit.calibration.folds import FEWEST_MATES, Exposure, Trial, deal_folds
 from fewvit.calibration.holdout import Run, estimate_on_enrolled, hold_out
+from fewvit.calibration.sifting import sifted
 from fewvit.datasets.examples import Example
 from fewvit.encoders.ensemble import Ensemble
 from fewvit.heads.fitter import Fitter
-from fewvit.heads.support import Support
+from fewvit.heads.pile import surest
+from fewvit.heads.support import Pile, Support
 from fewvit_episodes.sampler import group_keys, positions
 
 PHOTOS_A_MINUTE = 120
 FEWEST_PHOTOS = 60
 FEWEST_A_CLASS = 5  # If there is room for no more, some classes are left out instead.
 ENOUGH_HELD_OUT = 100
+SUREST_SHARE = 0.7  # Of the unlabelled photos that are taken for each class.
 # The tuned embedding's spread between photos, as a share of the untuned one's. Over 1 would serve
 # the tuned classes a little better, and those that are added later far worse.
 SHARES = (0.15, 0.25, 0.5, 0.75)
@@ -65,6 +68,38 @@ def embed_pool(ensemble: Ensemble, examples: Sequence[Example]) -> Pool | None:
     support = Support.of(vectors, classes, hashes, groups=[example.group for example in kept])
     support = with_bursts_grouped(support, lambda row: embedded[row].thumbnail)
     return Pool(list(kept), support, labels.tolist())
+
+
+def draw_pile(
+    ensemble: Ensemble, pool: Pool, unlabelled: Sequence[Example], minutes: float
+) -> tuple[Pile | None, dict[str, Example]]:
+    """Return the usable part of a pile, and by hash as many of those as there is time to learn."""
+    results = ensemble.with_views(0).embed([example.image for example in unlabelled])
+    pairs = zip(unlabelled, results, strict=True)
+    found = {result.hash: (example, result) for example, result in pairs if not result.error}
+    vectors = np.array([result.vectors[0] for _, result in found.values()])
+    if not (pile := sifted(pool.support, [*found], vectors)):
+        return None, {}
+    room = max(round(PHOTOS_A_MINUTE * minutes) - len(pool.examples), len(pool.examples) // 4)
+    return pile, {content: found[content][0] for content in pile.hashes[:room]}
+
+
+def labels_to_learn(
+    fitter: Fitter, support: Support, names: Sequence[str], extra: Iterable[str], hidden: np.ndarray
+) -> list[str | None]:
+    """Return a label or None for each photo, and then for each `extra` one of the pile.
+
+    The pile is named without the `hidden` photos, or it would pass their labels on.
+    """
+    own = [None if out else names[n] for n, out in zip(support.classes, hidden, strict=True)]
+    with support.without(np.flatnonzero(hidden).tolist()) as rest:
+        taught = fitter.labels_for_pile(rest)
+    guessed = {}
+    if taught:
+        pile, probabilities = taught
+        rows = np.flatnonzero(surest(probabilities, SUREST_SHARE))
+        guessed = {pile.hashes[row]: names[probabilities[row].argmax()] for row in rows}
+    return [*own, *map(guessed.get, extra)]
 
 
 def held_out_by_trial(support: Support, exposure: Exposure) -> list[np.ndarray]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ import numpy as np
 from fewvit.building.recipe import Recipe
 from fewvit.building.trials import (
     best_of,
+    draw_pile,
     draw_pool,
     embed_pool,
     held_out_by_trial,
+    labels_to_learn,
     raised,
     scaled,
     try_mixes,
@@ -55,6 +58,7 @@ class Tuned(NamedTuple):
 def tune(
     untuned: Untuned,
     examples: Sequence[Example],
+    unlabelled: Sequence[Example],
     recipe: Recipe,
     out: Path,
     aliases: Mapping[str, str],
@@ -66,6 +70,7 @@ def tune(
     pool = embed_pool(untuned.ensemble, draw_pool(examples, settings.minutes, settings.seed))
     if pool is None:
         return Tuned()
+    pile, extra = draw_pile(untuned.ensemble, pool, unlabelled, settings.minutes)
     seconds, support = 60 * settings.minutes, pool.support
     started = max(started, time.monotonic() - EMBEDDING_SHARE * seconds)
     if untuned.names:
@@ -73,23 +78,31 @@ def tune(
     if not (masks := held_out_by_trial(support, untuned.exposure)):
         return Tuned()
 
-    log.info(f"Tuning on {plural(len(pool.examples), 'photo')}, on {base.device}.")
-    tuner = Tuner(base, settings, chosen, pool.examples, support.hashes, folder)
+    besides = f" and {len(extra):,} unlabelled ones" if extra else ""
+    log.info(f"Tuning on {plural(len(pool.examples), 'photo')}{besides}, on {base.device}.")
+    hashes = [*support.hashes, *extra]
+    tuner = Tuner(base, settings, chosen, [*pool.examples, *extra.values()], hashes, folder)
     width = support.vectors.shape[1]
     require_any_width(untuned.fitter, width + tuner.width)
     labels = [example.label for example in pool.examples]
-    job = digest(base.fingerprint(), settings, support.hashes, labels, np.stack(masks).tolist())
+    job = digest(base.fingerprint(), settings, hashes, labels, np.stack(masks).tolist())
     runs = Runs(tuner, Workspace(folder, job, time.monotonic() - started), seconds, len(masks))
-    photos, columns = list(map(short, support.hashes)), slice(width, None)
-    trials = [Trial(photos, mask, runs.trial(n, ~mask), columns) for n, mask in enumerate(masks)]
+    photos, columns = list(map(short, hashes)), slice(width, None)
+    labels_without = partial(
+        labels_to_learn, untuned.fitter, replace(support, pile=pile), pool.labels, extra
+    )
+    trials = [
+        Trial(photos, np.pad(mask, (0, len(extra))), runs.trial(n, labels_without(mask)), columns)
+        for n, mask in enumerate(masks)
+    ]
     if not (mixes := try_mixes(untuned.fitter, support, Exposure(frozenset(photos), trials))):
         return Tuned()
     before, best = mixes[0].accuracy, best_of(mixes)
     if not best.weight:
         return Tuned(Tuning(0, 0.0, before, best.accuracy, best.photos))
-    runs.final(np.ones(len(photos), bool))
+    runs.final(labels_without(np.zeros(len(labels), bool)))
     mix, model = raised(best), tuner.into_model()
-    photos = [short(aliases.get(content, content)) for content in support.hashes]
+    photos = [short(aliases.get(content, content)) for content in hashes]
     model.trained_on = sorted(photos)
     trials = [replace(trial, photos=photos) for trial in scaled(trials, mix.weight)]
     found = Tuning(len(photos), mix.share, before, mix.accuracy, mix.photos)
@@ -99,7 +112,7 @@ def tune(
 def require_any_width(fitter: Fitter, width: int) -> None:
     vectors = np.random.default_rng(0).standard_normal((20, width), np.float32)
     try:
-        _, gallery = fitter.gallery(Support(vectors, np.arange(20) % 4, []), np.arange(4))
+        _, gallery = fitter.gallery(Support(vectors, np.arange(20) % 4, []))
         next(gallery.rankings(vectors[:1]))
     except (RuntimeError, ValueError) as error:
         raise FewvitError(

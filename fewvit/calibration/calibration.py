@@ -1,18 +1,20 @@
 """From held-out images to a temperature, an "unknown" threshold and a shortlist cutoff."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fewvit.arrays import log_softmax, unit
+from fewvit.arrays import Array, log_softmax, unit
 from fewvit.calibration.metrics import auroc
+from fewvit.calibration.promise import promise
 from fewvit.heads.ranking import Ranking
 from fewvit_episodes.sampler import positions
 
 KEPT_LOGITS = 256
 RIVALS = 5
+FAMILIARITY_SHARE = 0.25  # In an answer's certainty.
 SCORES = ("contrast", "similarity", "image")  # The ways to measure familiarity.
 
 Enrolled = Callable[[int], np.ndarray]  # Gives the embeddings of a class, by its id.
@@ -45,6 +47,14 @@ def familiarity(ranked: np.ndarray) -> dict[str, np.ndarray]:
     return {"contrast": best - shared / 2, "similarity": best}
 
 
+def certainty(ranked: Array, known: Array) -> Array:
+    """Score how safe some answers are, from their highest similarities and their familiarity.
+
+    The winner's lead over the runner-up shows most errors, and familiarity shows strangers.
+    """
+    return ranked[:, 0] - ranked[:, :2][:, -1] + FAMILIARITY_SHARE * known
+
+
 def outcomes(
     rankings: Iterable[Ranking],
     truths: Sequence[int | None],
@@ -59,7 +69,9 @@ def outcomes(
         highest = -np.sort(-np.partition(logits, -count, axis=1)[:, -count:], axis=1)
         winners = ranking.ids[logits.argmax(1)].tolist()
         scores = familiarity(highest / ranking.scale)
-        scores["image"] = _closest_cosines(vectors[ranking.rows], winners, enrolled)
+        if len((shown := ranking.of_photos()).ids):
+            likeliest = shown.ids[shown.logits.argmax(1)].tolist()
+            scores["image"] = _closest_cosines(vectors[ranking.rows], likeliest, enrolled)
         for row, rank in enumerate(_ranks(ranking, true_ids[ranking.rows]).tolist()):
             own = {name: float(values[row]) for name, values in scores.items()}
             yield Outcome(highest[row], min(rank, count), winners[row], own)
@@ -84,7 +96,7 @@ def _closest_cosines(vectors: np.ndarray, winners: list[int], enrolled: Enrolled
 
 @dataclass(frozen=True)
 class Calibration:
-    kind: Literal["none", "enrolled", "separate"] = "none"
+    kind: Literal["none", "single", "enrolled", "separate"] = "none"
     images: int = 0
     temperature: float = 1.0
     score: str = "contrast"
@@ -93,14 +105,29 @@ class Calibration:
     coverage: float | None = None
     cutoff: float | None = None  # The lowest probability that makes the shortlist.
     unknown_rejected: float | None = None  # Of the strangers given to `index calibrate`.
+    max_error: float | None = None  # Among sure answers, as asked. The rest go with it.
+    sure_above: float | None = None  # The certainty that they exceed. None if no answer is sure.
+    sure_share: float | None = None  # Of the calibration photos.
+    independent: int | None = None  # How many of those count: one for each group of a class.
+    last_class: int = 0  # The id of the newest class that can be sure.
+
+    def threshold_of(self, has_photos: bool) -> float | None:
+        """Return it for a winning class. Enrolled photos say nothing of one that has none."""
+        return self.threshold if has_photos or self.kind == "separate" else None
+
+    def certainty_needed(self, class_id: int) -> float:
+        """Return what an answer with this class must exceed, to be sure."""
+        return np.inf if self.sure_above is None or class_id > self.last_class else self.sure_above
 
 
 @dataclass(frozen=True)
 class Rates:
-    """The share of known images not to call unknown, and of shortlists that hold the truth."""
+    """What `index calibrate` was asked for."""
 
-    keep: float
-    coverage: float
+    keep: float  # The share of known images not to call unknown.
+    coverage: float  # The share of shortlists that hold the truth.
+    max_error: float | None = None  # The share of sure answers that may be wrong.
+    last_class: int = 0  # Under `max_error`, the newest one then. No photo has tested a later one.
 
 
 def usual_score(classes: int, own_logits: bool) -> str:
@@ -145,6 +172,28 @@ def calibrate(
     return Calibration(
         kind, len(known), temperature, score, keep, threshold, coverage, cutoff, rejected
     )
+
+
+def with_promise(
+    calibration: Calibration, judged: Sequence[Outcome], scale: float, rates: Rates
+) -> Calibration:
+    """Add what `sure` means. The outcomes are independent, and a stranger's rank is never 0."""
+    if rates.max_error is None:
+        return calibration
+    known = _scores(judged, calibration.score)
+    certainties = certainty(np.array([o.logits[:2] for o in judged]) / scale, known)
+    is_barred = np.array([o.best > rates.last_class for o in judged])
+    certainties[is_barred | (known < calibration.threshold)] = -np.inf
+    above, share = promise(certainties, np.array([o.rank > 0 for o in judged]), rates.max_error)
+    promised = replace(calibration, max_error=rates.max_error, last_class=rates.last_class)
+    return replace(promised, sure_above=above, sure_share=share, independent=len(judged))
+
+
+def without_promise(calibration: Calibration, rates: Rates | None) -> Calibration:
+    """With no probes left, a promise that was asked for makes every answer unsure."""
+    if not (rates and rates.max_error):
+        return calibration
+    return replace(calibration, max_error=rates.max_error, sure_share=0.0, independent=0)
 
 
 def fit_temperature(outcomes: Sequence[Outcome]) -> float:

@@ -107,14 +107,20 @@ class Trial:
 
         The weights are gone, so a photo that came later keeps the embedding that it has.
         """
-        known = {content: place for place, content in enumerate(self.photos)}
-        places = np.array([known.get(short(content), -1) for content in support.hashes])
-        rows, part = np.flatnonzero(places >= 0), self.columns
-        change = np.zeros_like(support.vectors)
-        change[rows, part] = self.tuned[places[rows]] - support.vectors[rows, part]
+        change, places = self._change(support.hashes, support.vectors)
         views = None if support.views is None else support.views + change[:, None]
-        seen_so = replace(support, vectors=support.vectors + change, views=views)
+        if pile := support.pile:
+            pile = replace(pile, vectors=pile.vectors + self._change(pile.hashes, pile.vectors)[0])
+        seen_so = replace(support, vectors=support.vectors + change, views=views, pile=pile)
         return seen_so, (places >= 0) & self.held_out[places]
+
+    def _change(self, hashes: Sequence[str], vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return what to add to some photos' vectors, and their places in this trial, or -1."""
+        known = {content: place for place, content in enumerate(self.photos)}
+        places = np.array([known.get(short(content), -1) for content in hashes])
+        rows, change = np.flatnonzero(places >= 0), np.zeros_like(vectors)
+        change[rows, self.columns] = self.tuned[places[rows]] - vectors[rows, self.columns]
+        return change, places
 
     def of_only(self, photos: Container[str]) -> "Trial":
         rows = [row for row, content in enumerate(self.photos) if content in photos]

@@ -75,7 +75,7 @@ def hold_out(
     unseen = exposure.unseen(support)
     folds = deal_folds(support, MOST_IMAGES, enough, unseen)
     runs = [cross_validate(fitter, support, folds)]
-    if np.bincount(support.classes).max() > 1 + FEWEST_MATES:
+    if np.bincount(support.classes).max(initial=0) > 1 + FEWEST_MATES:
         apart = [without_closest_mates(support, fold) for fold in folds]
         runs.append(cross_validate(fitter, support, apart))
     mostly_seen = np.bincount(support.classes, unseen) < np.bincount(support.classes, ~unseen)
@@ -87,6 +87,15 @@ def hold_out(
     keys = group_keys(len(support.classes), support.groups)
     independent = len({(held.guess.actual, keys[row]) for row, held in runs[0].items()})
     return HeldOut(runs, len(np.unique(support.classes[drawn.astype(int)])), independent)
+
+
+def does_harm(without: HeldOut, with_pile: HeldOut) -> bool:
+    """Whether the same held-out photos fare worse with a pile, by more than a deviation."""
+    changes = np.zeros(len(without.runs[0]))
+    for before, after in zip(without.runs, with_pile.runs, strict=True):
+        right = [[run[row].outcome.rank == 0 for row in without.runs[0]] for run in (before, after)]
+        changes += np.diff(np.array(right, float), axis=0)[0]
+    return bool(changes.sum() < -np.linalg.norm(changes))
 
 
 def on_trial(fitter: Fitter, support: Support, trial: Trial, wanted: np.ndarray) -> list[Run]:
@@ -167,7 +176,7 @@ def cross_validate(fitter: Fitter, support: Support, folds: list[Fold]) -> Run:
 
 def _judge(fitter: Fitter, rest: Support, vectors: np.ndarray, truths: list[int]) -> list[Held]:
     sizes = np.bincount(rest.classes).tolist()
-    _, gallery = fitter.gallery(rest, np.arange(len(sizes)))
+    _, gallery = fitter.gallery(rest)
     rankings = gallery.rankings(vectors, in_bulk=True)
     judged, lead = outcomes(rankings, truths, vectors, rest.vectors_of), lead_of(gallery, rest)
     each = zip(truths, judged, _copied(rest, vectors, truths), strict=True)

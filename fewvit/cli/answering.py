@@ -70,10 +70,11 @@ def predict(
                 add_row(answer_row(answer))
             if sorter:
                 sorter.put(answer, None if found.path else pile.piped)
-            uncalibrated |= answer.nearest is not None and answer.unknown is None
+            uncalibrated |= answer.familiarity is not None and answer.unknown is None
     if uncalibrated:
         log.warning(
-            'This index is uncalibrated: confidence is a guess, and it never says "unknown".'
+            "This index is uncalibrated for some answers: their confidence is a guess, and they "
+            'are never "unknown". See `fewvit index info`.'
         )
     pile.finish(strict)
 

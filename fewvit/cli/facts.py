@@ -4,7 +4,7 @@ from typing import Any
 
 import fewvit
 from fewvit.cli.output import pairs, say, say_json, table, wants_json
-from fewvit.errors import plural
+from fewvit.errors import listing, plural
 
 SCORING = {
     "memory": "",
@@ -24,8 +24,8 @@ def give(index: "fewvit.Index") -> None:
 def size_of(index: "fewvit.Index") -> str:
     manifest = index._live.manifest()
     note = " Its answers are approximate at this size." if manifest.rule else ""
-    images, classes = (manifest.ledger.rows.get(each, 0) for each in ("enrolled", "classes"))
-    return f"{index.path} holds {_holds(images, classes)}.{note}"
+    images = manifest.ledger.rows.get("enrolled", 0)
+    return f"{index.path} holds {_holds(images, manifest.classes)}.{note}"
 
 
 def show(facts: dict[str, Any]) -> None:
@@ -52,13 +52,24 @@ def show(facts: dict[str, Any]) -> None:
 
 def outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
     rows, estimate, names_weight = [], facts["estimate"], facts["names_weight"]
+    if facts["any_angle"]:
+        rows.append(("Angle", "any"))
+    if pile := facts["unlabelled"]:
+        learned = f"learned from {pile['used']:,} of {plural(pile['photos'], 'photo')}"
+        rows.append(
+            ("Unlabelled", learned if pile["used"] else f"left out. {pile['why_left_out']}")
+        )
+    if facts["calibration"]["max_error"]:
+        rows.append(("Sure", facts["why_nothing_is_sure"] or promise(facts["calibration"])))
     if facts["tuning"]:
         rows.append(("Tuning", _tuning(facts["tuning"])))
     if finder := facts["finder"]:
         rows += [("Finder", _finder(finder)), *[("", finder["advice"])] * bool(finder["advice"])]
-    if names_weight is not None and len(facts["classes"]) > 1:
+    if names_weight is not None and sum(map(bool, facts["classes"].values())) > 1:
         unused = "left out, since they do not describe the photos"
         rows.append(("Class names", f"weight {names_weight:.2g}" if names_weight else unused))
+    if alone := [label for label, photos in facts["classes"].items() if not photos]:
+        rows.append(("By name alone", listing(alone, 5)))
     if estimate is None:
         return [*rows, ("No estimate", facts["why_no_estimate"])]
     low, high = estimate["interval"]
@@ -101,7 +112,16 @@ def _holds(images: int, classes: int) -> str:
     return f"{plural(images, 'image')} in {plural(classes, 'class')}"
 
 
+def promise(state: dict[str, Any]) -> str:
+    return (
+        f"About {state['sure_share']:.0%} of answers will be sure. With 90% confidence, at most "
+        f"{100 * state['max_error']:g}% of those are wrong, on photos like the calibration's."
+    )
+
+
 def calibration(state: dict[str, Any]) -> str:
+    if state["kind"] == "single":
+        return "rough, since no photo can be held out (`index calibrate` on others is more exact)"
     text = (
         f"on {plural(state['images'], state['kind'] + ' image')}, to keep {state['keep']:.0%} "
         "of known images"

@@ -72,6 +72,9 @@ precision = option(
     "The number format of the network. auto picks int8 if that is accurate and faster.",
     type=click.Choice(["auto", "fp32", "int8"]),
 )
+unlabelled = option(
+    "--unlabelled PHOTOS", "Also learn from this folder or zip of photos that have no labels."
+)
 keep_photos = option("--keep-photos", "Store the photos too, so that a rebuild needs no originals.")
 
 

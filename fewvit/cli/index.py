@@ -45,7 +45,9 @@ group.command_class = OnIndex
 @flags.data
 @flags.out("INDEX")
 @flags.recipe
-@option("--names", "Use the meaning of the class names too. It needs SigLIP, as by default.")
+@option("--names", "Use what the class names mean, even with no photos. It needs SigLIP.")
+@flags.unlabelled
+@option("--any-angle", "Recognise things that lie turned any way, as when seen from above.")
 @flags.tune
 @flags.minutes
 @flags.model
@@ -67,7 +69,8 @@ group.command_class = OnIndex
 def build(data: str, **chosen: Any) -> None:
     """Make a recogniser from labelled photos. Only a finder, for boxes, needs training.
 
-    For the best answers, add --tune. For the quickest, give --recipe fast.
+    For the best answers, add --tune. For the quickest, give --recipe fast. With --names, DATA may
+    be a text file with one name on each line.
     """
     _built(flags.call(fewvit.Index.build, data, **chosen), "Built the index.")
 
@@ -76,6 +79,8 @@ def build(data: str, **chosen: Any) -> None:
 @flags.index
 @flags.recipe
 @option("--names/--no-names", "Whether to use the meaning of the class names too.", default=None)
+@flags.unlabelled
+@option("--any-angle/--no-any-angle", "Whether things may lie turned any way.", default=None)
 @flags.tune
 @flags.minutes
 @flags.model
@@ -129,7 +134,13 @@ def _photo(record: dict[str, Any]) -> tuple[object, ...]:
 @flags.strict
 @flags.device
 def add(index: fewvit.Index, label: str, images: tuple[str, ...], strict: bool) -> str:
-    """Add images to a new or an existing class. One that is in another class is moved."""
+    """Add images to a new or an existing class. One that is in another class is moved.
+
+    Under --names, a class that is given no images is recognised by its name.
+    """
+    if not images and index._live.manifest().build.text_tower and not os.path.exists(label):  # noqa: PTH110
+        index.add(label)
+        return f"{label} is recognised by its name, even with no photos."
     _require_label(index, label, images)
     if added := index.add(label, images, strict=strict):
         return f"Added {plural(added, 'image')} to {label}."
@@ -165,6 +176,12 @@ def _require_label(index: fewvit.Index, label: str, photos: tuple[str, ...]) -> 
 def drop(index: fewvit.Index, photos: tuple[str, ...]) -> str:
     """Remove photos. A PHOTO is an id from `index list`, or the image file."""
     return f"Dropped {plural(index.drop(photos), 'photo')}."
+
+
+@group.command()
+def drop_unlabelled(index: fewvit.Index) -> str:
+    """Remove the photos that came with --unlabelled."""
+    return f"Dropped {plural(index.drop_unlabelled(), 'unlabelled photo')}."
 
 
 @group.command()
@@ -279,6 +296,9 @@ def refit(index: fewvit.Index) -> str:
 @option(
     "--coverage FLOAT", "The share of shortlists that must contain the right label.", default=0.9
 )
+@option(
+    "--max-error E", "Mark as sure only answers of which at most this share is wrong.", type=float
+)
 @flags.strict
 @flags.device
 def calibrate(index: fewvit.Index, data: str, **chosen: Any) -> None:
@@ -288,6 +308,8 @@ def calibrate(index: fewvit.Index, data: str, **chosen: Any) -> None:
     """
     say_json(result := index.calibrate(data, **chosen))
     say(f"Calibrated {facts.calibration(result)}.")
+    if result["sure_share"]:
+        say(facts.promise(result))
 
 
 @group.command()

@@ -50,6 +50,7 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     backgrounds: list[Path] = field(default_factory=list)  # Scenes that hold no object.
     crowds: list[Example] = field(default_factory=list)  # Boxes marked so, or as difficult.
+    names: list[str] = field(default_factory=list)  # Of classes with no image, under `--names`.
 
     @property
     def is_wrong(self) -> bool:

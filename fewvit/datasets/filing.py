@@ -14,7 +14,7 @@ from fewvit.files import explaining_writes
 
 LONGEST_NAME = 200  # Bytes. File systems allow 255, and a number may follow.
 DEEPEST = 8
-UNKNOWN_FOLDER = "_unknown"  # For photos of no class.
+UNKNOWN_FOLDER, UNSURE_FOLDER = NO_CLASSES = ("_unknown", "_unsure")  # Reading skips these.
 # What some system forbids, hides or trims, and a % that would pass for an escape.
 UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|^[. ]|[. ]\Z|%(?=[0-9A-F]{2})')
 DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|\Z)", re.IGNORECASE)
@@ -39,6 +39,9 @@ class ClassFolders:
 
     def put_unknown(self, name: str, image: bytes) -> Path:
         return self._put((UNKNOWN_FOLDER,), name, image)
+
+    def put_unsure(self, label: str, name: str, image: bytes) -> Path:
+        return self._put((UNSURE_FOLDER, *folder_of(label).split("/")), name, image)
 
     def _put(self, folders: tuple[str, ...], name: str, image: bytes) -> Path:
         """The same image under the same name is not written twice."""
@@ -88,7 +91,7 @@ def label_of(folder: str) -> str:
 def safe_name(name: str) -> str:
     """Escape as a URL does, so that different names stay different."""
     text = UNSAFE.sub(lambda match: _escaped(match[0]), name)
-    if DEVICE.match(text) or CLUTTER.fullmatch(text) or text.casefold() == UNKNOWN_FOLDER:
+    if DEVICE.match(text) or CLUTTER.fullmatch(text) or text.casefold() in NO_CLASSES:
         text = _disguised(text)
     if len(encoded := text.encode()) <= LONGEST_NAME:
         return text

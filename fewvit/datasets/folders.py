@@ -6,7 +6,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from fewvit.datasets.examples import Dataset, Example, clean_label, merged_spellings
-from fewvit.datasets.filing import UNKNOWN_FOLDER, label_of
+from fewvit.datasets.filing import NO_CLASSES, label_of
 from fewvit.datasets.folder_names import (
     IMAGE_FOLDERS,
     MASK_FOLDERS,
@@ -46,9 +46,10 @@ FORMAT_FOLDER = Cause(
 def read_folders(tree: Tree) -> Dataset:
     root, (top, *inner) = tree.root, tree.folders
     named = {folder.path.relative_to(root).as_posix(): folder for folder in inner}
-    unknown = [named.pop(name) for name in list(named) if UNKNOWN_FOLDER in name.split("/")]
-    if unlabelled := sum(len(folder.images) for folder in unknown):
-        log.info(f"Leaving out {plural(unlabelled, 'image')} in {UNKNOWN_FOLDER}.")
+    for skipped in NO_CLASSES:
+        inside = [named.pop(name) for name in list(named) if skipped in name.split("/")]
+        if unlabelled := sum(len(folder.images) for folder in inside):
+            log.info(f"Leaving out {plural(unlabelled, 'image')} in {skipped}.")
     filled = {name: folder.images for name, folder in named.items() if folder.images}
     problems = [*tree.problems, *merged_spellings(filled)]
     for name, folder in named.items():

@@ -15,6 +15,7 @@ from fewvit.datasets.formats import class_names, yolo
 from fewvit.datasets.formats.reading import explaining, read_labels
 from fewvit.datasets.formats.source import SUFFIXES, YAML_SUFFIXES, Request, Source
 from fewvit.datasets.inputs import Images, gather
+from fewvit.datasets.names import listed_names, with_empty_classes
 from fewvit.datasets.objects import read_object
 from fewvit.datasets.problems import Grade, Problem, judge, refusal, worst
 from fewvit.datasets.vetting import examine, vetted, with_sound_backgrounds
@@ -28,6 +29,7 @@ VALIDATION: tuple[Split, ...] = ("val", "test")
 TESTING: tuple[Split, ...] = ("test", "val")
 CLASSES_NAMED = 4
 LONGEST_SYMBOL = 2  # Characters. Such labels as a and A are meant to differ.
+MOST_UNLABELLED = 20_000
 MOST_IN_VAIN = 5000  # Images that are still examined when the command is sure to stop.
 
 
@@ -39,6 +41,33 @@ def load_data(
 ) -> Dataset:
     """Read the labels, and then the images but for those whose hash is `known`."""
     return _sound(read(data, label_column, splits), path_of(data) or "the data", known)
+
+
+def load_with_names(data: Data, label_column: str | None) -> Dataset:
+    """As `load_data`, but a class needs no image: DATA may list names, or have empty classes."""
+    name = path_of(data) or "the data"
+    if names := listed_names(data):
+        log.info(f"Read {name} as a list of {plural(len(names), 'name')} ({listing(names, 4)}).")
+        return Dataset([], "a list of names", names=names)
+    return _sound(read(data, label_column, keep_empty=True), name)
+
+
+def load_unlabelled(images: Images) -> Dataset:
+    """Load a pile. Whatever its folders are called, they say nothing."""
+    problems: list[Problem] = []
+    if (path := path_of(images := unzipped(images))) and not os.path.exists(path):  # noqa: PTH110
+        raise FewvitError(f"There is no folder of unlabelled photos {path}.")
+    require_small_pile(len(found := gather(images, problems.extend)))
+    pile = Dataset([Example(image, "") for image in found], "unlabelled photos", problems)
+    return vetted(pile, examine(found), has_classes=False)
+
+
+def require_small_pile(photos: int) -> None:
+    if photos > MOST_UNLABELLED:
+        raise FewvitError(
+            f"An index takes up to {MOST_UNLABELLED:,} unlabelled photos, not {photos:,}. Give a "
+            "random part of them."
+        )
 
 
 def _sound(found: Dataset, name: str, known: Container[str] = ()) -> Dataset:
@@ -80,15 +109,19 @@ def load_strangers(data: Data | None, label_column: str | None) -> Dataset:
 
 
 def read(
-    data: Data, label_column: str | None = None, splits: tuple[Split, ...] = TRAINING
+    data: Data,
+    label_column: str | None = None,
+    splits: tuple[Split, ...] = TRAINING,
+    keep_empty: bool = False,
 ) -> Dataset:
-    """Read the labels alone, and say how."""
+    """Read the labels alone, and say how. To `keep_empty` classes makes them the `names`."""
     if not isinstance(label_column, str | None):
         raise FewvitError(f"--label-column takes a name, not {label_column!r}.")
     name, data = path_of(data), unzipped(data)
     path, fence = path_of(data), data.top if isinstance(data, Unpacked) else None
     request = Request(label_column, splits, fence)
     found = read_object(data, request) if path is None else _read_path(Path(path), request)
+    found = with_empty_classes(found, data) if keep_empty else found
     _announce(name or "the data", found)
     labels = {example.label for example in found.examples}
     if found.layout == ONE_FOLDER or (path and len(labels) == 1 and is_container(*labels)):
@@ -102,7 +135,7 @@ def read(
 
 
 def _require_examples(found: Dataset, name: str) -> None:
-    if not found.examples:
+    if not (found.examples or found.names):
         causes = str(refusal(found.problems, may_skip=False))
         advice = f"\n{causes}" if causes else " Put each class's photos in a folder of its own."
         raise FewvitError(f"There are no labelled images to use in {name}.{advice}")
@@ -132,6 +165,7 @@ def _announce(name: str, found: Dataset) -> None:
     if worst(found.problems) is Grade.FATAL:
         return
     sizes = Counter(example.label for example in found.examples)
+    sizes.update(dict.fromkeys(found.names, 0))
     classes = listing([f"{label[:40]}: {size:,}" for label, size in sizes.items()], CLASSES_NAMED)
     count = plural(len(found.examples), "image")
     if scenes := found.scenes:

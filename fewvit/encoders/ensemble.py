@@ -23,7 +23,7 @@ from fewvit.images.decoding import UnreadableError, content_hash, crop_hash, thu
 from fewvit.images.levels import Scale
 from fewvit.images.resizing import Preprocess
 from fewvit.images.sources import FileContent, ImageLike, box_of, caption_of, path_of
-from fewvit.images.views import views_of
+from fewvit.images.views import QUARTER_TURNS, quarter_turns_of, views_of
 from fewvit.progress import counted
 from fewvit.threads import batches_in_threads, cores, in_threads
 
@@ -58,6 +58,12 @@ class Ensemble:
     engines: Mapping[str, Engine]  # One for each group of `by_graph`.
     build: str = ""  # The id of the index build whose vectors it makes, if any.
     views: int = 0  # Embedded beside each image, for enrolling it.
+    any_angle: bool = False  # An image's vector is then the mean over it and its quarter turns.
+
+    @property
+    def passes(self) -> int:
+        """How many pictures each image takes. Quarter turns come last, and count as views."""
+        return 1 + max(self.views, QUARTER_TURNS * self.any_angle)
 
     def with_views(self, count: int) -> "Ensemble":
         return replace(self, views=count)
@@ -72,7 +78,10 @@ class Ensemble:
             for name, group in by_graph(self.encoders).items()
             for encoder, vectors in zip(group, outputs[name], strict=True)
         }
-        return np.hstack([parts[encoder] for encoder in self.encoders])
+        vectors = np.hstack([parts[encoder] for encoder in self.encoders])
+        if self.any_angle:
+            vectors[0] = np.mean([vectors[0], *vectors[-QUARTER_TURNS:]], axis=0)
+        return vectors[: 1 + self.views]
 
     def embed(self, images: Iterable[ImageLike], keep: bool = True) -> Iterator[Embedded]:
         """Yield each image's vectors or error, in order.
@@ -88,7 +97,7 @@ class Ensemble:
         stream = _Stream(self, keep, spread=0 < count < cores())
         batches = batches_in_threads(stream.start, counted("Embedding", images), live=not count)
         if sizes := [engine.batch for engine in self.engines.values() if engine.batch > 1]:
-            started, size = chain.from_iterable(batches), max(1, min(sizes) // (1 + self.views))
+            started, size = chain.from_iterable(batches), max(1, min(sizes) // self.passes)
             batches = iter(lambda: list(islice(started, size)), [])
         return map(stream.finish, batches)
 
@@ -106,8 +115,9 @@ class _Stream:
     def __init__(self, ensemble: Ensemble, keep: bool, spread: bool) -> None:
         self._ensemble, self._keep, self._map = ensemble, keep, in_threads if spread else map
         self._preprocess = {encoder.name: encoder.preprocess for encoder in ensemble.encoders}
+        views = [ensemble.views, "any angle"] if ensemble.any_angle else ensemble.views
         self._keys = {
-            name: digest(engine.key, self._preprocess[name], DECODER_VERSION, ensemble.views)
+            name: digest(engine.key, self._preprocess[name], DECODER_VERSION, views)
             for name, engine in ensemble.engines.items()
             if keep and engine.key
         }
@@ -127,7 +137,7 @@ class _Stream:
         started.waiting = {
             name: pixels.pop(name) for name in list(pixels) if engines[name].batch > 1
         }
-        passes = [(name, view) for view in range(1 + self._ensemble.views) for name in pixels]
+        passes = [(name, view) for view in range(self._ensemble.passes) for name in pixels]
         done = list(self._map(lambda job: engines[job[0]].run(pixels[job[0]][[job[1]]]), passes))
         for number, name in enumerate(pixels):
             by_encoder = zip(*done[number :: len(pixels)], strict=True)
@@ -152,7 +162,9 @@ class _Stream:
             if not result.thumbnail and (self._keep or not isinstance(image, FILES)):
                 result.thumbnail = thumbnail(picture)
             views = views_of(picture, self._ensemble.views, at_least=2 * max(preprocess.size))
-            return np.stack([preprocess.pixels(each) for each in (picture, *views)])
+            plain, *others = map(preprocess.pixels, (picture, *views))
+            turns = quarter_turns_of(plain) if self._ensemble.any_angle else []
+            return np.stack([plain, *others, *turns])
 
     def _recalled(self, result: Embedded) -> Iterator[tuple[str, Outputs]]:
         for name, key in self._keys.items():

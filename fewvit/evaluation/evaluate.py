@@ -99,6 +99,7 @@ def _trust(test: Test) -> dict[str, Any]:
         "coverage": _mean(label in shortlist for label, shortlist in lists),
         "shortlist_size": _mean(len(shortlist) for _, shortlist in lists),
     }
+    figures |= _sureness(test)
     if test.strangers:
         scores = [[case.familiarity for case in side] for side in (known, test.strangers)]
         figures |= {
@@ -107,6 +108,15 @@ def _trust(test: Test) -> dict[str, Any]:
             "auroc": metrics.auroc(*scores) if known else None,
         }
     return figures
+
+
+def _sureness(test: Test) -> dict[str, float | None]:
+    """A stranger that is called sure is an error."""
+    sure = [(case.prediction.sure, is_wrong) for case, is_wrong in test.marked]
+    return {
+        "sure_share": _mean(is_sure for is_sure, _ in sure),
+        "sure_error": _mean(is_wrong for is_sure, is_wrong in sure if is_sure),
+    }
 
 
 def _warnings(test: Test, figures: dict[str, Any]) -> Iterator[str]:
@@ -123,7 +133,7 @@ def _warnings(test: Test, figures: dict[str, Any]) -> Iterator[str]:
     if not isinstance(subject, IndexSubject):
         return
     hashes = subject.repeats({case.image.hash for case in test.cases})
-    for kind in ("enrolled", "calibration"):
+    for kind in ("enrolled", "calibration", "unlabelled"):
         if repeats := [test.path_of(c) for c in test.cases if c.image.hash in hashes[kind]]:
             yield _repeat_warning(repeats, kind)
     if seen := shared_labels((case.image.label for case in test.known), trained_labels):
@@ -135,6 +145,13 @@ def _warnings(test: Test, figures: dict[str, Any]) -> Iterator[str]:
     if both := sorted({c.image.label for c in test.strangers} & {*enrolled, *map(leaf, enrolled)}):
         yield f"These --unknown classes are enrolled, so they are not unknown: {listing(both, 5)}."
     calibration = subject.calibration
+    if (promised := calibration.max_error) and (error := figures["sure_error"]):
+        count = sum(bool(case.prediction.sure) for case, _ in test.marked)
+        if metrics.wilson_interval(error * count, count)[0] > promised:
+            yield (
+                f"{error:.1%} of the sure answers are wrong, and {promised:.1%} was promised. Run "
+                "`fewvit index calibrate --max-error` on photos like these."
+            )
     if calibration.threshold is None:
         yield 'The index is uncalibrated: it never says "unknown", and its confidence is a guess.'
         return

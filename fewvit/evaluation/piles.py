@@ -55,7 +55,8 @@ def sheet_at(
 
 
 def answer_row(answer: Prediction) -> Row:
-    where = {"box": answer.box and str(answer.box), "frame": answer.frame, "time": answer.time}
+    if_any = {"box": answer.box and str(answer.box), "frame": answer.frame, "time": answer.time}
+    if_any["sure"] = None if answer.sure is None else str(answer.sure).lower()
     return {
         "path": answer.path or "",
         "label": answer.label,
@@ -64,7 +65,7 @@ def answer_row(answer: Prediction) -> Row:
         "shortlist": " | ".join(answer.shortlist or ()),
         "nearest": answer.nearest or "",
         "error": answer.error or "",
-        **{key: value for key, value in where.items() if value is not None},
+        **{key: value for key, value in if_any.items() if value is not None},
         **{f"data.{key}": value for key, value in (answer.data or {}).items()},
     }
 
@@ -95,7 +96,7 @@ def inert(cell: Cell) -> Cell:
 
 
 class Sorter:
-    """It copies each photo into its label's folder, and the unknown ones into one of their own."""
+    """It copies each photo into its label's folder, but keeps the unknown and the unsure apart."""
 
     def __init__(self, out: PathLike) -> None:
         self._folders = ClassFolders(Path(out))
@@ -110,5 +111,7 @@ class Sorter:
             name = ("photo" if name == "-" else name) + suffix_of(image)
         if answer.unknown:
             self._folders.put_unknown(name, image)
+        elif answer.sure is False:
+            self._folders.put_unsure(answer.label, name, image)
         else:
             self._folders.put(answer.label, name, image)

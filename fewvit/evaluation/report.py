@@ -35,6 +35,8 @@ HEADLINE = {
     "top5_accuracy": ("Top-5 accuracy", ".1%"),
     "known_kept": ("Known images kept", ".1%"),
     "unknown_rejected": ("Strangers rejected", ".1%"),
+    "sure_share": ("Answers that are sure", ".1%"),
+    "sure_error": ("Wrong among those", ".1%"),
     "coverage": ("Shortlist coverage", ".1%"),
     "shortlist_size": ("Shortlist size", ".3f"),
     "calibration_error": ("Calibration error", ".3f"),
@@ -71,6 +73,7 @@ def render(test: Test, figures: dict[str, Any]) -> str:
         overview=_confusion_chart(cases, names),
         reliability=_reliability_chart(cases),
         trade_off=trade_off,
+        risk=_risk_chart(test, figures),
         classes=len(names),
         matrix=_most_confused(pairs),
         pairs=pairs,
@@ -209,6 +212,25 @@ def _trade_off_chart(test: Test, threshold: float | None) -> bytes:
     if threshold is not None:
         axes.plot(*rates([threshold]), "o", color="tab:orange", label="threshold in force")
         axes.legend(loc="lower left")
+    axes.grid(alpha=0.3)
+    return _png(axes)
+
+
+def _risk_chart(test: Test, figures: dict[str, Any]) -> bytes:
+    """Accept the surest answers first."""
+    surest_first = sorted(test.marked, key=lambda pair: -pair[0].certainty)
+    accepted = np.arange(1, len(surest_first) + 1)
+    errors = np.cumsum([is_wrong for _, is_wrong in surest_first]) / accepted
+    axes = _chart("Share of answers accepted", "Error among those")
+    axes.plot(accepted / len(accepted), errors)
+    if isinstance(test.subject, IndexSubject) and (promised := test.subject.calibration.max_error):
+        axes.axhline(promised, linestyle=":", color="grey", label="--max-error")
+        point = figures["sure_share"], figures["sure_error"] or 0
+        axes.plot(*point, "o", color="tab:orange", label="the sure answers", clip_on=False)
+        axes.legend(loc="upper left")
+    axes.set(xlim=(0, 1), ylim=(0, None))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
     axes.grid(alpha=0.3)
     return _png(axes)
 

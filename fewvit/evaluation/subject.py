@@ -137,14 +137,15 @@ class IndexSubject:
 
     def labels(self) -> set[str]:
         with self._reading() as reader:
-            return {row.label for row in reader.classes()}
+            return {row.label for row in reader.answering_classes()}
 
     def repeats(self, hashes: set[str]) -> dict[str, set[str]]:
-        """Find which of some images are enrolled, and which it was calibrated on."""
+        """Find which of some images are enrolled, calibrated on, or in its pile."""
         with self._reading() as reader:
             return {
                 "enrolled": {content for content in hashes if reader.photos_with(content)},
                 "calibration": hashes & {probe.hash for probe in reader.photos("calibration")},
+                "unlabelled": hashes & {photo.hash for photo in reader.photos("unlabelled")},
             }
 
     def _reading(self) -> AbstractContextManager[Reader]:
@@ -164,7 +165,11 @@ def subject_of(source: Opened, images: int) -> Subject:
 class Case:
     image: Embedded
     prediction: Prediction
-    familiarity: float
+    certainty: float
+
+    @property
+    def familiarity(self) -> float:
+        return self.prediction.familiarity or 0.0
 
     @property
     def right(self) -> bool:
@@ -187,6 +192,11 @@ class Test:
 
     def path_of_scene(self, file: Path) -> str:
         return shown_path(str(file), self.root, "")
+
+    @property
+    def marked(self) -> list[tuple[Case, bool]]:
+        """Every case, with whether its label is wrong. A stranger's always is."""
+        return [*((c, not c.right) for c in self.cases), *((c, True) for c in self.strangers)]
 
     @property
     def known(self) -> list[Case]:

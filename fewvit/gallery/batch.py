@@ -8,6 +8,7 @@ from pathlib import Path
 from fewvit.answering.live import LiveIndex
 from fewvit.datasets.examples import Example, scenes_of
 from fewvit.datasets.inputs import WARN, Images, gather
+from fewvit.datasets.reading import require_small_pile
 from fewvit.encoders.ensemble import Embedded, all_readable, labelled
 from fewvit.errors import listing, log
 from fewvit.gallery import edits
@@ -35,19 +36,23 @@ class Prepared:
 
 
 def prepare(
-    index: LiveIndex, images: Images | Iterable[Example], backgrounds: Iterable[Path] = ()
+    index: LiveIndex,
+    images: Images | Iterable[Example],
+    backgrounds: Iterable[Path] = (),
+    enrolling: bool = True,
 ) -> Prepared:
     examples = [each if isinstance(each, Example) else Example(each, "") for each in gather(images)]
     scenes = scenes_of(examples, backgrounds) if index.manifest().build.detect else []
-    return Prepared(embed_with_copies(index, examples), list(scenes_with_copies(scenes)))
+    return Prepared(embed_with_copies(index, examples, enrolling), list(scenes_with_copies(scenes)))
 
 
 def embed_with_copies(
-    index: LiveIndex, examples: Sequence[Example]
+    index: LiveIndex, examples: Sequence[Example], enrolling: bool = True
 ) -> list[tuple[Embedded, bytes]]:
     """An example keeps its label and its group."""
-    make_room(index, images := [each.image for each in examples])
-    copied = list(with_copies(images, ensemble_of(index, enrolling=True).embed(images)))
+    images = [each.image for each in examples]
+    make_room(index, images if enrolling else ())
+    copied = list(with_copies(images, ensemble_of(index, enrolling).embed(images)))
     for example, (result, _) in zip(examples, copied, strict=True):
         result.label, result.group = example.label, example.group
     return copied
@@ -61,6 +66,7 @@ class Batch:
 
     def __init__(self, index: LiveIndex, labels: Iterable[str]) -> None:
         self._index, self._images = index, list[Embedded]()
+        self._unlabelled: list[Embedded] = []
         self._scenes: dict[str, NewScene] = {}  # By hash.
         self._classes: dict[str, int] = {}
         self.follow(labels)
@@ -90,13 +96,23 @@ class Batch:
         new = (each for each in prepared.scenes if each[0].image.hash not in self._scenes)
         self._scenes |= {scene.image.hash: scene for scene in self._copier.hold_scenes(new)}
 
+    def add_unlabelled(self, images: Prepared | Images) -> None:
+        """They join the pile, as an edit of their own."""
+        if not isinstance(images, Prepared):
+            images = prepare(self._index, images, enrolling=False)
+        require_small_pile(len(self._unlabelled) + len(images.copied))
+        examples = [Example(each.caption or b"", "") for each, _ in images.copied]
+        self._unlabelled += labelled(examples, self._copier.hold(images.copied), WARN)
+
     def finish(self) -> int:
-        """Return how many photos their classes did not have yet."""
+        """Return how many photos their classes, or the pile, did not have yet."""
         build, removed = self._index.manifest().build, list[str]()
-        if stale := [image for image in self._images if image.build != build.id]:  # A rebuild came.
-            copies = (image.copy() for image in stale if image.copy)
-            for image, new in zip(stale, embed_copies(self._index, copies, True), strict=True):
-                image.vectors, image.build = new.vectors, new.build
+        for images, enrolling in ((self._images, True), (self._unlabelled, False)):
+            if stale := [image for image in images if image.build != build.id]:  # A rebuild came.
+                copies = (image.copy() for image in stale if image.copy)
+                fresh = embed_copies(self._index, copies, enrolling)
+                for image, new in zip(stale, fresh, strict=True):
+                    image.vectors, image.build = new.vectors, new.build
 
         def sort(reader: Reader) -> Sequence[Embedded]:
             now = self._labels_now(reader)
@@ -104,6 +120,8 @@ class Batch:
             return [replace(i, label=now[i.label]) for i in self._images if i.label in now]
 
         added = edits.add(self._index.path, self._images, sort, [*self._scenes.values()])
+        if self._unlabelled:
+            added += edits.add_unlabelled(self._index.path, self._unlabelled)
         if removed:
             names = listing(list(map(repr, removed)))
             log.warning(f"Left out the photos for {names}, since that was removed meanwhile.")
@@ -111,7 +129,7 @@ class Batch:
         return added
 
     def close(self) -> None:
-        self._images, self._scenes = [], {}
+        self._images, self._unlabelled, self._scenes = [], [], {}
         self._stack.close()
 
     def _labels_now(self, reader: Reader) -> dict[str, str]:

@@ -23,7 +23,9 @@ SHOWN = ("name", "backbone", "revision", "width", "weight", "precision", "reason
 
 
 def facts(reader: Reader) -> dict[str, Any]:
-    manifest, classes = reader.manifest, sorted(reader.classes(), key=lambda row: row.label)
+    manifest = reader.manifest
+    classes = sorted(reader.answering_classes(), key=lambda row: row.label)
+    idle = [row for row in reader.empty_classes() if row.mapping and not row.answers]
     main, levels = manifest.build.encoders[0], manifest.build.levels
     return {
         "classes": {row.label: row.photos for row in classes},
@@ -42,16 +44,19 @@ def facts(reader: Reader) -> dict[str, Any]:
         "estimate": health.describe_estimate(reader),
         "why_no_estimate": health.why_no_estimate(reader),
         "extra_views": manifest.build.extra_views,
+        "any_angle": manifest.build.any_angle,
+        "unlabelled": health.describe_pile(reader),
         "names_weight": manifest.names_weight,
         "tuning": health.describe_tuning(reader),
         "scenes": _scenes(reader),
         "finder": health.describe_finder(reader),
         "why_uncalibrated": health.why_uncalibrated(reader),
+        "why_nothing_is_sure": health.why_nothing_is_sure(manifest.calibration),
         "levels": list(levels[:2]) if isinstance(levels, Levels) else None,
         "format": reader.saved_format,
         "keep_photos": manifest.build.keep_photos,
         "data": {row.label: row.mapping for row in classes if row.mapping},
-        "empty_classes": {row.label: row.mapping for row in reader.empty_classes() if row.mapping},
+        "empty_classes": {row.label: row.mapping for row in idle},
     }
 
 
@@ -114,7 +119,7 @@ def status(reader: Reader) -> dict[str, Any]:
     edits = [reader.edit(number) for number in reader.edit_ids()[-1:]]
     return {
         "revision": reader.revision,
-        "classes": reader.count("classes"),
+        "classes": reader.manifest.classes,
         "images": reader.count("enrolled"),
         "scenes": _scenes(reader),
         "finder": health.describe_finder(reader),
@@ -125,10 +130,13 @@ def status(reader: Reader) -> dict[str, Any]:
 
 
 def index_card(path: Path, reader: Reader) -> str:
-    classes, estimate = reader.count("classes"), reader.manifest.estimate
+    classes, estimate = reader.manifest.classes, reader.manifest.estimate
     tiles = [
         Tile(reader.thumbnail(min(reader.photos_of(row))), f"{row.label} ({row.photos:,})")
         for row in islice(reader.classes(), CLASSES_SHOWN)
+    ]
+    tiles += [
+        Tile(None, row.label) for row in reader.name_only_classes()[: CLASSES_SHOWN - len(tiles)]
     ]
     lines = [f"And {classes - len(tiles):,} more."] if classes > len(tiles) else []
     if estimate:

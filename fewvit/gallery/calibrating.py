@@ -1,17 +1,22 @@
 """`index calibrate`: which photos become probes, on which every later fit is calibrated."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from fewvit.answering.snapshot import require_build
+from fewvit.calibration.bursts import with_bursts_grouped
 from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Rates
 from fewvit.datasets.examples import Example
 from fewvit.datasets.problems import Cause, Grade, Problem, problems_of
 from fewvit.datasets.vetting import name_of
-from fewvit.encoders.ensemble import Embedded
+from fewvit.encoders.ensemble import Embedded, vectors_of
 from fewvit.errors import FewvitError, log, plural
 from fewvit.gallery.changes import Change, make
 from fewvit.gallery.photos import Source, photo_of
+from fewvit.heads.support import Support
 from fewvit.store.connection import reading
 from fewvit.store.history import Rows
 from fewvit.store.memories import read_exposure
@@ -44,6 +49,7 @@ def calibrate(
     rates: Rates,
 ) -> None:
     """Keep the images' embeddings as probes, so that later edits can calibrate on them again."""
+    known, strangers = _with_bursts_grouped(known), _with_bursts_grouped(strangers)
 
     def plan(reader: Reader) -> Change:
         require_build(path, reader.manifest.build, [*known, *strangers])
@@ -54,20 +60,34 @@ def calibrate(
         sides = usable, _new_ones(reader, others)
         chosen = [side[key] for side in sides for key in sorted(side)[:MOST_IMAGES]]
         images = dict(enumerate(sorted(chosen, key=lambda i: i.hash), reader.next_id("photos")))
+        asked = (
+            replace(rates, last_class=reader.next_id("classes") - 1) if rates.max_error else rates
+        )
         probes = [
             photo_of(i, n, owners.get(i.label), "hand", source, "calibration")
             for n, i in images.items()
         ]
         old = Rows((), list(reader.photos("calibration")), reader.manifest.rates)
         summary = f"calibrate on {plural(len(probes), 'photo')}"
-        return Change(summary, old, Rows((), probes, rates), images)
+        return Change(summary, old, Rows((), probes, asked), images)
 
     make(path, plan)
 
 
+def _with_bursts_grouped(images: Sequence[Embedded]) -> Sequence[Embedded]:
+    """Near-copies must not pass for independent evidence of an error rate."""
+    if not images:
+        return images
+    classes = np.unique([image.label for image in images], return_inverse=True)[1]
+    hashes, groups = [image.hash for image in images], [image.group for image in images]
+    support = Support(vectors_of(images), classes, hashes, groups=groups)
+    groups = with_bursts_grouped(support, lambda row: images[row].thumbnail).groups or groups
+    return [replace(image, group=group) for image, group in zip(images, groups, strict=True)]
+
+
 def _owners(reader: Reader, images: Sequence[Example | Embedded]) -> dict[str, int]:
     rows = map(reader.class_named, {image.label for image in images})
-    return {row.label: row.id for row in rows if row and row.photos}
+    return {row.label: row.id for row in rows if row and row.answers}
 
 
 def _new_ones(reader: Reader, images: Sequence[Embedded]) -> dict[str, Embedded]:

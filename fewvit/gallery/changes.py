@@ -20,6 +20,7 @@ from fewvit.calibration.calibration import DEFAULT_KEEP, Calibration, usual_scor
 from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import log
 from fewvit.gallery import fitting
+from fewvit.gallery.health import why_nothing_is_sure
 from fewvit.gallery.photos import store_image
 from fewvit.heads.fitter import Fitter
 from fewvit.store import history
@@ -27,7 +28,7 @@ from fewvit.store.connection import MovedError, WriteLock, reading, write_lock
 from fewvit.store.history import Rows
 from fewvit.store.memories import read_exposure, read_template
 from fewvit.store.reader import Numbered, Reader
-from fewvit.store.schema import Edit, Photo, to_blob
+from fewvit.store.schema import Edit, Photo, Role, to_blob
 from fewvit.store.writer import Writer
 from fewvit_episodes.sampler import positions
 
@@ -67,6 +68,13 @@ class Change:
     def vectors(self, reader: Reader, ids: Sequence[int], views: int = 0) -> np.ndarray:
         """As the reader's, with the new photos too."""
         return reader.vectors(ids, views, {n: image.vectors for n, image in self.images.items()})
+
+    def embedded(self, reader: Reader, role: Role) -> dict[Photo, np.ndarray]:
+        """Return the photos that will have this role, and their vectors. Some may have none."""
+        stored = _after(reader.photos(role), self.old.photos, self.new.of(role))
+        photos = [each for each in stored if each.id in self.images or reader.has_vectors(each)]
+        vectors = self.vectors(reader, [photo.id for photo in photos])[:, 0]
+        return dict(zip(photos, vectors, strict=True))
 
     def thumbnails(self, reader: Reader) -> Callable[[Photo], bytes | None]:
         """As the reader's, with the new photos too."""
@@ -157,25 +165,34 @@ def _write(lock: WriteLock, ready: Ready) -> None:
             "shortlists now, and the enrolled photos set the threshold that keeps "
             f"{before.keep:.0%}. Run `fewvit index calibrate` on new photos."
         )
+    was_promised = before.sure_above is not None and before.max_error == after.calibration.max_error
+    if was_promised and (reason := why_nothing_is_sure(after.calibration)):
+        log.warning(reason)
 
 
 def _what_follows(reader: Reader, change: Change) -> Callable[[Path, str, Change], Write] | None:
     """Choose the least work that brings the memory and the calibration up to date."""
     old, new = change.old, change.new
-    if reader.count("enrolled") == len(old.of("enrolled")) - len(new.of("enrolled")):
+    answering = [sum(row.answers for row in rows.classes) for rows in (old, new)]
+    if reader.manifest.classes == answering[0] - answering[1]:
         return lambda *_: _clear
-    if change.refit or change.regrouped:
-        return _redo_classes if reader.manifest.rule and not change.refit else refit
-    if new.rates:
-        return _recalibrate
+    rates = reader.manifest.rates
+    may_lag = reader.manifest.rule and not (rates and rates.max_error)  # A promise never may.
+    if change.refit or old.of("unlabelled") or new.of("unlabelled"):
+        return refit
+    if change.regrouped:
+        return _redo_classes if may_lag else refit
+    if new.rates:  # Its photos leave any pile.
+        return refit if reader.count("unlabelled") or reader.count("names only") else _recalibrate
     is_affected = old.of("calibration") or new.of("calibration") or _names_matter(reader, change)
-    return refit if is_affected and not reader.manifest.rule else None
+    return refit if is_affected and not may_lag else None
 
 
 def _names_matter(reader: Reader, change: Change) -> bool:
     """They do under `--names`, and if a class takes or leaves a calibration stranger's label."""
     old, new = change.old.classes, change.new.classes
-    if {(row.id, row.name_vector) for row in old} != {(row.id, row.name_vector) for row in new}:
+    before, after = ({(r.id, r.name_vector, r.answers) for r in rows} for rows in (old, new))
+    if before != after:
         return True
     labels = {row.label for row in old} ^ {row.label for row in new}
     strangers = (probe for probe in reader.photos("calibration") if probe.class_id is None)
@@ -191,28 +208,26 @@ def _after(
 
 def _clear(writer: Writer) -> None:
     writer.replace_references(None, [])
-    for name in ("codes", "names", "memory", "score"):
+    for name in ("codes", "names", "names alone", "memory", "score"):
         writer.put_blob(name, b"")
     keep = rates.keep if (rates := writer.manifest.rates) else DEFAULT_KEEP
-    writer.update(calibration=Calibration(keep=keep), estimate=None)
+    writer.update(calibration=Calibration(keep=keep), estimate=None, pile=None, given_away=False)
 
 
 def refit(path: Path, revision: str, change: Change) -> Write:
     old, new = change.old, change.new
     with reading(path, revision) as reader:
         manifest, head, exposure = reader.manifest, reader.saved("head"), read_exposure(reader)
-        classes = [row for row in _after(reader.classes(), old.classes, new.classes) if row.photos]
+        rows = _after(reader.answering_classes(), old.classes, new.classes)
+        classes = [row for row in rows if row.answers]
         photos = _after(reader.photos(), old.photos, new.of("enrolled"))
         with_views = partial(change.vectors, reader, views=manifest.build.extra_views)
         support, ids = fitting.support_of(photos, with_views, classes, change.thumbnails(reader))
-        stored = _after(reader.photos("calibration"), old.photos, new.of("calibration"))
-        embedded = (p for p in stored if p.id in change.images or reader.has_vectors(p))
-        usable = fitting.usable_probes(embedded, classes)
-        vectors = change.vectors(reader, [probe.id for probe in usable])[:, 0]
-    probes = dict(zip(usable, vectors, strict=True))
+        stored, pile = (change.embedded(reader, role) for role in ("calibration", "unlabelled"))
+    probes = {probe: stored[probe] for probe in fitting.usable_probes(stored, classes)}
     rates = new.rates if new.rates != old.rates else manifest.rates
     slack = manifest.build.slack
-    return fitting.fit(Fitter.load(head), support, ids, exposure, slack, probes, rates).write
+    return fitting.fit(Fitter.load(head), support, ids, exposure, slack, probes, rates, pile).write
 
 
 def _redo_classes(path: Path, revision: str, change: Change) -> Write:
@@ -250,8 +265,8 @@ def _recalibrate(path: Path, revision: str, change: Change) -> Write:
     for rows in in_blocks(range(len(probes)), PROBES_AT_ONCE):
         judged += snapshot.outcomes(vectors[rows], [probes[row].class_id for row in rows])
     score = usual_score(classes, own_logits=snapshot.manifest.scoring in ("graph", "torch"))
-    slack = snapshot.manifest.build.slack
+    scale, slack = snapshot.search.memory.scale, snapshot.manifest.build.slack
     calibration, estimate = fitting.calibrate_on_probes(
-        probes, judged, classes, score, rates, slack
+        dict(zip(probes, judged, strict=True)), classes, score, scale, rates, slack
     )
     return lambda writer: writer.update(calibration=calibration, estimate=estimate, estimated=True)

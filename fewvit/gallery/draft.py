@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
+from fewvit.datasets.reading import require_small_pile
 from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import listing
 from fewvit.gallery.changes import Change
 from fewvit.gallery.naming import name_of
-from fewvit.gallery.photos import BY_HAND, NewScene, Source, photo_of
+from fewvit.gallery.photos import BY_HAND, NewScene, Source, location_of, photo_of
 from fewvit.store.history import Rows
 from fewvit.store.reader import Reader
 from fewvit.store.schema import ClassRow, Correction, Origin, Photo, Role, fingerprint
@@ -70,6 +71,20 @@ class Draft:
         photo = self._photo_of(scene.image, None, source, scene.role)
         self._new[photo.id] = photo
 
+    def add_unlabelled(self, images: Iterable[Embedded], replacing: bool = False) -> int:
+        """Return how many the pile lacked. `replacing` drops whatever else it has."""
+        held = {photo.hash: photo for photo in self._reader.photos("unlabelled")}
+        wanted = {image.hash: image for image in images}
+        for content, photo in list(held.items()) if replacing else ():
+            image = wanted.get(content)
+            if not image or (image.path and location_of(image.path)) != photo.location:
+                self.drop([held.pop(content)])
+        require_small_pile(len(held.keys() | wanted.keys()))
+        for content in (new := sorted(wanted.keys() - held.keys())):
+            photo = self._photo_of(wanted[content], None, BY_HAND, "unlabelled")
+            self._new[photo.id] = photo
+        return len(new)
+
     def _photo_of(self, image: Embedded, class_id: int | None, source: Source, role: Role) -> Photo:
         number = self._reader.next_id("photos") + len(self._images)
         origin: Origin = "hand" if source == BY_HAND else "sync"
@@ -123,7 +138,7 @@ class Draft:
         touched = old.photos, new.photos, old.corrections, new.corrections
         if set(before) == set(after) and not any(touched):
             return Change()
-        staying = {row.id for row in after if row.photos} | self._heirs.keys()
+        staying = {row.id for row in after if row.answers} | self._heirs.keys()
         if emptied := [repr(row.label) for row in before if row.photos and row.id not in staying]:
             self._remarks.append(
                 f"No photo is left in {listing(emptied)}. Any data and calibration photos are "
@@ -166,7 +181,7 @@ class Draft:
 
     def _stays(self, row: ClassRow) -> bool:
         """A class outlasts its photos if it has anything else that a person gave it."""
-        if row.photos or row.mapping:
+        if row.answers or row.mapping:
             return True
         return row.id in self._referred_to
 

@@ -10,6 +10,7 @@ from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, StateError, listing, log, plural
 from fewvit.gallery.changes import Change, make
 from fewvit.gallery.draft import Draft
+from fewvit.gallery.health import warn_of_idle_pile
 from fewvit.gallery.lookup import Wanted, find_photos
 from fewvit.gallery.naming import Namer, name_of
 from fewvit.gallery.originals import name_each
@@ -20,7 +21,7 @@ from fewvit.store.reader import Reader
 from fewvit.store.schema import SCENES, ClassRow, Edit, Photo, Role, fingerprint
 from fewvit_episodes.sampler import positions
 
-UNENROLLED: tuple[Role, ...] = ("calibration", "inbox")
+UNENROLLED: tuple[Role, ...] = ("calibration", "inbox", "unlabelled")
 
 Sort = Callable[[Reader], Sequence[Embedded]]  # Gives the images with their labels of the moment.
 
@@ -69,6 +70,37 @@ def enrol(
     return len(new) + _move(reader, draft, [p for own in enrolled.values() for p in own], owner)
 
 
+def add_name(path: Path, label: str) -> None:
+    """Have a class answer by its name, for as long as it has no photos."""
+    namer = Namer(path, [label])
+
+    def plan(reader: Reader) -> Change:
+        draft = Draft(reader)
+        draft.put_class(class_for(reader, draft, namer, label)._replace(by_name=1))
+        return draft.change(f"add the name {label!r}")
+
+    make(path, plan)
+
+
+def add_unlabelled(path: Path, images: Sequence[Embedded]) -> int:
+    def plan(reader: Reader) -> Change:
+        require_build(path, reader.manifest.build, images)
+        count = (draft := Draft(reader)).add_unlabelled(images)
+        return draft.change(f"add {plural(count, 'unlabelled photo')}")
+
+    added = len(make(path, plan).new.photos)
+    warn_of_idle_pile(path)
+    return added
+
+
+def drop_unlabelled(path: Path) -> int:
+    def plan(reader: Reader) -> Change:
+        (draft := Draft(reader)).drop(reader.photos("unlabelled"))
+        return draft.change(f"drop {plural(reader.count('unlabelled'), 'unlabelled photo')}")
+
+    return len(make(path, plan).old.photos)
+
+
 def add_scenes(reader: Reader, draft: Draft, scenes: Sequence[NewScene]) -> int:
     """Write down those that the index lacks. Return how many."""
     new = {scene.image.hash: scene for scene in scenes}
@@ -96,7 +128,7 @@ def remove(path: Path, label: str) -> None:
 
 
 def drop(path: Path, wanted: Sequence[Wanted]) -> int:
-    """A photo leaves the calibration and the inbox too, so that `forget` reaches all of it.
+    """A photo leaves the calibration, the pile and the inbox too, so that `forget` reaches all of it.
 
     A scene takes its boxes along.
     """
@@ -180,7 +212,7 @@ def rename(path: Path, old: str, new: str) -> None:
         owner, namesake, draft = reader.require_class(old), reader.class_named(new), Draft(reader)
         if new == old:
             return Change()
-        if namesake and namesake.photos:
+        if namesake and namesake.answers:
             raise FewvitError(
                 f"The index already has a class {new!r}. Choose another name, or join the two "
                 "with `fewvit index merge`."
@@ -201,22 +233,36 @@ def _retire_label(reader: Reader, draft: Draft, row: ClassRow) -> None:
 
 
 def set_data(path: Path, label: str, data: Mapping[str, str]) -> dict[str, str]:
-    """An empty value takes its key away. Return all that the class has now."""
+    """An empty value takes its key away. Return all that the class has now.
+
+    Under `--names`, a description is enough for a class to answer, and so to begin one.
+    """
+
+    def class_of(reader: Reader) -> ClassRow:
+        if data.get("description") and reader.manifest.build.text_tower:
+            return (reader.class_named(label) or ClassRow(0, label))._replace(by_name=1)
+        return reader.require_class(label)
 
     def altered(row: ClassRow) -> ClassRow:
         return row.with_mapping({k: value for k, value in {**row.mapping, **data}.items() if value})
 
     with reading(path) as reader:
-        row = reader.require_class(label)
-    namer = Namer(path, names={name_of(altered(row))} - {name_of(row)})
+        row = class_of(reader)
+    namer = Namer(path, names={name_of(altered(row))} - ({name_of(row)} if row.id else set()))
 
     def plan(reader: Reader) -> Change:
         nonlocal row
-        row, draft = reader.require_class(label), Draft(reader)
-        draft.put_class(namer.named(reader, row, altered(row)))
+        row, draft = class_of(reader), Draft(reader)
+        if row.id:
+            draft.put_class(namer.named(reader, row, altered(row)))
+        else:
+            new = draft.new_class(label, namer.vector(reader, name_of(altered(row))))
+            draft.put_class(altered(new)._replace(by_name=1))
         return draft.change(f"set {listing(list(data), 5)} of {label!r}")
 
     make(path, plan)
+    if not row.id:
+        log.warning(f"{label!r} is a new class, which is recognised by its description alone.")
     return altered(row).mapping
 
 

@@ -8,12 +8,13 @@ import uuid
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from fewvit.answering.codes import Codes
+from fewvit.calibration.backgrounds import are_given_away
 from fewvit.calibration.bursts import with_bursts_grouped
 from fewvit.calibration.calibration import (
     DEFAULT_KEEP,
@@ -24,16 +25,26 @@ from fewvit.calibration.calibration import (
     calibrate,
     outcomes,
     usual_score,
+    with_promise,
+    without_promise,
 )
 from fewvit.calibration.estimate import Estimate, Guess, from_separate
 from fewvit.calibration.folds import Exposure
-from fewvit.calibration.holdout import calibrate_on_enrolled, estimate_on_enrolled, hold_out
+from fewvit.calibration.holdout import (
+    HeldOut,
+    calibrate_on_enrolled,
+    does_harm,
+    estimate_on_enrolled,
+    hold_out,
+)
+from fewvit.calibration.sifting import sifted
+from fewvit.calibration.single import calibrate_on_singles
 from fewvit.errors import log
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.memory import Memory, project
 from fewvit.heads.ranking import Gallery, lead_of
 from fewvit.heads.support import Support
-from fewvit.store.manifest import Fit, Rule
+from fewvit.store.manifest import Fit, PileUse, Rule
 from fewvit.store.memories import write_memory, write_whole_memory
 from fewvit.store.reader import Reader
 from fewvit.store.schema import ClassRow, Photo, from_blobs
@@ -41,6 +52,8 @@ from fewvit.store.writer import Writer
 
 SAMPLE = 16  # Photos.
 LARGE = 50_000  # References. docs/benchmarks.md has the timings on each side of it.
+
+Vectors = Mapping[Photo, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -52,7 +65,8 @@ class Fitted:
     estimate: Estimate | None
     memory: Memory  # As the head made it.
     graph: bytes  # Of its `score`, if that answers and can be traced.
-    near_copies: int
+    support: Support
+    pile: PileUse | None
 
     def write(self, writer: Writer) -> None:
         write_memory(writer, self.fit, self.gallery)
@@ -60,12 +74,13 @@ class Fitted:
             write_whole_memory(writer, self.memory, self.gallery.ids, self.graph)
         writer.put_blob("codes", self.codes)
         writer.update(calibration=self.calibration, estimate=self.estimate, estimated=True)
-        writer.update(near_copies=self.near_copies)
+        writer.update(near_copies=self.support.near_copies, given_away=self.support.given_away)
+        writer.update(pile=self.pile)
 
 
 def read_support(reader: Reader) -> tuple[Support, np.ndarray]:
     with_views = partial(reader.vectors, views=reader.manifest.build.extra_views)
-    return support_of(reader.photos(), with_views, reader.classes(), reader.thumbnail)
+    return support_of(reader.photos(), with_views, reader.answering_classes(), reader.thumbnail)
 
 
 def support_of(
@@ -75,24 +90,31 @@ def support_of(
     thumbnail_of: Callable[[Photo], bytes | None] = lambda photo: None,
 ) -> tuple[Support, np.ndarray]:
     """Return the embeddings in order of content, and the id of each class by its number."""
-    rows = [(photo.hash, photo.class_id, photo.id, photo.group, photo) for photo in photos]
+    ordered, named = list(photos), [row for row in classes if row.name_vector]
     # One image may be in two classes. What else those hold decides which comes first.
     contents = Counter[int | None]()
-    for content, class_id, *_ in rows:
-        contents[class_id] += zlib.crc32(content.encode())
-    rows.sort(key=lambda row: (row[0], contents[row[1]]))
-    hashes, owners, photo_ids, groups, ordered = map(list, zip(*rows, strict=True))
-    numbers = {class_id: number for number, class_id in enumerate(dict.fromkeys(owners))}
-    vectors, names = vectors_of(photo_ids), None
-    if named := {row.id: row.name_vector for row in classes if row.name_vector}:
+    for photo in ordered:
+        contents[photo.class_id] += zlib.crc32(photo.hash.encode())
+    ordered.sort(key=lambda photo: (photo.hash, contents[photo.class_id]))
+    owners = [photo.class_id for photo in ordered]
+    alone = sorted((row for row in named if row.is_name_only), key=lambda row: row.label)
+    ids = [*dict.fromkeys(owners), *(row.id for row in alone)]
+    numbers = {class_id: number for number, class_id in enumerate(ids)}
+    vectors, names = vectors_of([photo.id for photo in ordered]), None
+    if blobs := {row.id: row.name_vector for row in named}:
         width = vectors.shape[2]  # A name says nothing of the embedding's later parts.
-        names = from_blobs((named[each].ljust(4 * width, b"\0") for each in numbers), width)
+        names = from_blobs((blobs[each or 0].ljust(4 * width, b"\0") for each in ids), width)
     labels = np.array([numbers[class_id] for class_id in owners], dtype=np.int64)
+    hashes, groups = [photo.hash for photo in ordered], [photo.group for photo in ordered]
     support = Support.of(
         vectors, labels, hashes, names=names, groups=groups if any(groups) else None
     )
-    grouped = with_bursts_grouped(support, lambda row: thumbnail_of(ordered[row]))
-    return grouped, np.array(list(numbers))
+
+    def thumbnail_at(row: int) -> bytes | None:
+        return thumbnail_of(ordered[row])
+
+    support = with_bursts_grouped(support, thumbnail_at)
+    return replace(support, given_away=are_given_away(support, thumbnail_at)), np.array(ids)
 
 
 def fit(
@@ -101,29 +123,28 @@ def fit(
     ids: np.ndarray,
     exposure: Exposure,
     slack: float,
-    probes: Mapping[Photo, np.ndarray] | None = None,
+    probes: Vectors | None = None,
     rates: Rates | None = None,
+    unlabelled: Vectors | None = None,
 ) -> Fitted:
     """Calibrate on the `probes` if enough of them are new to the index, and else on the support."""
-    probes = probes or {}
+    probes, keep = probes or {}, rates.keep if rates else DEFAULT_KEEP
     usable = [p for p in _not_enrolled(probes, support) if not exposure.has_seen(p.hash)]
-    keep, held_out = rates.keep if rates else DEFAULT_KEEP, None
-    if not rates or sum(probe.class_id is not None for probe in usable) < FEWEST_IMAGES:
-        # First, since two memories may not fit at once.
+    has_probes = rates and sum(probe.class_id is not None for probe in usable) >= FEWEST_IMAGES
+    # These come first, since two memories may not fit at once.
+    held_out, pile = None, None
+    if unlabelled:
+        support, held_out, pile = _with_pile(fitter, support, exposure, keep, unlabelled, probes)
+    if not (has_probes or held_out):
         held_out = hold_out(fitter, support, exposure, keep)
     whole, gallery = fitter.gallery(support, ids)
-    scoring, graph = fitter.scoring(whole, support)
+    scoring, graph = fitter.scoring(whole, support) if support.photographed else ("memory", b"")
     memory, large = gallery.memory, len(gallery.memory.references) >= LARGE
     rule = _enrolment_rule(memory, support) if large and scoring == "memory" else None
     score = usual_score(len(ids), own_logits=gallery.score is not None)
+    score = "similarity" if gallery.names_alone and score == "image" else score
     _warn_if_blind(gallery, support)
-    if held_out is not None:
-        sizes, lead = np.bincount(support.classes), lead_of(gallery, support)
-        calibration = calibrate_on_enrolled(held_out, sizes, lead, score, keep, slack)
-        estimate = estimate_on_enrolled(held_out, sizes)
-        estimate = estimate and estimate.with_ids(ids)
-    else:
-        assert rates
+    if rates and has_probes:
         numbers = {class_id: number for number, class_id in enumerate(ids.tolist())}
         vectors = np.stack([probes[probe] for probe in usable])
         judged = outcomes(
@@ -132,7 +153,18 @@ def fit(
             vectors,
             lambda class_id: support.vectors_of(numbers[class_id]),
         )
-        calibration, estimate = calibrate_on_probes(usable, judged, len(ids), score, rates, slack)
+        calibration, estimate = calibrate_on_probes(
+            dict(zip(usable, judged, strict=True)), len(ids), score, memory.scale, rates, slack
+        )
+    else:
+        assert held_out
+        sizes, lead = np.bincount(support.classes), lead_of(gallery, support)
+        calibration = calibrate_on_enrolled(held_out, sizes, lead, score, keep, slack)
+        if calibration.kind == "none" and support.photographed and exposure.unseen(support).all():
+            calibration = calibrate_on_singles(support, lead, keep)
+        calibration = without_promise(calibration, rates)
+        estimate = None if support.given_away else estimate_on_enrolled(held_out, sizes)
+        estimate = None if gallery.names_alone else estimate and estimate.with_ids(ids)
     fitted = Fit(
         id=uuid.uuid4().hex,
         metric=memory.metric,
@@ -144,7 +176,30 @@ def fit(
         scoring=scoring,
     )
     codes = Codes.build(memory).to_bytes() if rule else b""
-    return Fitted(fitted, gallery, codes, calibration, estimate, whole, graph, support.near_copies)
+    return Fitted(fitted, gallery, codes, calibration, estimate, whole, graph, support, pile)
+
+
+def _with_pile(
+    fitter: Fitter,
+    support: Support,
+    exposure: Exposure,
+    keep: float,
+    unlabelled: Vectors,
+    probes: Vectors,
+) -> tuple[Support, HeldOut | None, PileUse]:
+    """Give the support the pile, unless enrolled photos fare worse for it when they are held out.
+
+    The probes have no say, since a promise holds only for a memory that they did not choose.
+    """
+    labelled = {*support.hashes, *(probe.hash for probe in probes)}
+    others = {p.hash: vector for p, vector in unlabelled.items() if p.hash not in labelled}
+    if not (pile := sifted(support, [*others], np.array([*others.values()]), [*probes.values()])):
+        return support, None, PileUse(0)
+    taught = replace(support, pile=pile)
+    without, with_pile = (hold_out(fitter, each, exposure, keep) for each in (support, taught))
+    if does_harm(without, with_pile):
+        return support, without, PileUse(0, did_harm=True)
+    return taught, with_pile, PileUse(len(pile.hashes))
 
 
 def usable_probes(probes: Iterable[Photo], classes: Sequence[ClassRow]) -> list[Photo]:
@@ -154,22 +209,22 @@ def usable_probes(probes: Iterable[Photo], classes: Sequence[ClassRow]) -> list[
 
 
 def calibrate_on_probes(
-    probes: Sequence[Photo],
-    judged: Iterable[Outcome],
+    judged: Mapping[Photo, Outcome],
     classes: int,
     score: str,
+    scale: float,
     rates: Rates,
     slack: float,
 ) -> tuple[Calibration, Estimate | None]:
-    known: list[Outcome] = []
-    strangers: list[Outcome] = []
-    guesses = []
-    for probe, outcome in zip(probes, judged, strict=True):
-        (strangers if probe.class_id is None else known).append(outcome)
-        if probe.class_id is not None:
-            guesses.append(Guess(probe.class_id, outcome.best))
-    calibration = calibrate(known, score, strangers, rates.keep, rates.coverage, slack=slack)
-    return calibration, from_separate(guesses, classes)
+    known = {probe: outcome for probe, outcome in judged.items() if probe.class_id is not None}
+    strangers = [outcome for probe, outcome in judged.items() if probe.class_id is None]
+    calibration = calibrate(
+        [*known.values()], score, strangers, rates.keep, rates.coverage, slack=slack
+    )
+    independent = {(p.class_id, p.group or p.hash): outcome for p, outcome in judged.items()}
+    guesses = [Guess(probe.class_id or 0, outcome.best) for probe, outcome in known.items()]
+    promised = with_promise(calibration, [*independent.values()], scale, rates)
+    return promised, from_separate(guesses, classes)
 
 
 def enrol(memory: Memory, vectors: np.ndarray, rule: Rule) -> np.ndarray:
@@ -181,8 +236,9 @@ def enrol(memory: Memory, vectors: np.ndarray, rule: Rule) -> np.ndarray:
 def _warn_if_blind(gallery: Gallery, support: Support) -> None:
     """An extreme option can leave a memory that is valid, and yet gives one answer to all."""
     vectors, classes = support.vectors[:SAMPLE], support.classes[:SAMPLE]  # In order of hash.
-    named = [ranking.logits.argmax(1) for ranking in gallery.rankings(vectors, in_bulk=True)]
-    if len(np.unique(np.concatenate(named))) == 1 < len(np.unique(classes)):
+    rankings = gallery.rankings(vectors, in_bulk=True)
+    named = {best for ranking in rankings for best in ranking.logits.argmax(1).tolist()}
+    if len(named) == 1 < len(np.unique(classes)):
         log.warning(
             "This index gives enrolled photos of different classes all the same label. Check the "
             "head's options, and that the photos differ."
@@ -199,9 +255,11 @@ def _enrolment_rule(memory: Memory, support: Support) -> Rule | None:
     """Find how one class's references follow from its images alone: as their mean, or one each.
 
     Only then can a class be added without a refit. Other memories stay exact at any size, as do
-    those with names, or with a reference for each view.
+    those with names, with a pile, or with a reference for each view.
     """
     if memory.metric == "dot" or memory.bias is not None or support.names is not None:
+        return None
+    if support.pile:
         return None
     rule: Rule = "mean" if memory.classes is None else "each"
     if memory.classes is not None and not np.array_equal(

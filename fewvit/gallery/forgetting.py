@@ -43,7 +43,8 @@ def _erase_history(path: Path) -> int:
         nonlocal erased
         with reading(path) as reader:
             reader.require_intact()
-            revision, erased = reader.revision, reader.count("dropped")
+            revision = reader.revision
+            erased = reader.count("dropped") + reader.count("dropped unlabelled")
             gone = reader.photos("dropped")
             wholes = {photo.file_hash for photo in gone}
             shown_in[:] = [s.path for s in reader.scenes() if s.hash in wholes and reader.copy(s)]
@@ -53,7 +54,7 @@ def _erase_history(path: Path) -> int:
         nonlocal learned
         if TUNED not in writer.manifest.build.columns:
             return
-        enrolled = {short(photo.hash) for photo in writer.photos()}
+        enrolled = {short(p.hash) for p in (*writer.photos(), *writer.photos("unlabelled"))}
         write_trials(writer, [trial.of_only(enrolled) for trial in read_exposure(writer).trials])
         model = writer.description(TUNED)
         kept = [content for content in model["trained_on"] if content in enrolled]

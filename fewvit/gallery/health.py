@@ -5,8 +5,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fewvit.calibration.calibration import MOST_IMAGES
+from fewvit.calibration.calibration import MOST_IMAGES, Calibration
 from fewvit.calibration.estimate import Estimate
+from fewvit.calibration.promise import photos_needed
 from fewvit.calibration.suspects import find_suspects
 from fewvit.encoders.finder import Finder
 from fewvit.errors import StateError, log, plural
@@ -14,6 +15,7 @@ from fewvit.gallery.fitting import read_support
 from fewvit.heads.fitter import Fitter
 from fewvit.settings import DEFAULT_BACKBONE, SCRATCH_BACKBONES
 from fewvit.store.connection import reading
+from fewvit.store.manifest import PileUse
 from fewvit.store.memories import read_exposure
 from fewvit.store.reader import Reader
 
@@ -21,6 +23,14 @@ ENOUGH_PHOTOS = 5  # Per class. Up to here, each one adds several points.
 NEARLY_PERFECT = 0.95
 GOOD_FINDER = 0.7  # An average precision.
 TRAINED_ON = "The model was trained on these photos. Run `fewvit index calibrate` on others."
+NAMES_ONLY = (
+    "A class with no photos cannot be tested on the enrolled ones. Run `fewvit index calibrate` on "
+    "photos of each."
+)
+GIVEN_AWAY = (
+    "The backgrounds give the classes away: each class has its own, so the index may go by that and "
+    "not by the object. Add photos of each class on the other classes' backgrounds."
+)
 MOST_PHOTOS = 50_000  # The search takes five fits, and scores every photo against every class.
 
 
@@ -44,15 +54,19 @@ def describe_estimate(reader: Reader) -> dict[str, Any] | None:
 
 def why_no_estimate(reader: Reader) -> str | None:
     """Say what is missing, and how to supply it."""
-    manifest, classes = reader.manifest, reader.count("classes")
+    manifest = reader.manifest
     if manifest.estimate:
         return None
-    if classes < 2:
+    if manifest.classes < 2:
         return "An estimate needs two classes. Add another with `fewvit index add`."
     if not manifest.estimated:
         return "This index predates estimates. Run `fewvit index refit`."
     if manifest.calibration.kind == "separate":
         return "Calibrate again, on photos of most classes that the model was not trained on."
+    if manifest.given_away:
+        return GIVEN_AWAY
+    if reader.count("names only"):
+        return NAMES_ONLY
     if _holds_trained_photos(reader):
         return TRAINED_ON
     if manifest.near_copies:
@@ -64,6 +78,8 @@ def why_no_estimate(reader: Reader) -> str | None:
 def why_uncalibrated(reader: Reader) -> str | None:
     if reader.manifest.calibration.kind != "none":
         return None
+    if reader.count("names only"):
+        return NAMES_ONLY
     if _holds_trained_photos(reader):
         return TRAINED_ON
     if reader.manifest.near_copies:
@@ -72,6 +88,37 @@ def why_uncalibrated(reader: Reader) -> str | None:
         "Calibration needs classes with several photos, from different groups. Add photos, or "
         "run `fewvit index calibrate`."
     )
+
+
+def why_nothing_is_sure(calibration: Calibration) -> str | None:
+    """Say why the error rate that was asked for cannot be promised, unless it can."""
+    if (error := calibration.max_error) is None or calibration.sure_above is not None:
+        return None
+    news = f"An error of at most {100 * error:g}% cannot be promised, so no answer is sure."
+    count, needed = calibration.independent or 0, photos_needed(error)
+    if count < needed:
+        return (
+            f"{news} That takes at least {needed:,} calibration photos that are not near-copies, and "
+            f"there are {count:,}. Twice as many usually serve."
+        )
+    return (
+        f"{news} Even the surest of the {count:,} calibration photos are too few, or too often "
+        f"wrong: it takes {needed:,} right in a row, or more with errors among them. Check their "
+        "labels, give more of them, enrol more photos, or allow a higher error."
+    )
+
+
+def describe_pile(reader: Reader) -> dict[str, Any] | None:
+    if not (photos := reader.count("unlabelled")):
+        return None
+    use, why = reader.manifest.pile or PileUse(0), None
+    if use.did_harm:
+        why = "It did not help: held-out photos were named worse with it."
+    elif reader.count("classes") < 2:
+        why = "It helps only once two classes have photos."
+    elif not use.photos:
+        why = "It would not help: too few of its photos are new, and like the enrolled ones."
+    return {"photos": photos, "used": use.photos, "why_left_out": why}
 
 
 def describe_tuning(reader: Reader) -> dict[str, Any] | None:
@@ -87,11 +134,23 @@ def describe_finder(reader: Reader) -> dict[str, Any] | None:
     return shown | {"advice": _finder_advice(finder)}
 
 
-def warn_of_weak_finder(path: Path) -> None:
+def warn_of_weaknesses(path: Path) -> None:
+    """Say what whoever has just built an index must know before relying on it."""
     with reading(path) as reader:
-        finder = reader.manifest.finder
+        finder, advice = reader.manifest.finder, why_no_estimate(reader)
+        if reason := why_uncalibrated(reader):
+            log.warning(f'This index never says "unknown", and its confidence is a guess. {reason}')
+    if advice == GIVEN_AWAY:
+        log.warning(advice)
+    warn_of_idle_pile(path)
     if finder and finder.has_learned_nothing:
         log.warning(_finder_advice(finder))
+
+
+def warn_of_idle_pile(path: Path) -> None:
+    with reading(path) as reader:
+        if (pile := describe_pile(reader)) and pile["why_left_out"]:
+            log.warning(f"The pile of unlabelled photos is left out. {pile['why_left_out']}")
 
 
 def _finder_advice(finder: Finder) -> str | None:
@@ -161,7 +220,7 @@ def suspects(path: Path) -> list[dict[str, Any]]:
                 f"The search for mislabelled photos takes up to {MOST_PHOTOS:,} photos, and {path} "
                 "has more. Run `fewvit check --embed` on parts of its data."
             )
-        classes, photos = {row.id: row for row in reader.classes()}, list(reader.photos())
+        classes, photos = {row.id: row for row in reader.answering_classes()}, list(reader.photos())
         head, trials = reader.saved("head"), read_exposure(reader).trials
         support, ids = read_support(reader)
 

@@ -28,7 +28,7 @@ from fewvit.store.reader import Reader
 from fewvit.store.schema import Photo
 
 INBOX_LIMIT = 1000  # Photos. A full inbox takes no more.
-DOUBTFUL_BELOW = 0.7  # Confidence.
+DOUBTFUL_BELOW = 0.7  # Confidence, where no error rate was promised.
 COMPARED = 8  # The collected photos that are closest to a new one.
 PATIENCE = 1.0  # Seconds to wait for another writer.
 
@@ -43,7 +43,8 @@ class Collector:
 
     def offer(self, image: ImageLike, result: Embedded, answer: Prediction) -> None:
         """Keep the photo if its answer is in doubt. A failure must not cost that answer."""
-        if answer.error or not (answer.unknown or answer.confidence < DOUBTFUL_BELOW):
+        is_doubtful = answer.unknown or answer.confidence < DOUBTFUL_BELOW
+        if answer.error or not (is_doubtful if answer.sure is None else not answer.sure):
             return
         try:
             self._keep(image, result)
@@ -127,6 +128,13 @@ def accept(index: LiveIndex, label: str, ids: Sequence[int]) -> int:
     make_room(index, (copy for _, copy in kept_copies(index.path, photos) if copy))
     images = [replace(image, label=label) for image in _embed_copies(index, photos, True)]
     return edits.add(index.path, images)
+
+
+def learn_from(index: LiveIndex) -> int:
+    """Add the collected photos to the unlabelled ones. They stay in the inbox too."""
+    with reading(index.path) as reader:
+        photos = list(reader.photos("inbox"))
+    return edits.add_unlabelled(index.path, list(_embed_copies(index, photos, False)))
 
 
 def discard(path: Path, ids: Sequence[int]) -> int:

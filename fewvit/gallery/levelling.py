@@ -56,7 +56,7 @@ def _widening(index: LiveIndex, extents: Sequence[Extent]) -> Ready:
         for photo, image in images.items():
             writer.replace_looks(photo, image.vectors, image.thumbnail)
 
-    if not any(photo.role == "enrolled" for photo in images):
+    if not any(photo.role in ("enrolled", "unlabelled") for photo in images):
         return Ready(revision, [write])
     change = Change(images={photo.id: image for photo, image in images.items()})
     return Ready(revision, [write, refit(index.path, revision, change)])

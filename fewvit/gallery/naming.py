@@ -32,7 +32,7 @@ class Namer:
             if not self._build.text_tower:
                 return
             wanted = {*names, *(label for label in labels if not reader.class_named(label))}
-            self._witnesses = list(islice(reader.classes(), 1))
+            self._witnesses = list(islice(reader.classes(), 1)) or reader.name_only_classes()[:1]
         if wanted:
             self._embed(sorted(wanted))
 

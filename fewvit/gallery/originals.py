@@ -19,7 +19,14 @@ from fewvit.threads import in_threads
 
 COPIES_AT_ONCE = 32  # Reading holds off writers.
 MOST_NAMED = 100
-ROLES: tuple[Role, ...] = ("enrolled", "calibration", "inbox", "dropped")
+ROLES: tuple[Role, ...] = (
+    "enrolled",
+    "calibration",
+    "inbox",
+    "unlabelled",
+    "dropped",
+    "dropped unlabelled",
+)
 GONE = "with no copy, whose original is gone or has changed"
 LOSSES: dict[Role, Cause] = {
     "calibration": Cause(
@@ -27,6 +34,9 @@ LOSSES: dict[Role, Cause] = {
         GONE,
         "To carry the calibration over whole, put each back first",
         outcome="Another model must do without",
+    ),
+    "unlabelled": Cause(
+        "unlabelled photo", GONE, "", Grade.REMARK, "Another model must do without"
     ),
     "dropped": Cause("dropped photo", GONE, "", Grade.REMARK, "Undo will not bring back"),
 }

@@ -98,10 +98,11 @@ def file_at(location: str) -> Path:
 
 
 def store_image(writer: Writer, photo: Photo, image: Embedded) -> None:
-    """Store a photo's vectors and pictures. One that only calibrates is never shown."""
+    """Store a photo's vectors and pictures. One that calibrates or is unlabelled is never shown."""
     if photo.role not in SCENES:
         writer.add_vectors(photo.id, image.vectors)
-    if image.thumbnail and writer.manifest.build.thumbnails and photo.role != "calibration":
+    is_shown = photo.role not in ("calibration", "unlabelled")
+    if image.thumbnail and writer.manifest.build.thumbnails and is_shown:
         writer.add_thumbnail(photo, image.thumbnail)
     if image.pixels:
         writer.add_pixels(photo, fingerprint(image.pixels))

@@ -101,7 +101,7 @@ def _is_new(answers: list[Answer], points: np.ndarray, gaps: np.ndarray, thresho
     Many strangers pass one by one, so it is also new if they are much more like each other than
     like any enrolled photo. A burst of a known class is too, but its answers are confident.
     """
-    if np.mean([answer.familiarity for answer in answers]) < threshold:
+    if np.mean([answer.prediction.familiarity or 0 for answer in answers]) < threshold:
         return True
     confidence = np.mean([answer.prediction.confidence for answer in answers])
     if len(answers) < FEWEST_ALIKE or confidence >= CONFIDENT:

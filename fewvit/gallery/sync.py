@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 from fewvit.answering.live import LiveIndex
 from fewvit.answering.snapshot import require_build
 from fewvit.datasets.examples import Dataset, Scene
+from fewvit.datasets.filing import label_of
+from fewvit.datasets.folders import EMPTY
 from fewvit.datasets.paths import shown_path
+from fewvit.datasets.problems import Problem
 from fewvit.encoders.ensemble import Embedded, all_readable
 from fewvit.errors import FewvitError, plural
 from fewvit.gallery.changes import Change, make
@@ -227,6 +230,13 @@ class SyncPlan:
             is_whole = len(set(labels)) == 1 and len(labels) > pruned[class_id]
             if is_emptied and is_whole and found.labels[class_id] not in filled:
                 yield class_id, labels[0]
+
+
+def problems_of(index: LiveIndex, found: Dataset) -> list[Problem]:
+    """A class that answers by its name may have an empty folder."""
+    with reading(index.path) as reader:
+        names = {row.label for row in reader.name_only_classes()}
+    return [p for p in found.problems if not (p.cause == EMPTY and label_of(p.name) in names)]
 
 
 def _planned(index: LiveIndex, survey: Survey, asked: Asked) -> SyncPlan:

@@ -7,6 +7,7 @@ any name's pull on all of them.
 from dataclasses import dataclass
 
 import numpy as np
+from array_api_compat import array_namespace, is_torch_array
 
 from fewvit.arrays import Array, in_blocks, squared_lengths, unit
 from fewvit.heads.support import Support
@@ -16,6 +17,10 @@ FADE = 1.25  # The weight goes as photos per class to the minus this.
 CHANCE_DEVIATIONS = 3.5
 POOR_FIT = 0.5  # A name that scores under this share of the best one says nothing of its class.
 CLASSES_AT_ONCE = 512
+# For classes with a name alone. The first three are in units of the memory's lead.
+USUAL_LEAD = 0.4  # How far a later photo puts its class ahead of the average one.
+AGAINST_PHOTOS, AMONG_NAMES = 20.0, 8.0  # What a cosine to a name is worth.
+CLEARLY_BETTER = 0.01  # A cosine.
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,42 @@ class Names:
         return (unit(queries) - self.centre) @ self.references.T
 
 
+@dataclass(frozen=True)
+class NamesAlone:
+    """The classes that have no photos, whose logits follow those of the others.
+
+    The best of these names stands where a class with photos usually would, if it fits the photo just
+    as well as it has to. It has to fit better than the other classes' names do, and better than any
+    of these names fits the photos of the likeliest other class, whose own name may be a code.
+    """
+
+    ids: np.ndarray
+    words: Array  # (these classes, width)
+    rivals: Array  # (the other classes, width): their names
+    bars: Array  # (the other classes,): the cosine to pass, if that one is the likeliest
+    lead: float
+
+    @classmethod
+    def of(cls, support: Support, ids: np.ndarray, lead: float) -> "NamesAlone":
+        assert support.names is not None
+        rivals, words = np.split(unit(support.names), [count := support.photographed])
+        bars = [(unit(support.vectors_of(n)).mean(0) @ words.T).max() for n in range(count)]
+        return cls(ids, words, rivals, np.array(bars, np.float32) + CLEARLY_BETTER, lead)
+
+    def appended(self, logits: Array, queries: Array) -> Array:
+        xp = array_namespace(queries, use_compat=is_torch_array(queries))
+        directions = unit(queries)[:, None]  # Each by itself, as in `Gallery.rankings`.
+        cosines = (directions @ self.words.T)[:, 0]
+        best = xp.max(cosines, axis=1, keepdims=True)
+        level = self.lead * AGAINST_PHOTOS * best
+        if len(self.rivals):
+            named = xp.max(directions @ self.rivals.T, axis=2)
+            bar = xp.maximum(named, self.bars[xp.argmax(logits, axis=1)][:, None])
+            ahead = USUAL_LEAD * (len(self.rivals) > 1) - AGAINST_PHOTOS * bar
+            level = level + xp.mean(logits, axis=1, keepdims=True) + self.lead * ahead
+        return xp.concat([logits, level + self.lead * AMONG_NAMES * (cosines - best)], axis=1)
+
+
 def weigh_names(support: Support, lead: float) -> Names | None:
     """Return the names' part in the scores, if any. `lead` is how large the head's logits are."""
     counts = np.bincount(support.classes)
@@ -38,7 +79,7 @@ def weigh_names(support: Support, lead: float) -> Names | None:
     looks = np.stack([unit(flat.vectors_of(number)).mean(0) for number in range(len(counts))])
     # The embedding begins with the pooled output, which is what a name can be compared with.
     rest = looks.shape[1] - support.names.shape[1]
-    centre, words = looks.mean(0), np.pad(unit(support.names), ((0, 0), (0, rest)))
+    centre, words = looks.mean(0), np.pad(unit(support.names[: len(counts)]), ((0, 0), (0, rest)))
     looks, words = looks - centre, words - words.mean(0)
     weight = GAIN * agreement(looks, words) * float(np.mean(counts**-FADE))
     if not weight:

@@ -1,18 +1,21 @@
 """A memory with its classes' ids, ready to score queries."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fewvit.arrays import all_finite, squared_lengths, unit
 from fewvit.heads.memory import InvalidMemoryError, Memory, project
-from fewvit.heads.names import Names
+from fewvit.heads.names import Names, NamesAlone
 from fewvit.heads.support import Support
 
 SCORES_AT_ONCE = 2**20
 SCORES_IN_BULK = 2**25
 LEAD_CLASSES = 16
+ZERO_SHOT_SCALE = (
+    16.0  # It stands for the lead, and makes names about as sharp as SigLIP's own are.
+)
 
 Score = Callable[[np.ndarray], np.ndarray]  # A head's own, of each query by itself.
 
@@ -25,10 +28,17 @@ class Ranking:
     ids: np.ndarray
     logits: np.ndarray  # (queries, classes)
     scale: float
+    names_only: int = 0  # So many of the last classes have no photos.
+
+    def of_photos(self) -> "Ranking":
+        """Leave out the classes that have no photos."""
+        count = len(self.ids) - self.names_only
+        return replace(self, ids=self.ids[:count], logits=self.logits[:, :count], names_only=0)
 
     def best(self, count: int) -> np.ndarray:
         """Return the positions of each query's highest logits, highest first: (queries, count)."""
-        count = min(count, len(self.ids))
+        if not (count := min(count, len(self.ids))):
+            return np.empty((len(self.logits), 0), int)
         lowest = np.partition(self.logits, -count, axis=1)[:, -count]
         # Ties can let more than `count` through. The earlier class wins them.
         queries, places = np.nonzero(self.logits >= lowest[:, None])
@@ -43,6 +53,7 @@ class Gallery:
     def __init__(self, memory: Memory, ids: np.ndarray, score: Score | None = None) -> None:
         self.memory, self.ids, self.score = memory, ids, score
         self.names: Names | None = None
+        self.names_alone: NamesAlone | None = None
         # Every metric is a dot product once the references' lengths are dealt with, here and once.
         references = np.ascontiguousarray(memory.references)  # As a file's are: it sways rounding.
         squares = squared_lengths(references)
@@ -53,6 +64,16 @@ class Gallery:
             scale = np.full_like(squares, 2 * memory.scale)
             bias = (0 if bias is None else bias) - memory.scale * squares
         self._dot = Memory(references, memory.classes, "dot", scale, bias)
+
+    @classmethod
+    def without_photos(cls, width: int) -> "Gallery":
+        memory = Memory(np.empty((0, width), np.float32), metric="cosine", scale=ZERO_SHOT_SCALE)
+        return cls(memory, np.empty(0, int))
+
+    @property
+    def all_ids(self) -> np.ndarray:
+        """The classes in the order of the logits. `ids` are those with photos."""
+        return np.append(self.ids, self.names_alone.ids) if self.names_alone else self.ids
 
     @property
     def owners(self) -> list[int]:
@@ -67,7 +88,8 @@ class Gallery:
         `in_bulk` gives that up, and is many times as fast for a large memory.
         """
         at_once = SCORES_IN_BULK if in_bulk else SCORES_AT_ONCE
-        step = max(1, at_once // len(self.memory.references))
+        ids = self.all_ids
+        step = max(1, at_once // max(len(self.memory.references), len(ids)))
         for start in range(0, len(vectors), step):
             rows = slice(start, start + step)
             block = vectors[rows]
@@ -75,12 +97,12 @@ class Gallery:
             logits = self.with_names(logits, block)
             if not all_finite(logits):
                 raise InvalidMemoryError("The scores overflow or are NaN. Lower the head's scale.")
-            yield Ranking(rows, self.ids, logits, self.memory.scale)
+            yield Ranking(rows, ids, logits, self.memory.scale, len(ids) - len(self.ids))
 
     def with_names(self, logits: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         if self.names:
             logits += self.names.logits(vectors[:, None])[:, 0]
-        return logits
+        return self.names_alone.appended(logits, vectors) if self.names_alone else logits
 
     def _by_rule(self, vectors: np.ndarray, in_bulk: bool) -> np.ndarray:
         if in_bulk:
@@ -98,14 +120,15 @@ def lead_of(gallery: Gallery, support: Support) -> float:
 
     It says how large a memory's logits are, whatever its metric and scale.
     """
-    classes = len(gallery.ids)
+    if (classes := len(gallery.ids)) < 2:
+        return 0.0
     some = np.unique(np.linspace(0, classes - 1, LEAD_CLASSES).astype(int))
     means = np.stack([support.vectors_of(number).mean(0) for number in some])
     leads = [
         ranking.logits[np.arange(len(ranking.logits)), some[ranking.rows]] - ranking.logits.mean(1)
-        for ranking in gallery.rankings(means, in_bulk=True)
+        for ranking in map(Ranking.of_photos, gallery.rankings(means, in_bulk=True))
     ]
-    return abs(float(np.concatenate(leads).mean())) * classes / max(1, classes - 1)
+    return abs(float(np.concatenate(leads).mean())) * classes / (classes - 1)
 
 
 def locate(memory: Memory, embeddings: np.ndarray) -> np.ndarray:

@@ -2,11 +2,30 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+
+from fewvit.arrays import unit
+
+
+@dataclass(frozen=True)
+class Pile:
+    """Unlabelled photos, in no meaningful order."""
+
+    vectors: np.ndarray  # (photos, width)
+    hashes: list[str]
+    centre: np.ndarray  # (width,)
+    axes: np.ndarray  # (width, fewer): where these photos vary most
+
+    def reduce(self, vectors: np.ndarray) -> np.ndarray:
+        return (unit(vectors) - self.centre) @ self.axes
+
+    def only(self, rows: np.ndarray) -> Self:
+        hashes = np.array(self.hashes)[rows].tolist()
+        return replace(self, vectors=self.vectors[rows], hashes=hashes)
 
 
 @dataclass(frozen=True)
@@ -15,15 +34,27 @@ class Support:
     classes: np.ndarray  # (photos,), from 0
     hashes: list[str]
     views: np.ndarray | None = None  # Each photo's extra views: (photos, views, width)
-    names: np.ndarray | None = None  # Each class's name, from the text tower: (classes, width)
+    # Each class's name, from the text tower: (classes, width). Those with no photos come last.
+    names: np.ndarray | None = None
     groups: list[str | None] | None = None  # Each photo's, if any has one.
     near_copies: int = 0  # How many photos were found to repeat another's shot.
+    given_away: bool = False  # Whether their backgrounds alone tell the classes apart.
+    pile: Pile | None = None
 
     @classmethod
     def of(cls, vectors: np.ndarray, classes: np.ndarray, hashes: list[str], **rest: Any) -> Self:
         """Take each photo's vector and then its views': (photos, 1 + views, width)."""
         views = vectors[:, 1:] if vectors.shape[1] > 1 else None
         return cls(vectors[:, 0], classes, hashes, views, **rest)
+
+    @property
+    def photographed(self) -> int:
+        """How many classes have photos."""
+        return int(self.classes.max(initial=-1)) + 1
+
+    @property
+    def class_count(self) -> int:
+        return self.photographed if self.names is None else len(self.names)
 
     @cached_property
     def _by_class(self) -> tuple[np.ndarray, np.ndarray]:
@@ -60,6 +91,7 @@ class Support:
         swap()
         try:
             views = None if self.views is None else self.views[:count]
-            yield Support(self.vectors[:count], self.classes[:count], [], views, self.names)
+            photos = self.vectors[:count], self.classes[:count]
+            yield Support(*photos, [], views, self.names, pile=self.pile)
         finally:
             swap()

@@ -4,11 +4,14 @@ None mirrors or recolours it, since that can turn one class into another.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from PIL import Image
 
 LARGEST_SQUARE = 1024
+USUAL_VIEWS = 3  # The others are for `--any-angle`.
+QUARTER_TURNS = 3
 
 
 def views_of(picture: Image.Image, count: int, at_least: int) -> list[Image.Image]:
@@ -17,6 +20,10 @@ def views_of(picture: Image.Image, count: int, at_least: int) -> list[Image.Imag
         return []
     small = picture.reduce(max(1, min(picture.size) // at_least))
     return [view(small) for view in VIEWS[:count]]
+
+
+def quarter_turns_of(pixels: np.ndarray) -> list[np.ndarray]:
+    return [np.rot90(pixels, turns) for turns in range(1, 1 + QUARTER_TURNS)]
 
 
 def _closer(picture: Image.Image) -> Image.Image:
@@ -39,10 +46,33 @@ def _tilted(picture: Image.Image) -> Image.Image:
     return turned.resize(picture.size, Image.Resampling.BILINEAR)
 
 
+def _turned(picture: Image.Image, degrees: int, whole: bool, on_black: bool) -> Image.Image:
+    """The frame grows to hold the `whole` picture, or else only its longer side.
+
+    The new corners take the edge's colour in some views and not in others, so a head ignores them.
+    """
+    pixels = np.asarray(picture)
+    edge = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+    fill = (0, 0, 0) if on_black else tuple(map(int, np.median(edge, axis=0)))
+    picture = picture.reduce(-(-max(picture.size) // LARGEST_SQUARE))
+    turned = picture.rotate(degrees, Image.Resampling.BICUBIC, expand=True, fillcolor=fill)
+    across, down = (0 if whole else max(0, side - max(picture.size)) // 2 for side in turned.size)
+    return turned.crop((across, down, turned.width - across, turned.height - down))
+
+
 def _trimmed(picture: Image.Image, share: float) -> Image.Image:
     across, down = (int(share * side) for side in picture.size)
     return picture.crop((across, down, picture.width - across, picture.height - down))
 
 
 # An index stores only how many it takes from the start, so add to the end and change none.
-VIEWS: tuple[Callable[[Image.Image], Image.Image], ...] = (_closer, _farther, _tilted)
+VIEWS: tuple[Callable[[Image.Image], Image.Image], ...] = (
+    _closer,
+    _farther,
+    _tilted,
+    partial(_turned, degrees=45, whole=False, on_black=False),
+    partial(_turned, degrees=135, whole=True, on_black=True),
+    partial(_turned, degrees=225, whole=True, on_black=False),
+    partial(_turned, degrees=315, whole=False, on_black=True),
+)
+ANY_ANGLE_VIEWS = len(VIEWS) + QUARTER_TURNS

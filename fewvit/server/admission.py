@@ -14,7 +14,8 @@ from starlette.types import Message, Receive
 from fewvit.server.guard import READING, is_edit
 from fewvit.server.settings import MEGABYTE, Limits
 
-IMAGE_ROUTES = ("/v1/predict", "/v1/detect", "/v1/photos", "/v1/scenes")
+EDIT_QUERIES = {"/v1/photos": ("label", "upload"), "/v1/unlabelled": ("upload",)}
+IMAGE_ROUTES = ("/v1/predict", "/v1/detect", "/v1/photos", "/v1/unlabelled", "/v1/scenes")
 SLOW_SECONDS = 1  # A body that has taken longer gives way to another, if there is no room for both.
 
 
@@ -136,6 +137,6 @@ def _require_plain_query(request: Request) -> None:
     for name, count in Counter(name for name, _ in pairs).most_common(1):
         if count > 1:
             raise HTTPException(400, f"The query has `{name}` more than once. Give one.")
-    known = ("label", "upload") if request.scope["path"] == "/v1/photos" else ("label",)
+    known = EDIT_QUERIES.get(request.scope["path"], ("label",))
     if is_edit(request) and (ignored := [name for name, _ in pairs if name not in known]):
         raise HTTPException(400, f"No edit takes `{ignored[0]}` in its query. See /openapi.json.")

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -27,13 +27,13 @@ def follow(key: str, labels: Sequence[str], index: fewvit.Index) -> None:
     _batch(key).follow(labels)
 
 
-def add(key: str | None, label: str | None, prepared: Any, index: fewvit.Index) -> int:
-    """Without a `key`, these images are the whole upload."""
+def take(key: str | None, step: Callable[[Any], None], index: fewvit.Index) -> int:
+    """The `step` gives a batch some images. Without a `key`, they are the whole upload."""
     if key is not None:
-        _batch(key).add(label, prepared)
+        step(_batch(key))
         return 0
     with closing(index.batch()) as batch:
-        batch.add(label, prepared)
+        step(batch)
         return batch.finish()
 
 

@@ -38,7 +38,9 @@ class Metrics:
 
     def count_predictions(self, answers: Iterable[Prediction | Detection]) -> None:
         for answer in answers:
-            outcome = "unknown" if isinstance(answer, Prediction) and answer.unknown else "named"
+            outcome = "named"
+            if isinstance(answer, Prediction) and (answer.unknown or answer.sure is False):
+                outcome = "unknown" if answer.unknown else "unsure"
             self._images.labels("unreadable" if answer.error else outcome).inc()
 
     def text(self, status: Mapping[str, Any]) -> bytes:

@@ -101,6 +101,26 @@ async def discard(service: Served, reported: Reported, chosen: schemas.Selection
     return reported(await service.call("discard", chosen.ids), "dropped")
 
 
+@router.post("/v1/inbox/learn", **giving(schemas.Added))
+async def learn_from_inbox(service: Served, reported: Reported) -> Json:
+    """Add the collected photos to the unlabelled ones. They stay in the inbox too."""
+    return reported(await service.call("learn_from_inbox"), "added")
+
+
+@router.post("/v1/unlabelled", openapi_extra=IMAGES_IN_OPENAPI, **giving(schemas.Added))
+async def add_unlabelled(
+    service: Served, reported: Reported, uploads: Uploads, upload: str | None = None
+) -> Json:
+    """Add images to the pile that the index learns from. Otherwise it is as /v1/photos."""
+    return reported(await service.add(None, uploads, upload), "added")
+
+
+@router.delete("/v1/unlabelled", **giving(schemas.Dropped))
+async def drop_unlabelled(service: Served, reported: Reported) -> Json:
+    """Take out the whole pile."""
+    return reported(await service.call("drop_unlabelled"), "dropped")
+
+
 @router.get("/v1/classes", **giving(schemas.Classes))
 def list_classes(
     service: Served,

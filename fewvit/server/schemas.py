@@ -100,6 +100,8 @@ class Answer(BaseModel):
     confidence: float
     top: list[Candidate]
     unknown: bool | None = Field(description="Null if the index is uncalibrated.")
+    familiarity: float = Field(description="The number behind `unknown`. Higher is more familiar.")
+    sure: bool | None = Field(description="Null unless an error rate was promised.")
     nearest: str = Field("", description="Left out for FEWVIT_PREDICT_TOKEN, as are neighbours.")
     shortlist: list[str] = []
     data: dict[str, str] = {}
@@ -247,6 +249,9 @@ class Health(BaseModel):
     estimate: dict[str, Any] | None
     why_no_estimate: str | None
     why_uncalibrated: str | None
+    calibration: dict[str, Any]
+    why_nothing_is_sure: str | None
+    unlabelled: dict[str, Any] | None
     tuning: dict[str, Any] | None
     advice: str = Field(description="`next_step` or `why_no_estimate`, in the page's words.")
 

@@ -75,7 +75,8 @@ class Service:
 
         return await _done_by(self._editing, edit)
 
-    async def add(self, label: str, uploads: list[Upload], batch: str | None) -> Outcome:
+    async def add(self, label: str | None, uploads: list[Upload], batch: str | None) -> Outcome:
+        """With no `label`, they join the unlabelled photos."""
         problems, usable, _ = await asyncio.to_thread(inspect, uploads, self.settings.limits)
         if not usable:
             raise self._refusal(problems)
@@ -99,7 +100,8 @@ class Service:
 
         def embed(examples: list[Any], backgrounds: list[Path]) -> Outcome:
             prepared = self.index.prepare(examples, backgrounds=backgrounds)
-            return self._editor.call(partial(batches.add, upload, None, prepared))
+            step = methodcaller("add", None, prepared)
+            return self._editor.call(partial(batches.take, upload, step))
 
         return await _done_by(self._editing, partial(folder.hand_over, skip_bad, embed))
 
@@ -141,10 +143,14 @@ class Service:
         for folder, _ in self._folders.values():
             folder.close()
 
-    def _add(self, label: str, uploads: list[Upload], batch: str | None) -> Outcome:
+    def _add(self, label: str | None, uploads: list[Upload], batch: str | None) -> Outcome:
         """This process has the model and the bound on decoding, so it does the embedding."""
-        prepared = self.index.prepare([upload.open() for upload in uploads])
-        return self._editor.call(partial(batches.add, batch, label, prepared))
+        images = [upload.open() for upload in uploads]
+        prepared = self.index.prepare(images, unlabelled=label is None)
+        step = methodcaller("add", label, prepared)
+        if label is None:
+            step = methodcaller("add_unlabelled", prepared)
+        return self._editor.call(partial(batches.take, batch, step))
 
     async def _answer(
         self, uploads: list[Upload], side: int, many: Many[Answer], kind: type[Answer]

@@ -13,7 +13,7 @@ from typing import Any
 
 from fewvit.calibration.calibration import Rates
 from fewvit.store.reader import Reader
-from fewvit.store.schema import SCENES, ClassRow, Correction, Edit, Photo, Role
+from fewvit.store.schema import DROPPED, ClassRow, Correction, Edit, Photo, Role
 from fewvit.store.writer import Writer
 
 MOST_EDITS = 20
@@ -51,8 +51,7 @@ def remember(writer: Writer, summary: str, before: Rows, after: Rows) -> None:
     staying = {photo.id for photo in after.photos}
     for photo in before.photos:
         if photo.id not in staying:
-            role: Role = "dropped scene" if photo.role in SCENES else "dropped"
-            writer.add_photo(photo._replace(role=role))
+            writer.add_photo(photo._replace(role=DROPPED.get(photo.role, "dropped")))
     undo = {
         "classes": {"before": _packed(before.classes), "after": [row.id for row in after.classes]},
         "corrections": {"before": before.corrections, "after": [r.id for r in after.corrections]},
@@ -100,11 +99,12 @@ def rewrite_past_classes(writer: Writer, rewritten: Callable[[ClassRow], ClassRo
 
 
 def _packed(classes: Iterable[ClassRow]) -> list[list[Any]]:
-    return [[*row, base64.b64encode(name).decode()] for *row, name in classes]
+    return [[*row, base64.b64encode(name).decode(), by_name] for *row, name, by_name in classes]
 
 
 def _unpacked(classes: Iterable[list[Any]]) -> list[ClassRow]:
-    return [ClassRow._make([*row, base64.b64decode(name)]) for *row, name in classes]
+    rows = (ClassRow(*values) for values in classes)
+    return [row._replace(name_vector=base64.b64decode(row.name_vector)) for row in rows]
 
 
 def forget(writer: Writer, edit: Edit) -> list[Photo]:

@@ -12,6 +12,7 @@ from fewvit.encoders.encoder import Encoder
 from fewvit.encoders.finder import Finder
 from fewvit.heads.memory import Scoring
 from fewvit.images.levels import Scale
+from fewvit.images.views import ANY_ANGLE_VIEWS
 
 FINDER_STEPS = 600
 Rule = Literal["mean", "each"]  # A class's references: its photos' mean, or one for each photo.
@@ -29,6 +30,14 @@ class Tuning:
 
 
 @dataclass(frozen=True)
+class PileUse:
+    """What the last fit made of the unlabelled photos."""
+
+    photos: int  # That it learned from, or 0 if the pile was left out.
+    did_harm: bool = False  # Whether held-out photos fared worse with it.
+
+
+@dataclass(frozen=True)
 class Build:
     """What `index build` chose. Only a rebuild changes it."""
 
@@ -42,6 +51,10 @@ class Build:
     tune_backbone: str | None = None  # What the recipe gave, for a later `rebuild --tune`.
     detect: bool = True  # Whether it learns a finder from any scenes.
     finder_steps: int = FINDER_STEPS
+
+    @property
+    def any_angle(self) -> bool:
+        return self.extra_views == ANY_ANGLE_VIEWS
 
     @property
     def levels(self) -> Scale:
@@ -99,9 +112,16 @@ class Manifest:
     estimate: Estimate | None = None
     estimated: bool = False  # An older file has no estimate only because none was tried.
     near_copies: int = 0  # The photos that folds took for repeats of another.
+    given_away: bool = False  # Whether backgrounds alone tell the classes apart.
+    pile: PileUse | None = None  # None without unlabelled photos.
     tuning: Tuning | None = None
     last_built: int = 0  # The id of the last photo that came with the build.
     finder: Finder | None = None
+
+    @property
+    def classes(self) -> int:
+        """How many can be an answer."""
+        return sum(self.ledger.rows.get(kind, 0) for kind in ("classes", "names only"))
 
     @property
     def rule(self) -> Rule | None:
@@ -126,7 +146,8 @@ class Manifest:
         encoders = list(map(Encoder.from_json, stored["build"]["encoders"]))
         parts: dict[str, Any] = {"build": Build(**stored["build"] | {"encoders": encoders})}
         kinds = {"fit": Fit, "calibration": Calibration, "rates": Rates, "ledger": Ledger}
-        for key, kind in (kinds | {"estimate": Estimate, "tuning": Tuning}).items():
+        kinds |= {"estimate": Estimate, "pile": PileUse, "tuning": Tuning}
+        for key, kind in kinds.items():
             parts[key] = stored.get(key) and kind(**stored[key])
         parts["finder"] = stored.get("finder") and Finder.from_json(**stored["finder"])
         return cls(**stored | parts)

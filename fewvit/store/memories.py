@@ -1,7 +1,7 @@
 """A memory and a tuning's trials, to and from their rows and blobs."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import count
 
 import numpy as np
@@ -10,7 +10,7 @@ import safetensors.numpy
 from fewvit.calibration.folds import Exposure, Trial
 from fewvit.encoders.encoder import TUNED
 from fewvit.heads.memory import Memory, arrays_of, with_arrays
-from fewvit.heads.names import Names
+from fewvit.heads.names import Names, NamesAlone
 from fewvit.heads.ranking import Gallery
 from fewvit.store.manifest import Fit
 from fewvit.store.reader import Reader
@@ -27,6 +27,7 @@ def write_memory(writer: Writer, fit: Fit, gallery: Gallery) -> None:
     present = {name: np.ascontiguousarray(a) for name, a in arrays.items() if a is not None}
     writer.put_blob("map", safetensors.numpy.save(present))
     writer.put_blob("names", _pack_names(gallery))
+    writer.put_blob("names alone", _pack_names_alone(gallery))
 
 
 def write_whole_memory(writer: Writer, memory: Memory, ids: np.ndarray, graph: bytes) -> None:
@@ -58,6 +59,23 @@ def _read_names(reader: Reader, ids: np.ndarray) -> Names | None:
     arrays = safetensors.numpy.load(reader.blob("names"))
     places = np.searchsorted(np.sort(ids), ids)
     return Names(fit.names_weight, arrays["references"][places], arrays["centre"])
+
+
+def _pack_names_alone(gallery: Gallery) -> bytes:
+    if not (alone := gallery.names_alone):
+        return b""
+    by_id = np.argsort(gallery.ids)
+    arrays = asdict(replace(alone, rivals=alone.rivals[by_id], bars=alone.bars[by_id]))
+    return safetensors.numpy.save({key: np.array(value) for key, value in arrays.items()})
+
+
+def _read_names_alone(reader: Reader, ids: np.ndarray) -> NamesAlone | None:
+    if not reader.count("names only"):
+        return None
+    arrays = safetensors.numpy.load(reader.blob("names alone"))
+    places = np.searchsorted(np.sort(ids), ids)
+    rivals, bars = arrays["rivals"][places], arrays["bars"][places]
+    return NamesAlone(arrays["ids"], arrays["words"], rivals, bars, float(arrays["lead"]))
 
 
 def _references(gallery: Gallery) -> Iterator[Reference]:
@@ -92,9 +110,12 @@ def read_gallery(reader: Reader) -> tuple[Gallery, dict[int, ClassRow]]:
     if reader.manifest.scoring != "memory":
         place = {class_id: n for n, class_id in enumerate(reader.description("score")["ids"])}
         references = sorted(references, key=lambda row: place.get(row.class_id, -1))
-    gallery = gallery_of(read_template(reader), references)
-    classes = {row.id: row for row in reader.classes()}
-    if classes.keys() != set(gallery.ids.tolist()):
+    gallery = Gallery.without_photos(reader.manifest.build.dimensions)
+    if reader.count("classes"):
+        gallery = gallery_of(read_template(reader), references)
+    gallery.names_alone = _read_names_alone(reader, gallery.ids)
+    classes = {row.id: row for row in reader.answering_classes()}
+    if classes.keys() != set(gallery.all_ids.tolist()):
         raise DamageError("its references and its classes disagree")
     gallery.names = _read_names(reader, gallery.ids)
     return gallery, classes

@@ -26,6 +26,7 @@ from fewvit.options import Size
 from fewvit.store import history, schema
 from fewvit.store.manifest import Manifest
 from fewvit.store.schema import (
+    ClassRow,
     Correction,
     DamageError,
     Edit,
@@ -47,6 +48,7 @@ ROLES: dict[str, Role] = {
     "dropped": "dropped",
 }
 COLUMNS = "id, class_id, hash, box, path, location, grouped, added, origin, tuned, embedding, extra"
+CLASS_COLUMNS = "id, label, photos, data, extra, checksum"
 # Each table of format 2, as a query on those of format 1. Probes had no ids, and a retired
 # reference had no row.
 FROM_FORMAT_1 = {
@@ -93,7 +95,7 @@ def _from_format_1(connection: sqlite3.Connection) -> None:
     for table in tables:
         run(f"ALTER TABLE {table} RENAME TO old_{table}")
     for table in ("meta", "classes", "pictures", "refs", *ROLES):
-        columns = schema.TABLES.get(table, f"{COLUMNS}, checksum").replace("name_vector", "extra")
+        columns = (schema.TABLES | {"classes": CLASS_COLUMNS}).get(table, f"{COLUMNS}, checksum")
         run(f"CREATE TABLE {table} ({columns})")
 
     def insert(table: str, row: Any) -> None:
@@ -140,7 +142,7 @@ def _from_format_2(connection: sqlite3.Connection) -> None:
     stored = json.loads(next(row[1] for row in _rows(connection, "meta") if row[0] == "manifest"))
     old, ledger = stored["build"], stored["ledger"]
     counts = {table: ledger["rows"].pop(table, 0) for table in ROLES}
-    connection.execute("ALTER TABLE classes RENAME COLUMN extra TO name_vector")
+    connection.execute("ALTER TABLE classes RENAME TO former_classes")
     schema.create(connection)
     names = {"model.json": f"{MAIN}.json", "head": "head/weights"}
     for before, after in (names | {n: f"{MAIN}/{n}" for n in ("weights", "graph")}).items():
@@ -159,6 +161,11 @@ def _from_format_2(connection: sqlite3.Connection) -> None:
     kept = ("id", "head", "thumbnails", "keep_photos", "extra_views", "text_tower", "tune_backbone")
     build = {key: old[key] for key in kept if key in old} | {"encoders": [asdict(main)]}
     writer = Writer(connection, Manifest.from_json(stored | {"build": build}))
+    counts["classes"] = writer.manifest.ledger.rows.pop("classes", 0)
+    for row in _rows(connection, "classes", "former_classes"):
+        writer.add_class(ClassRow(*row))
+    if writer.count("classes") != counts["classes"]:
+        raise DamageError("rows of its classes are missing")
     if writer.description(MAIN).get("branch"):
         _split_branch(writer, main)
     labels = {row.id: row.label for row in history.past_classes(writer) + list(writer.classes())}
@@ -171,12 +178,13 @@ def _from_format_2(connection: sqlite3.Connection) -> None:
         writer.delete_numbered("history", [edit.id])
         writer.add_edit(_converted(writer, edit, labels))
     writer.store_manifest()
-    for table in ROLES:
+    for table in (*ROLES, "former_classes"):
         connection.execute(f"DROP TABLE {table}")
 
 
-def _rows(connection: sqlite3.Connection, table: str) -> Iterator[list[Any]]:
-    for *row, stored in connection.execute(f"SELECT * FROM {table}"):
+def _rows(connection: sqlite3.Connection, table: str, now: str = "") -> Iterator[list[Any]]:
+    """Read a table, which may `now` have another name."""
+    for *row, stored in connection.execute(f"SELECT * FROM {now or table}"):
         if checksum(table, row) != stored:
             raise DamageError(f"a row of its {table} does not match its checksum")
         yield row

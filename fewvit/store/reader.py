@@ -103,6 +103,13 @@ class Reader:
         rows = self._select(ClassRow, "classes", "NOT photos ORDER BY id")
         return self._whole(rows, "empty classes")
 
+    def name_only_classes(self) -> list[ClassRow]:
+        rows = self.empty_classes() if self.count("names only") else ()
+        return [row for row in rows if row.is_name_only]
+
+    def answering_classes(self) -> list[ClassRow]:
+        return [*self.classes(), *self.name_only_classes()]
+
     def classes_numbered(self, ids: Collection[int]) -> list[ClassRow]:
         return self._numbered(ClassRow, "classes", ids)
 
@@ -130,7 +137,8 @@ class Reader:
         """Return some classes in order of label, and how many match. It searches their data too."""
         found = self._mentioning(page.search, "id, label, data FROM classes")
         filters = {"label = ?": label, "photos < ?": fewer_than, f"id {IN_LIST}": found}
-        return self._page(ClassRow, "classes", "photos", filters, "label", page)
+        listed = "(photos OR by_name AND length(name_vector))"
+        return self._page(ClassRow, "classes", listed, filters, "label", page)
 
     def page_of_photos(self, page: Page, owner: ClassRow | None) -> tuple[list[Photo], int]:
         """Return some photos in order of id, and how many match. It searches their paths."""
@@ -244,10 +252,9 @@ class Reader:
         return self._one(
             """SELECT (SELECT total(length(CAST(undo AS BLOB))) FROM history)
             + (SELECT total(length(data)) FROM vectors
-                WHERE example IN (SELECT id FROM examples WHERE role = 'dropped'))
+                WHERE example IN (SELECT id FROM examples WHERE role GLOB 'dropped*'))
             + (SELECT total(length(data)) FROM pictures
-                WHERE hash IN (SELECT hash FROM examples
-                    WHERE role IN ('dropped', 'dropped scene')))"""
+                WHERE hash IN (SELECT hash FROM examples WHERE role GLOB 'dropped*'))"""
         )
 
     def references(self) -> Iterator[Reference]:
@@ -329,7 +336,7 @@ class Reader:
         """`filters` narrow the `listed` rows: conditions with values. None does not apply."""
         used: dict[str, Any] = {sql: value for sql, value in filters.items() if value is not None}
         matching = f"FROM {SOURCES.get(table, table)} WHERE {' AND '.join([listed, *used])}"
-        total = self.count("enrolled" if table == "examples" else table)
+        total = self.count("enrolled") if table == "examples" else self.manifest.classes
         if used:
             total = self._one(f"SELECT count(*) {matching}", *used.values())
         some = f"id IN (SELECT id {matching} ORDER BY {order} LIMIT ? OFFSET ?) ORDER BY {order}"

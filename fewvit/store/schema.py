@@ -19,7 +19,8 @@ TABLES = {
     "blobs": "name TEXT, part INTEGER, sha256 TEXT, data BLOB, PRIMARY KEY (name, part)",
     "meta": "key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL",
     "classes": """id INTEGER PRIMARY KEY, label TEXT NOT NULL UNIQUE, photos INTEGER NOT NULL,
-        data TEXT NOT NULL, name_vector BLOB NOT NULL, checksum INTEGER NOT NULL""",
+        data TEXT NOT NULL, name_vector BLOB NOT NULL, by_name INTEGER NOT NULL,
+        checksum INTEGER NOT NULL""",
     "images": """image INTEGER PRIMARY KEY, path TEXT NOT NULL, location TEXT, source TEXT,
         file_hash TEXT""",
     "examples": """id INTEGER PRIMARY KEY, role TEXT NOT NULL, class INTEGER, hash TEXT NOT NULL,
@@ -47,9 +48,23 @@ LOOKUPS = {
 }
 
 Role = Literal[
-    "enrolled", "calibration", "inbox", "dropped", "scene", "background", "dropped scene"
+    "enrolled",
+    "calibration",
+    "inbox",
+    "unlabelled",
+    "scene",
+    "background",
+    "dropped",
+    "dropped unlabelled",
+    "dropped scene",
 ]
 SCENES: tuple[Role, ...] = ("scene", "background")  # A background is known to hold no object.
+# What a role becomes while its photo is kept only for undoing. Any other becomes "dropped".
+DROPPED: dict[Role, Role] = {
+    "unlabelled": "dropped unlabelled",
+    "scene": "dropped scene",
+    "background": "dropped scene",
+}
 Origin = Literal["build", "sync", "hand", "collected"]
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -70,9 +85,18 @@ class DamageError(sqlite3.DatabaseError):
 class ClassRow(NamedTuple):
     id: int
     label: str
-    photos: int = 0  # So that a lost one is missed. A class with none is empty, and never answers.
+    photos: int = 0  # So that a lost one is missed. A class with none is empty.
     data: str = "{}"
     name_vector: bytes = b""  # Under `--names`.
+    by_name: int = 0  # 1 if its name is to stand in while it is empty.
+
+    @property
+    def is_name_only(self) -> bool:
+        return bool(self.by_name and self.name_vector and not self.photos)
+
+    @property
+    def answers(self) -> bool:
+        return bool(self.photos) or self.is_name_only
 
     @property
     def mapping(self) -> dict[str, str]:

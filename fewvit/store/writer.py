@@ -45,7 +45,7 @@ class Writer(Reader):
 
     def add_class(self, row: ClassRow) -> None:
         self._store("classes", row, "INSERT")
-        self._tally("classes" if row.photos else "empty classes", 1)
+        self._tally_class(row, 1)
         self._note_id("classes", row.id)
 
     def add_correction(self, correction: Correction) -> None:
@@ -106,7 +106,7 @@ class Writer(Reader):
     def delete_classes(self, rows: Iterable[ClassRow]) -> None:
         for row in rows:
             deleted = self._execute("DELETE FROM classes WHERE id = ?", row.id)
-            self._tally("classes" if row.photos else "empty classes", -deleted.rowcount)
+            self._tally_class(row, -deleted.rowcount)
 
     def delete_photos(self, photos: Iterable[Photo]) -> None:
         """What else they have stays, until a `sweep`."""
@@ -191,6 +191,11 @@ class Writer(Reader):
 
     def _tally(self, table: str, change: int) -> None:
         self.manifest.ledger.rows[table] = self.count(table) + change
+
+    def _tally_class(self, row: ClassRow, change: int) -> None:
+        self._tally("classes" if row.photos else "empty classes", change)
+        if row.is_name_only:
+            self._tally("names only", change)
 
     def _note_id(self, table: str, used: int) -> None:
         self.manifest.ledger.last_ids[table] = max(used, self.next_id(table) - 1)

@@ -48,6 +48,8 @@ FINAL = "Final run"
 SUM = "sum of "  # Before a weight's name.
 FINISHED = "finished.safetensors"
 
+Labels = Sequence[str | None]  # One for each photo. None keeps it out of a run.
+
 
 def tuning_settings(base: Model, backbone: str | None, chosen: Mapping[str, Any]) -> Settings:
     """A network that has learned nothing yet starts from the rates of a scratch ViT."""
@@ -73,12 +75,12 @@ class Tuner:
         photos = decode(examples, [], untuned.preprocess, folder)
         if photos.hashes != dict(enumerate(hashes)):
             raise FewvitError("Some photos changed while they were being read. Try again.")
-        settings = without_harm(settings, chosen, photos, photos.own)
+        labelled = [number for number, example in enumerate(examples) if example.label]
+        settings = without_harm(settings, chosen, photos, labelled)
         self._is_copy = settings.backbone == untuned.settings.backbone
         backbone = copy.deepcopy(untuned.backbone) if self._is_copy else create_backbone(settings)
         backbone.unfreeze(settings.train_blocks)
-        self._labels = [example.label for example in examples]
-        head = Classifier(sorted(set(self._labels)), backbone.width)
+        head = Classifier(sorted({e.label for e in examples if e.label}), backbone.width)
         self._model = Model(settings, PLAIN, [], backbone, head).to(untuned.device)
         self._feed = make_feed(self._model, photos.pixels, folder, SparseFeed)
         self._numbers, self._folder = np.arange(len(examples)), folder
@@ -86,10 +88,10 @@ class Tuner:
         self._start, self._embeddings = self.weights(), self.embed()
         self.width = backbone.width
 
-    def train(self, among: np.ndarray, run: checkpoint.Run, seconds: float, title: str) -> None:
-        """Train on the photos of a mask, for as long as it takes or as `seconds` allow."""
-        model, rows = self._model, self._numbers[among]
-        settings, labels = model.settings, [self._labels[row] for row in rows]
+    def train(self, given: Labels, run: checkpoint.Run, seconds: float, title: str) -> None:
+        """Train on the photos that are given a label, for as long as it takes or `seconds` allow."""
+        model, rows = self._model, np.flatnonzero([label is not None for label in given])
+        settings, labels = model.settings, [label for label in given if label is not None]
         self.load(self._start)
         assert isinstance(model.head, Classifier)
         model.head.start_at_means(self._embeddings[rows], labels)
@@ -212,29 +214,29 @@ class Runs:
     def __init__(self, tuner: Tuner, work: Workspace, seconds: float, trials: int) -> None:
         self._tuner, self._work, self._seconds, self._trials = tuner, work, seconds, trials
 
-    def trial(self, number: int, among: np.ndarray) -> np.ndarray:
-        """Return every photo's embedding, of length 1, after training on those `among` a mask."""
+    def trial(self, number: int, labels: Labels) -> np.ndarray:
+        """Return every photo's embedding, of length 1, after training on these labels."""
         title = f"Trial {number + 1} of {self._trials}"
         if title not in self._work.results:
-            began = self._train(title, among, runs_left=self._trials - number + 1)
+            began = self._train(title, labels, runs_left=self._trials - number + 1)
             self._record(title, self._tuner.embed(), began)
         return unit(self._work.results[title].numpy())
 
-    def final(self, among: np.ndarray) -> None:
+    def final(self, labels: Labels) -> None:
         """Leave the tuner with the mean of every run's weights, which beats any one of them."""
         if FINAL not in self._work.results:
-            began = self._train(FINAL, among, runs_left=1)
+            began = self._train(FINAL, labels, runs_left=1)
             self._record(FINAL, torch.empty(0), began)
         sums, runs = self._work.results, self._trials + 1
         self._tuner.load({name: sums[SUM + name] / runs for name in self._tuner.weights()})
 
-    def _train(self, title: str, among: np.ndarray, runs_left: int) -> float:
+    def _train(self, title: str, labels: Labels, runs_left: int) -> float:
         """Return when the run would have begun, had nothing interrupted it."""
         run = self._work.run_for(title)
         began = time.monotonic() - run.seconds
-        log.info(f"{title}, on {plural(int(among.sum()), 'photo')}.")
+        log.info(f"{title}, on {plural(sum(map(bool, labels)), 'photo')}.")
         seconds = TRAINING_SHARE * (self._seconds - self._work.seconds) / runs_left
-        self._tuner.train(among, run, seconds, title)
+        self._tuner.train(labels, run, seconds, title)
         return began
 
     def _record(self, title: str, embeddings: torch.Tensor, began: float) -> None:

@@ -56,8 +56,11 @@ def find(folders: Iterable[Path], firsts: tuple[int, ...] = (0, 1)) -> ClassName
 
 def read(file: Path, firsts: tuple[int, ...] = (0, 1)) -> ClassNames | None:
     """Return None for a file that holds something else. Its numbers begin at one of `firsts`."""
-    if not FILE_NAME.fullmatch(file.name):
-        return None
+    return read_any(file, firsts) if FILE_NAME.fullmatch(file.name) else None
+
+
+def read_any(file: Path, firsts: tuple[int, ...] = (0, 1)) -> ClassNames | None:
+    """As `read`, whatever the file is called."""
     source = Source(file)
     try:
         names = _names_in(source, firsts)

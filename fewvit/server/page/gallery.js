@@ -3,7 +3,7 @@ import { call, useLoaded } from "./api.js";
 import { askClass, askData, askName, confirm } from "./dialogs.js";
 import { edit } from "./edits.js";
 import { PickButton, useDropAndPaste } from "./files.js";
-import { Data, EditButton, Empty, Loaded, Pager, Search, Thumbnail, pageNumber } from "./parts.js";
+import { Data, EditButton, Empty, Loaded, Pager, Sample, Search, pageNumber } from "./parts.js";
 import { Photos } from "./photos.js";
 import { canEdit, classLink, link, place, state } from "./store.js";
 import { html, plural, wrapping } from "./ui.js";
@@ -73,7 +73,7 @@ function Classes() {
   const tile = ({ label, images, samples }) =>
     html`<li key=${label}>
       <a class="tile" href=${classLink(label)} title=${label}>
-        <${Thumbnail} id=${samples[0]} /><strong>${wrapping(label)}</strong>
+        <${Sample} samples=${samples} /><strong>${wrapping(label)}</strong>
         <small>${plural(images, "photo")}</small>
       </a>
     </li>`;

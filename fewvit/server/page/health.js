@@ -2,11 +2,12 @@
 import { useLoaded } from "./api.js";
 import { PickButton } from "./files.js";
 import { offerMerge } from "./gallery.js";
-import { EditButton, Empty, Loaded, Thumbnail } from "./parts.js";
+import { EditButton, Empty, Loaded, Sample, Thumbnail } from "./parts.js";
 import { PhotoName, dropPhotos, movePhotos } from "./photos.js";
 import { canEdit, classLink, link, state } from "./store.js";
 import { Tuning } from "./tuning.js";
 import { html, percent, plural, useState } from "./ui.js";
+import { Unlabelled } from "./unlabelled.js";
 import { enrol } from "./upload.js";
 
 const ENOUGH_PHOTOS = 5;
@@ -35,13 +36,14 @@ function Findings() {
       ${section("Tuning", withHealth(Tuning))}
     </div>
     <div class="cards">
+      ${section("Unlabelled photos", withHealth(Unlabelled))}
       ${health.data && section("Likely mislabelled photos", html`<${Suspects} />`)}
       ${section("Confused pairs", withHealth(Confused))}
       ${section("Thin classes", html`<${Thin} />`)}
     </div>`;
 }
 
-function Estimate({ estimate, advice, why_uncalibrated }) {
+function Estimate({ estimate, advice, why_uncalibrated, calibration, why_nothing_is_sure }) {
   return html`
     ${
       estimate
@@ -55,7 +57,16 @@ function Estimate({ estimate, advice, why_uncalibrated }) {
         : html`<p>There is no estimate yet. ${advice}</p>`
     }
     ${why_uncalibrated && html`<p class="warning">Until then, no answer is “unknown”, and confidence is a guess.</p>`}
+    ${why_nothing_is_sure && html`<p class="warning">${why_nothing_is_sure}</p>`}
+    ${calibration.sure_share > 0 && html`<${Promised} ...${calibration} />`}
   `;
+}
+
+function Promised({ sure_share, max_error }) {
+  const most = max_error.toLocaleString("en", { style: "percent", maximumFractionDigits: 3 });
+  return html`<p>
+    About ${percent(sure_share)} of answers are sure, and at most ${most} of those are wrong.
+  </p>`;
 }
 
 function AddPhotos({ label }) {
@@ -100,7 +111,7 @@ function Thin() {
   const thin = useLoaded("classes", { fewer_than: ENOUGH_PHOTOS, samples: 1, limit });
   const item = ({ label, images, samples }) =>
     html`<li key=${label}>
-      <${Thumbnail} id=${samples[0]} />
+      <${Sample} samples=${samples} />
       <p class="grow"><a href=${classLink(label)}>${label}</a> has ${plural(images, "photo")}.</p>
       <${AddPhotos} label=${label} />
     </li>`;

@@ -6,6 +6,7 @@ import { EditButton, Empty, Loaded, Pager, pageNumber } from "./parts.js";
 import { PhotoName, Tickable } from "./photos.js";
 import { canEdit, classLink, state } from "./store.js";
 import { html, percent, plural, useState } from "./ui.js";
+import { LearnFromInbox } from "./unlabelled.js";
 
 const PAGE_SIZE = 12;
 
@@ -31,6 +32,7 @@ export function Inbox() {
       Look-alikes stand together, with the most useful to label first. Untick any that do not
       belong.
     </p>
+    ${canEdit() && html`<p><${LearnFromInbox} /> <small>It needs no labels.</small></p>`}
     ${inbox >= inbox_limit && html`<p class="banner">The inbox is full, and collects nothing until you label or discard some.</p>`}
     <${Groups} />`;
 }
@@ -88,7 +90,7 @@ function Group({ ids: all, paths, seen, suggestion, confidence, unticked, setUnt
         suggestion === null
           ? "Likely a new class"
           : html`Probably <a href=${classLink(suggestion)}>${suggestion}</a>
-              <small>${percent(confidence)} sure</small>`
+              <small>${percent(confidence)} likely</small>`
       }
     </h2>
     <ul class="tiles small">

@@ -41,6 +41,12 @@ export function Thumbnail({ id, path = `photos/${id}/thumbnail`, alt = "", size 
   </span>`;
 }
 
+// A class may have no photos, and be recognised by its name.
+export function Sample({ samples: [id] }) {
+  if (id === undefined) return html`<span class="thumbnail">By name</span>`;
+  return html`<${Thumbnail} id=${id} />`;
+}
+
 export function Empty({ title, children }) {
   return html`<div class="empty">
     <h2>${title}</h2>

@@ -164,7 +164,7 @@ function Card({ card }) {
   </article>`;
 }
 
-function Verdict({ label, confidence, unknown, data, shortlist = [] }) {
+function Verdict({ label, confidence, unknown, sure, data, shortlist = [] }) {
   const name = html`<a href=${classLink(label)}>${label}</a>`;
   if (unknown) {
     return html`<h2 class="unknown">Unknown</h2>
@@ -173,7 +173,9 @@ function Verdict({ label, confidence, unknown, data, shortlist = [] }) {
       </p>`;
   }
   return html`<h2>${name}</h2>
-    <label class="muted"><progress value=${confidence} />${percent(confidence)} sure</label>
+    <label class="muted"><progress value=${confidence} />${percent(confidence)} likely</label>
+    ${sure === true && html`<p class="done">Sure: it may be accepted unseen.</p>`}
+    ${sure === false && html`<p class="warning">Not sure: check it.</p>`}
     ${unknown === null && html`<p class="muted">That figure is a guess until the classes have more photos.</p>`}
     ${shortlist.length > 1 && html`<p class="muted">Likely one of: ${shortlist.join(", ")}</p>`}
     <${Data} data=${data} />`;

@@ -28,6 +28,14 @@ export async function enrol(found, label) {
   if (label) upload([label], (...how) => sendPhotos(label, photos, ...how), leftOut(others));
 }
 
+// Folders say nothing here, so their photos go as they are.
+export function addUnlabelled(found) {
+  if (state.upload) return showFailure("Wait for the upload that is running.");
+  const photos = found.filter(isVisible).map(({ file }) => file);
+  if (!photos.some(isPhoto)) return showFailure(NO_PHOTOS);
+  upload([], (...how) => sendPhotos(null, photos.filter(isPhoto), ...how));
+}
+
 function leftOut(names) {
   const more = names.length > NAMED ? [`${names.length - NAMED} more`] : [];
   const listed = [...names.slice(0, NAMED), ...more].join(", ");
@@ -79,14 +87,15 @@ function* requestsOf(all, most) {
   yield files;
 }
 
-// Files that cannot be used do not stop the others.
+// Files that cannot be used do not stop the others. With no label, they join the unlabelled ones.
 async function sendPhotos(label, photos, upload, progress, warnings) {
   advance(progress, { total: photos.length });
   const inOrder = photos.toSorted((a, b) => a.name.localeCompare(b.name));
   for (const files of requestsOf(inOrder, AT_ONCE)) {
     if (progress.stopped) break;
     try {
-      const reply = await call("POST", "photos", { query: { label, upload }, files });
+      const route = label === null ? "unlabelled" : "photos";
+      const reply = await call("POST", route, { query: { label, upload }, files });
       warnings.push(...(reply.warnings ?? []));
     } catch (error) {
       if (!error.isFinal) throw error;
