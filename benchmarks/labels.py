@@ -15,7 +15,7 @@ from PIL import Image
 import fewvit as api
 from common import DATA, DOMAINS, GROCERY, WORK, main, show
 from fewvit.answering.live import Job
-from fewvit.calibration.calibration import Rates, usual_score
+from fewvit.calibration.calibration import usual_score
 from fewvit.encoders.ensemble import Embedded, vectors_of
 from fewvit.gallery import edits, fitting
 from fewvit.store.connection import reading
@@ -104,7 +104,7 @@ def pile_costs() -> None:
 
 
 def promises() -> None:
-    """Calibrate on one half of the test photos, as `index calibrate` does, and test on the other."""
+    """Calibrate on half of the test photos, as `index calibrate` does, and test on the rest."""
     index = built(GROCERY / "train", shots=5)
     index.calibrate(GROCERY / "test", max_error=0.02)
     with reading(index.path) as reader:
@@ -113,8 +113,8 @@ def promises() -> None:
     snapshot, rng = index._live.snapshot(), np.random.default_rng(0)
     outcomes = snapshot.outcomes(vectors, [probe.class_id for probe in probes])
     images = [Embedded(None, vectors=v[None], build=manifest.build.id) for v in vectors]
-    assert isinstance(rates := manifest.rates, Rates)
-    how = usual_score(manifest.classes, False), snapshot.search.memory.scale, rates
+    assert manifest.rates
+    how = usual_score(manifest.classes, False), snapshot.search.memory.scale, manifest.rates
     shares, errors = [], []
     for _ in range(200):
         own, other = np.array_split(rng.permutation(len(probes)), 2)
@@ -160,7 +160,7 @@ def names() -> None:
         looks = np.vstack([embedded(peer.vision_model, images=own) for own in pictures])
         truths = np.repeat(range(len(test)), list(map(len, test.values())))
         alone, captions = zip(*map(prompts, test), strict=True)
-        templates = {
+        templates: dict[str, list[Any]] = {
             "pipeline": [[f"this is a photo of {name}." for name in alone]],
             "same_prompts": [alone, captions],
         }

@@ -491,7 +491,7 @@ class Index:
 
         `keep` is the share of known images not to call unknown, and `coverage` the share of
         shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
-        With `max_error`, each answer says if it is `sure`, and at most that share of those is wrong.
+        With `max_error`, answers say if they are `sure`, and at most that share of those is wrong.
         """
         max_error = None if max_error is None else share("max-error", max_error)
         rates = Rates(share("keep", keep), share("coverage", coverage), max_error)

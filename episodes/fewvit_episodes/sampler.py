@@ -87,8 +87,9 @@ class EpisodeSampler:
         self._queries, self._seed, self._imbalance = queries, seed, imbalance
         if imbalance is not None and not 0 < imbalance < np.inf:
             raise SamplingError("imbalance must be a number above 0")
-        if queries < 1 or not all(1 <= low <= high for low, high in (self._ways, self._shots)):
-            raise SamplingError("ways, shots and queries must each be at least 1")
+        is_sound = 1 <= self._ways[0] <= self._ways[1] and 0 <= self._shots[0] <= self._shots[1]
+        if queries < 1 or not is_sound:
+            raise SamplingError("ways and queries must each be at least 1, and shots at least 0")
         self.skipped = too_small(labels, self._shots[1], queries, groups)
         members = positions(labels)
         self.classes = sorted(members.keys() - set(self.skipped))

@@ -17,10 +17,10 @@ from fewvit.answering.search import (
     stored_scorer,
 )
 from fewvit.arrays import log_softmax, unit
-from fewvit.calibration.calibration import RIVALS, Outcome, certainty, familiarity, outcomes
+from fewvit.calibration.calibration import Outcome, outcomes
 from fewvit.encoders.ensemble import Embedded, vectors_of
 from fewvit.errors import FewvitError, StaleError, StateError, log, plural
-from fewvit.heads.ranking import Ranking, locate
+from fewvit.heads.ranking import RIVALS, Ranking, certainty, familiarity, locate
 from fewvit.images.sources import Box
 from fewvit.results import (
     Answer,
@@ -214,12 +214,12 @@ class Snapshot:
 
     def _trust(self, read: LazyReader, ranking: Ranking, vectors: np.ndarray) -> list[Trust]:
         score, best = self.manifest.calibration.score, ranking.best(1 + RIVALS)
-        ranked = np.take_along_axis(ranking.logits, best, 1) / ranking.scale
+        ranked = np.take_along_axis(ranking.logits, best, 1).astype(float) / ranking.scale
         if score == "image":
             known = self._closest_cosines(read, _likeliest(ranking)[:, 0], vectors)
         else:
             known = familiarity(ranked)[score]
-        columns = ranking.ids[best[:, 0]], known, certainty(ranked, known)
+        columns = ranking.ids[best[:, 0]], known, certainty(ranked, known, score)
         return list(map(Trust, *(column.tolist() for column in columns)))
 
     def _closest_cosines(

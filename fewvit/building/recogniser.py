@@ -15,7 +15,6 @@ from fewvit.calibration.folds import Exposure
 from fewvit.datasets.examples import Example, Scene
 from fewvit.datasets.vetting import extents_of
 from fewvit.encoders.cache import digest
-from fewvit.encoders.checkpoint import Checkpoint
 from fewvit.encoders.encoder import MAIN, SECOND, TUNED, Encoder, by_graph
 from fewvit.encoders.engine import Engine, graph_engine
 from fewvit.encoders.ensemble import Ensemble
@@ -31,7 +30,7 @@ from fewvit.images.views import ANY_ANGLE_VIEWS
 from fewvit.networks.devices import choose_device
 from fewvit.networks.model import Model, pack, unpack, untrained
 from fewvit.networks.network import Network
-from fewvit.networks.pairing import doubts_about, pair
+from fewvit.networks.pairing import doubts_about, pair, text_tower_of
 from fewvit.ranks import ALONE, Ranks
 from fewvit.settings import resolve
 from fewvit.store.manifest import Build
@@ -207,7 +206,7 @@ class Recogniser:
         if recipe.names is False:
             return None
         try:
-            return _text_tower_of(self._models[MAIN], recipe.text_tower)
+            return text_tower_of(self._models[MAIN], recipe.text_tower)
         except FewvitError:
             if recipe.names:
                 raise
@@ -218,22 +217,3 @@ class Recogniser:
 def engine_in_torch(saved: Sequence[Saved], precision: str, device: str) -> Engine:
     """Run the stored models of one graph in torch instead."""
     return Network(*map(unpack, saved)).to(choose_device(device)).engine(precision)
-
-
-def _text_tower_of(model: Model, known: str | None) -> str:
-    """Return where the model's text tower is, in a form that holds from any folder."""
-    name = known or model.settings.backbone
-    if not known:
-        checkpoint = Checkpoint.named(name, model.encoder().revision)
-        if checkpoint is None or not checkpoint.has_text_tower():
-            raise FewvitError(
-                f"--names needs a backbone with a text tower, and {name} has none. Use --recipe "
-                "accurate with no other --backbone or --model, or drop --names."
-            )
-        name = name if checkpoint.revision else str(Path(name).absolute())
-    if not model.begins_with_pooled_output():
-        raise FewvitError(
-            f"--names compares words with the backbone's pooled output, and the head "
-            f"{model.spec.name} embeds something else here. Choose another head, or drop --names."
-        )
-    return name

@@ -6,15 +6,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fewvit.arrays import Array, log_softmax, unit
+from fewvit.arrays import log_softmax, unit
 from fewvit.calibration.metrics import auroc
 from fewvit.calibration.promise import promise
-from fewvit.heads.ranking import Ranking
+from fewvit.heads.ranking import Ranking, certainty, familiarity
 from fewvit_episodes.sampler import positions
 
 KEPT_LOGITS = 256
-RIVALS = 5
-FAMILIARITY_SHARE = 0.25  # In an answer's certainty.
 SCORES = ("contrast", "similarity", "image")  # The ways to measure familiarity.
 
 Enrolled = Callable[[int], np.ndarray]  # Gives the embeddings of a class, by its id.
@@ -36,25 +34,6 @@ class Outcome(NamedTuple):
     familiarity: dict[str, float]
 
 
-def familiarity(ranked: np.ndarray) -> dict[str, np.ndarray]:
-    """Score how known some images look, from each one's highest similarities in order.
-
-    A stranger that resembles a whole family of classes is as close to the runners-up as to the
-    winner. `contrast` takes off half of that shared likeness, and so stays an absolute score.
-    """
-    best, rivals = ranked[:, 0].astype(float), ranked[:, 1 : 1 + RIVALS].astype(float)
-    shared = rivals.sum(1) / max(1, rivals.shape[1])
-    return {"contrast": best - shared / 2, "similarity": best}
-
-
-def certainty(ranked: Array, known: Array) -> Array:
-    """Score how safe some answers are, from their highest similarities and their familiarity.
-
-    The winner's lead over the runner-up shows most errors, and familiarity shows strangers.
-    """
-    return ranked[:, 0] - ranked[:, :2][:, -1] + FAMILIARITY_SHARE * known
-
-
 def outcomes(
     rankings: Iterable[Ranking],
     truths: Sequence[int | None],
@@ -68,7 +47,7 @@ def outcomes(
         count = min(KEPT_LOGITS, logits.shape[1])
         highest = -np.sort(-np.partition(logits, -count, axis=1)[:, -count:], axis=1)
         winners = ranking.ids[logits.argmax(1)].tolist()
-        scores = familiarity(highest / ranking.scale)
+        scores = familiarity(highest.astype(float) / ranking.scale)
         if len((shown := ranking.of_photos()).ids):
             likeliest = shown.ids[shown.logits.argmax(1)].tolist()
             scores["image"] = _closest_cosines(vectors[ranking.rows], likeliest, enrolled)
@@ -181,7 +160,9 @@ def with_promise(
     if rates.max_error is None:
         return calibration
     known = _scores(judged, calibration.score)
-    certainties = certainty(np.array([o.logits[:2] for o in judged]) / scale, known)
+    certainties = certainty(
+        np.array([o.logits[:2] for o in judged]) / scale, known, calibration.score
+    )
     is_barred = np.array([o.best > rates.last_class for o in judged])
     certainties[is_barred | (known < calibration.threshold)] = -np.inf
     above, share = promise(certainties, np.array([o.rank > 0 for o in judged]), rates.max_error)

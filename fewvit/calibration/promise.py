@@ -12,7 +12,7 @@ import numpy as np
 
 CONFIDENCE = 0.9
 # Of the photos. Among fewer, a single wrong label would end the sequence at its start.
-FIRST_TRIED = 1 / 3
+FIRST_TRIED = 0.25
 
 
 class Promise(NamedTuple):

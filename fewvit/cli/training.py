@@ -118,6 +118,7 @@ class ComparingCommand(flags.Command):
     "Give classes uneven numbers of queries. Lower is more uneven, and 2 is usual.",
     type=float,
 )
+@option("--names", "Use what the class names mean, with SigLIP by default. --shots may be 0.")
 @option("--episodes N", "How many episodes.  [default: 600]", type=int)
 @flags.seed
 @flags.options
@@ -152,6 +153,7 @@ def _command(data: str, form: str, chosen: dict[str, Any], row: dict[str, Any]) 
     given += [("--base", chosen["base"]), ("--imbalance", row["imbalance"])]
     given += [(f"--{name}", row[name]) for name in ("ways", "shots", "queries", "episodes", "seed")]
     words = [word for flag, value in given if value is not None for word in (flag, str(value))]
+    words += ["--names"] if row["names"] else []
     return shlex.join(["fewvit", "episode-eval", data, *words, "--table", form])
 
 

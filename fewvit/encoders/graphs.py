@@ -1,6 +1,7 @@
 """Joining ONNX graphs."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -55,3 +56,50 @@ def chained(
     used = {value.name for value in after.graph.input}
     pairs = [(output, taken) for output, taken in links.items() if taken in used]
     return compose.merge_models(before, after, pairs, outputs=gives).SerializeToString()
+
+
+def image_by_image(graph: bytes, ranks: Mapping[str, int]) -> bytes:
+    """Return a graph that takes any number of images, given one that takes one.
+
+    It runs them in turn, since int8 layers would scale an image by its neighbours in a batch.
+    `ranks` says how many axes each output has.
+    """
+    model = onnx.load_from_string(graph)
+    ((pixels, *_), prefix) = model.graph.input, f"each{len(model.graph.node)}/"
+    body = compose.add_prefix_graph(model.graph, prefix, inplace=True)
+    shape = [axis.dim_value for axis in pixels.type.tensor_type.shape.dim[1:]]
+    first = onnx.numpy_helper.from_array(np.array([0]), f"{prefix}axis")
+    given = helper.make_tensor_value_info(f"{prefix}image", onnx.TensorProto.UINT8, shape)
+    nodes = [helper.make_node("Unsqueeze", [given.name, first.name], [pixels.name]), *body.node]
+    each, outputs = [], []
+    for value in body.output:
+        name, kind = value.name.removeprefix(prefix), value.type.tensor_type.elem_type
+        axes = [None] * (ranks[name] - 1)
+        nodes.append(helper.make_node("Squeeze", [value.name, first.name], [f"{value.name}/own"]))
+        each.append(helper.make_tensor_value_info(f"{value.name}/own", kind, axes))
+        outputs.append(helper.make_tensor_value_info(name, kind, ["images", *axes]))
+    body = helper.make_graph(nodes, "image", [given], each, [first, *body.initializer])
+    scan = helper.make_node(
+        "Scan", ["pixels"], [value.name for value in outputs], body=body, num_scan_inputs=1
+    )
+    images = helper.make_tensor_value_info("pixels", onnx.TensorProto.UINT8, ["images", *shape])
+    versions = {"ir_version": model.ir_version, "opset_imports": model.opset_import}
+    whole = helper.make_graph([scan], "batch", [images], outputs)
+    return helper.make_model(whole, **versions).SerializeToString()
+
+
+def over_quarter_turns(graph: bytes) -> bytes:
+    """Return a graph whose `embedding` is the mean over a square image and its quarter turns."""
+    model = onnx.load_from_string(image_by_image(graph, {"embedding": 2}))
+    (scan,), values = model.graph.node, {"last": [-1], "past": [-(2**31)], "across": [2]}
+    constants = [onnx.numpy_helper.from_array(np.array(v), name) for name, v in values.items()]
+    constants.append(onnx.numpy_helper.from_array(np.array([0]), "turn"))
+    nodes, turns = [], ["pixels", "turned 1", "turned 2", "turned 3"]
+    for before, after in pairwise(turns):
+        backwards = [before, "last", "past", "across", "last"]
+        nodes.append(helper.make_node("Slice", backwards, [f"{before} mirrored"]))
+        nodes.append(helper.make_node("Transpose", nodes[-1].output, [after], perm=[0, 2, 1, 3]))
+    scan.input[0], scan.output[0] = "turns", "embeddings"
+    nodes += [helper.make_node("Concat", turns, ["turns"], axis=0), scan]
+    nodes.append(helper.make_node("ReduceMean", ["embeddings", "turn"], ["embedding"]))
+    return remade(model, nodes, constants, ["embedding"])

@@ -1,9 +1,9 @@
-"""`fewvit.export`: one ONNX graph from pixels to probabilities, checked against fewvit."""
+"""`fewvit.export`: one ONNX graph from pixels to answers, checked against fewvit."""
 
 import copy
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from fewvit.answering.search import read_scoring_gallery
 from fewvit.arrays import log_softmax
 from fewvit.encoders.encoder import Encoder, by_graph
 from fewvit.encoders.engine import open_session, score_runner
-from fewvit.encoders.ensemble import Ensemble, vectors_of
+from fewvit.encoders.ensemble import Embedded, Ensemble
 from fewvit.encoders.finder import MOST_PATCHES, TILE, Finder
-from fewvit.encoders.graphs import chained, side_by_side
+from fewvit.encoders.graphs import chained, image_by_image, over_quarter_turns, side_by_side
 from fewvit.encoders.precision import MOST_BYTES
 from fewvit.encoders.quantization import with_unsigned_weights
 from fewvit.errors import FewvitError
@@ -30,23 +30,26 @@ from fewvit.images.drawings import drawing
 from fewvit.images.levels import Levels
 from fewvit.images.resizing import PADDING
 from fewvit.index import Index
-from fewvit.networks.exporting import Decoder, MemoryScorer, traced
+from fewvit.networks.exporting import VERDICTS, Decoder, Limits, MemoryScorer, traced
 from fewvit.networks.model import Model
 from fewvit.networks.network import Network
 from fewvit.outputs import claim_folder, is_json_of_kind
 from fewvit.store.connection import reading
 from fewvit.store.memories import read_whole_memory
+from fewvit.store.reader import Reader
+from fewvit.store.schema import ClassRow
 
 MARK = "fewvit export"
 TOLERANCE = 1e-3
 SAMPLES = 3
+AXES = {"embedding": 2, "probabilities": 3} | dict.fromkeys(VERDICTS, 1)
 
 
 @dataclass
 class Export:
     graph: bytes
     ensemble: Ensemble  # What fewvit itself embeds with.
-    finish: Callable[[np.ndarray], np.ndarray]  # And how it goes on to the graph's last output.
+    finish: Callable[[Embedded], dict[str, Any]]  # And what it goes on to, by the graph's outputs.
     labels: list[str] = field(default_factory=list)
     arrays: dict[str, Any] = field(default_factory=dict)  # An index's memory.
     own_score: bool = False
@@ -64,7 +67,7 @@ def export(
             made = _of_index(Index(opened._live.path, device="cpu")._live)
         else:
             made = _of_model(copy.deepcopy(opened).cpu())
-        main = made.ensemble.encoders[0]
+        main, made.graph = made.ensemble.encoders[0], image_by_image(made.graph, AXES)
         levels = main.preprocess.levels
         config = {
             "kind": MARK,
@@ -105,61 +108,86 @@ def _is_export(folder: Path) -> bool:
 
 def _of_index(index: LiveIndex) -> Export:
     snapshot = index.snapshot(read_ahead=False)
-    build, temperature = snapshot.manifest.build, snapshot.manifest.calibration.temperature
+    build, calibration = snapshot.manifest.build, snapshot.manifest.calibration
     with reading(index.path, at=snapshot.revision) as reader:
         graphs = {name: reader.blob(f"{name}/graph") for name in by_graph(build.encoders)}
         (gallery, classes), score = read_scoring_gallery(reader), reader.blob("score")
         finder = reader.manifest.finder, reader.blob("finder/graph")
         memory = read_whole_memory(reader) if score else gallery.memory
+        limits = _limits(reader, [classes[class_id] for class_id in gallery.all_ids.tolist()])
     if snapshot.manifest.scoring == "torch":
         raise FewvitError("The `score` of this index's head does not export to ONNX.")
     if not all(graphs.values()):
         raise FewvitError("This index's model does not export to ONNX: see `fewvit index info`.")
-    if sum(map(len, graphs.values())) + len(score) + gallery.memory.references.nbytes > MOST_BYTES:
+    size = sum(map(len, [*graphs.values(), score])) + limits.photos.nbytes
+    if size + gallery.memory.references.nbytes > MOST_BYTES:
         raise FewvitError("This index is too large for one ONNX file. Deploy the index itself.")
     graph = with_unsigned_weights(side_by_side(build.encoders, graphs))
+    graph = over_quarter_turns(graph) if build.any_angle else graph
     values = {"embedding": np.ones((1, build.dimensions), np.float32)}
     if score:
         values["logits"] = score_runner(score)(values["embedding"])
         graph = chained(graph, score, {"embedding": "query"}, "head/", list(values))
 
-    def finish(vectors: np.ndarray) -> np.ndarray:
-        (ranking,) = gallery.rankings(vectors)
-        return np.exp(log_softmax(ranking.logits / temperature))
+    def finish(image: Embedded) -> dict[str, Any]:
+        (ranking,) = gallery.rankings(image.vectors[:1])
+        probabilities = np.exp(log_softmax(ranking.logits / calibration.temperature))
+        (answer,) = snapshot.answers([image], top=1)
+        return {"probabilities": probabilities, "familiarity": answer.prediction.familiarity}
 
     arrays = {"metric": memory.metric, "scale": memory.scale, "normalize": memory.normalize}
     if names := gallery.names:
         arrays |= {"name_references": names.references, "name_centre": names.centre}
-    graph = _followed_by(graph, MemoryScorer(gallery, temperature), values)
-    labels = [classes[class_id].label for class_id in gallery.ids.tolist()]
+    graph = _followed_by(graph, MemoryScorer(gallery, limits), values, ["probabilities", *VERDICTS])
+    labels = [classes[class_id].label for class_id in gallery.all_ids.tolist()]
     ensemble = index.ensemble(build)
     return Export(graph, ensemble, finish, labels, arrays_of(memory) | arrays, bool(score), *finder)
+
+
+def _limits(reader: Reader, classes: Sequence[ClassRow]) -> Limits:
+    calibration = reader.manifest.calibration
+    thresholds = [calibration.threshold_of(has_photos=bool(row.photos)) for row in classes]
+    photos = list(reader.photos()) if calibration.score == "image" else []
+    numbers = {row.id: number for number, row in enumerate(classes)}
+    return Limits(
+        calibration.temperature,
+        calibration.score,
+        np.array([-np.inf if each is None else each for each in thresholds], np.float32),
+        np.array([calibration.certainty_needed(row.id) for row in classes], np.float32),
+        reader.vectors([photo.id for photo in photos])[:, 0],
+        np.array([numbers[photo.class_id or 0] for photo in photos], np.int64),
+    )
 
 
 def _of_model(model: Model) -> Export:
     graph, ensemble = Network(model).compiler(["embedding"]).graph(), model.ensemble(cached=False)
     if (reading := model.reading()) is None:
-        return Export(graph, ensemble, lambda vectors: vectors)
+        return Export(graph, ensemble, lambda image: {"embedding": image.vectors})
     decoder = Decoder(model.head)
-    graph = _followed_by(graph, decoder, {"embedding": model.blank_vector()[None].numpy()})
-    return Export(graph, ensemble, decoder.probabilities, list(reading.symbols))
+    values = {"embedding": model.blank_vector()[None].numpy()}
+    return Export(
+        _followed_by(graph, decoder, values, ["probabilities"]),
+        ensemble,
+        lambda image: {"probabilities": decoder.probabilities(image.vectors)},
+        list(reading.symbols),
+    )
 
 
 def _followed_by(
-    graph: bytes, last: MemoryScorer | Decoder, values: dict[str, np.ndarray]
+    graph: bytes, last: MemoryScorer | Decoder, values: dict[str, np.ndarray], gives: list[str]
 ) -> bytes:
     links = {name: f"{name}_in" for name in values}
-    scoring = traced(last, {links[name]: value for name, value in values.items()})
-    return chained(graph, scoring, links, "scoring/", ["embedding", "probabilities"])
+    scoring = traced(last, {links[name]: value for name, value in values.items()}, gives)
+    return chained(graph, scoring, links, "scoring/", ["embedding", *gives])
 
 
 def _verify(made: Export, main: Encoder) -> float:
-    session, differences = open_session(made.graph), []
-    for number in range(SAMPLES):
-        image = drawing(number, main.preprocess.size)
-        pixels = main.preprocess.pixels(main.preprocess.open(image))
-        exported = session.run(None, {"pixels": pixels[None]})[-1]
-        expected = made.finish(vectors_of(list(made.ensemble.embed([image], keep=False))))
+    images = [drawing(number, main.preprocess.size) for number in range(SAMPLES)]
+    pixels = np.stack([main.preprocess.pixels(main.preprocess.open(image)) for image in images])
+    results, differences = list(map(made.finish, made.ensemble.embed(images, keep=False))), []
+    outputs = open_session(made.graph).run(names := [*results[0]], {"pixels": pixels})
+    for name, exported in zip(names, outputs, strict=True):
+        expected = np.reshape([result[name] for result in results], exported.shape)
         differences.append(np.abs(exported - expected).max() / max(1, np.abs(expected).max()))
     if not (worst := float(np.max(differences))) <= TOLERANCE:
         raise FewvitError(f"The export differs from fewvit by {worst:.2g}, so none was written.")

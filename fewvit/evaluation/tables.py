@@ -27,7 +27,7 @@ TEX_SIGNS = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
 IN_CSV = (
     *("head", "options", "transductive", "model", "backbone", "settings", "accuracy", "interval"),
     *("difference", "difference_interval", "ways", "shots", "queries", "imbalance", "episodes"),
-    *("seed", "data_hash", "weights_hash", "version", "warnings"),
+    *("seed", "names", "data_hash", "weights_hash", "version", "warnings"),
 )
 
 
@@ -35,6 +35,7 @@ def protocol_of(row: Row) -> str:
     text = "{episodes} episodes, {ways}-way {shots}-shot {queries}-query".format(**row)
     if imbalance := row["imbalance"]:
         text += f", imbalance {imbalance:g} ({row['mean_queries']:.1f} queries per class drawn)"
+    text += ", with class names" if row["names"] else ""
     return f"{text}, seed {row['seed']}"
 
 

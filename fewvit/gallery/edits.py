@@ -128,7 +128,7 @@ def remove(path: Path, label: str) -> None:
 
 
 def drop(path: Path, wanted: Sequence[Wanted]) -> int:
-    """A photo leaves the calibration, the pile and the inbox too, so that `forget` reaches all of it.
+    """A photo leaves the calibration, the pile and the inbox too, so that `forget` reaches it.
 
     A scene takes its boxes along.
     """

@@ -28,8 +28,8 @@ NAMES_ONLY = (
     "photos of each."
 )
 GIVEN_AWAY = (
-    "The backgrounds give the classes away: each class has its own, so the index may go by that and "
-    "not by the object. Add photos of each class on the other classes' backgrounds."
+    "The backgrounds give the classes away: each class has its own, so the index may go by that "
+    "and not by the object. Add photos of each class on the other classes' backgrounds."
 )
 MOST_PHOTOS = 50_000  # The search takes five fits, and scores every photo against every class.
 
@@ -98,8 +98,8 @@ def why_nothing_is_sure(calibration: Calibration) -> str | None:
     count, needed = calibration.independent or 0, photos_needed(error)
     if count < needed:
         return (
-            f"{news} That takes at least {needed:,} calibration photos that are not near-copies, and "
-            f"there are {count:,}. Twice as many usually serve."
+            f"{news} That takes at least {needed:,} calibration photos that are not near-copies, "
+            f"and there are {count:,}. Twice as many usually serve."
         )
     return (
         f"{news} Even the surest of the {count:,} calibration photos are too few, or too often "

@@ -38,9 +38,9 @@ class Names:
 class NamesAlone:
     """The classes that have no photos, whose logits follow those of the others.
 
-    The best of these names stands where a class with photos usually would, if it fits the photo just
-    as well as it has to. It has to fit better than the other classes' names do, and better than any
-    of these names fits the photos of the likeliest other class, whose own name may be a code.
+    The best of these names stands where a photo's true class usually would, if it just passes a
+    bar. It must fit the photo better than the other classes' names do. It must also fit better than
+    these names fit the photos of the likeliest other class, whose own name may be a code.
     """
 
     ids: np.ndarray
@@ -67,7 +67,8 @@ class NamesAlone:
             bar = xp.maximum(named, self.bars[xp.argmax(logits, axis=1)][:, None])
             ahead = USUAL_LEAD * (len(self.rivals) > 1) - AGAINST_PHOTOS * bar
             level = level + xp.mean(logits, axis=1, keepdims=True) + self.lead * ahead
-        return xp.concat([logits, level + self.lead * AMONG_NAMES * (cosines - best)], axis=1)
+        own = level + self.lead * AMONG_NAMES * (cosines - best)
+        return xp.concat([logits, own], axis=1) if len(self.rivals) else own
 
 
 def weigh_names(support: Support, lead: float) -> Names | None:

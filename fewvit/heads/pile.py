@@ -12,26 +12,27 @@ from fewvit.heads.support import Pile, Support
 
 SHARES = np.linspace(0.3, 0.9, 8)  # Of each class's photos, that each round learns from.
 FOLDS = 3
-SHARPNESS = 1.6  # For scores with a deviation of 1.
+SHARPENING = 0.3  # Scores with a deviation of 1 grow by this times the log of the classes.
 SHRINKAGE = 0.2  # Of the mean variance within a class.
-ANCHOR = 2  # In a class's mean, a labelled photo counts as so many unlabelled ones.
+ANCHOR = 2  # A labelled photo counts as so many unlabelled ones.
+LEAST_AGREEMENT = 0.3  # Of a well-found class's. With less, a class seems absent from the pile.
 
 
 def soft_labels(support: Support, pile: Pile, logits: np.ndarray) -> np.ndarray:
     """Improve on the head's `logits` for the pile. Return probabilities: (photos, classes)."""
     flat, rng = support.flattened(), np.random.default_rng(0)
-    known, points = pile.reduce(flat.vectors), pile.reduce(pile.vectors)
-    scores = _standardised(logits)
+    known, classes = pile.reduce(flat.vectors).repeat(ANCHOR, 0), flat.classes.repeat(ANCHOR)
+    points, scores = pile.reduce(pile.vectors), _standardised(logits)
     for share in SHARES:
         probabilities = _probabilities(scores)
         labels, is_taken = probabilities.argmax(1), surest(probabilities, share)
         folds, fresh = rng.permutation(len(points)) % FOLDS, np.empty_like(scores)
         for fold in range(FOLDS):
             rows = is_taken & (folds != fold)
-            taught = np.vstack([known, points[rows]]), np.append(flat.classes, labels[rows])
+            taught = np.vstack([known, points[rows]]), np.append(classes, labels[rows])
             fresh[folds == fold] = _discriminant(*taught, points[folds == fold])
         scores = (scores + _standardised(fresh)) / 2
-    return _probabilities(scores)
+    return _without_absent_classes(_probabilities(scores), logits)
 
 
 def surest(probabilities: np.ndarray, share: float) -> np.ndarray:
@@ -46,8 +47,8 @@ def surest(probabilities: np.ndarray, share: float) -> np.ndarray:
 def with_stand_ins(support: Support, pile: Pile, probabilities: np.ndarray) -> Support:
     """Return the flattened support, with embeddings added that stand for the pile.
 
-    A head takes only hard labels, which would lose most of the gain from a lopsided pile. So it gets
-    each class's soft mean, plus and minus each photo's residual from the mean that it expects. Those
+    A head takes only hard labels, which would lose much of the gain from a lopsided pile. So it
+    gets the classes' soft means, plus and minus each photo's residual from its expected mean. Those
     have the same means and the same scatter as the soft labels do.
     """
     flat, weights = support.flattened(), probabilities**2
@@ -69,8 +70,18 @@ def _standardised(scores: np.ndarray) -> np.ndarray:
 
 def _probabilities(scores: np.ndarray) -> np.ndarray:
     """Class sizes are evened once. A class with a typical photo would otherwise draw them all."""
-    probabilities = np.exp(log_softmax(SHARPNESS * _standardised(scores)))
+    sharpness = 1 + SHARPENING * np.log(scores.shape[1])
+    probabilities = np.exp(log_softmax(sharpness * _standardised(scores)))
     probabilities /= probabilities.mean(0)
+    return probabilities / probabilities.sum(1, keepdims=True)
+
+
+def _without_absent_classes(probabilities: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """Evening also fills a class that the pile lacks, with photos that the head took for others."""
+    weights, first = probabilities**2, np.exp(log_softmax(2 * _standardised(logits)))
+    agreement = (weights * first).sum(0) / weights.sum(0)
+    presence = (agreement / (LEAST_AGREEMENT * np.quantile(agreement, 0.75))).clip(max=1) ** 2
+    probabilities = probabilities * presence
     return (probabilities / probabilities.sum(1, keepdims=True)).astype(np.float32)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fewvit.arrays import all_finite, squared_lengths, unit
+from fewvit.arrays import Array, all_finite, squared_lengths, unit
 from fewvit.heads.memory import InvalidMemoryError, Memory, project
 from fewvit.heads.names import Names, NamesAlone
 from fewvit.heads.support import Support
@@ -13,9 +13,9 @@ from fewvit.heads.support import Support
 SCORES_AT_ONCE = 2**20
 SCORES_IN_BULK = 2**25
 LEAD_CLASSES = 16
-ZERO_SHOT_SCALE = (
-    16.0  # It stands for the lead, and makes names about as sharp as SigLIP's own are.
-)
+RIVALS = 5
+LIKENESS_SHARE = 0.4  # In an answer's certainty.
+ZERO_SHOT_SCALE = 16.0  # It stands for the lead, and makes names as sharp as SigLIP's own are.
 
 Score = Callable[[np.ndarray], np.ndarray]  # A head's own, of each query by itself.
 
@@ -113,6 +113,26 @@ class Gallery:
         if self.memory.metric == "euclidean":
             logits -= self.memory.scale * np.square(queries).sum(1, keepdims=True)
         return logits
+
+
+def familiarity(ranked: Array) -> dict[str, Array]:
+    """Score how known some images look, from each one's highest similarities in order.
+
+    A stranger that resembles a whole family of classes is as close to the runners-up as to the
+    winner. `contrast` takes off half of that shared likeness, and so stays an absolute score.
+    """
+    best, rivals = ranked[:, 0], ranked[:, 1 : 1 + RIVALS]
+    shared = rivals.sum(1) / max(1, int(rivals.shape[1]))
+    return {"contrast": best - shared / 2, "similarity": best}
+
+
+def certainty(ranked: Array, known: Array, score: str) -> Array:
+    """Score how safe some answers are, from their highest similarities and their familiarity.
+
+    The winner's lead over the runner-up shows most errors, and its likeness shows strangers.
+    """
+    likeness = known if score == "image" else ranked[:, 0]
+    return ranked[:, 0] - ranked[:, :2][:, -1] + LIKENESS_SHARE * likeness
 
 
 def lead_of(gallery: Gallery, support: Support) -> float:

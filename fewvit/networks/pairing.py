@@ -8,11 +8,13 @@ import inspect
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fewvit.encoders.checkpoint import Checkpoint
 from fewvit.errors import FewvitError
 from fewvit.files import PathLike
 from fewvit.heads import registry
@@ -210,3 +212,22 @@ def _names_read_in_fitting(head: Head) -> Iterator[str]:
         for name, member in vars(kind).items() if issubclass(kind, Head) else ():
             if name not in NOT_FITTING:
                 yield from names_in(member)
+
+
+def text_tower_of(model: Model, known: str | None = None) -> str:
+    """Return where the model's text tower is, in a form that holds from any folder."""
+    name = known or model.settings.backbone
+    if not known:
+        checkpoint = Checkpoint.named(name, model.encoder().revision)
+        if checkpoint is None or not checkpoint.has_text_tower():
+            raise FewvitError(
+                f"--names needs a backbone with a text tower, and {name} has none. Use --recipe "
+                "accurate with no other --backbone or --model, or drop --names."
+            )
+        name = name if checkpoint.revision else str(Path(name).absolute())
+    if not model.begins_with_pooled_output():
+        raise FewvitError(
+            f"--names compares words with the backbone's pooled output, and the head "
+            f"{model.spec.name} embeds something else here. Choose another head, or drop --names."
+        )
+    return name

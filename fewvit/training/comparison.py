@@ -19,6 +19,7 @@ from fewvit.datasets.vetting import extents_of
 from fewvit.encoders.cache import digest
 from fewvit.encoders.encoder import MAIN
 from fewvit.encoders.ensemble import vectors_of
+from fewvit.encoders.text import embed_names
 from fewvit.errors import FewvitError, listing, log, plural
 from fewvit.files import PathLike
 from fewvit.heads import registry
@@ -29,11 +30,16 @@ from fewvit.images.decoding import short
 from fewvit.images.levels import Extent, widened
 from fewvit.images.sources import caption_of
 from fewvit.networks.model import Model
-from fewvit.networks.pairing import DEFAULT_HEAD, doubts_about, pair
+from fewvit.networks.pairing import DEFAULT_HEAD, doubts_about, pair, text_tower_of
 from fewvit.options import Span, coerce, parse_pairs, whole_number
 from fewvit.settings import BACKBONE_SETTINGS
 from fewvit.tensors import hash_tensors
-from fewvit.training.episodes import draw_episodes, right_answers, sees_other_queries
+from fewvit.training.episodes import (
+    draw_episodes,
+    right_answers,
+    right_with_names,
+    sees_other_queries,
+)
 from fewvit_episodes import Draw, EpisodeSampler, SamplingError
 from fewvit_episodes.sampler import too_small
 
@@ -128,6 +134,7 @@ class Protocol:
     episodes: int
     seed: int
     imbalance: float | None
+    names: bool
 
 
 @dataclass
@@ -161,6 +168,10 @@ class Field:
             self._last = key, torch.from_numpy(vectors_of(results))
         return self._last[1]
 
+    def names_by(self, model: Model) -> dict[str, np.ndarray]:
+        tower, labels = text_tower_of(model), sorted(set(self.labels))
+        return dict(zip(labels, embed_names(tower, model.encoder().revision, labels), strict=True))
+
     def overlap(self, subject: str, labels: Sequence[str], hashes: Sequence[str]) -> Iterator[str]:
         """Say which of these classes and images something else has seen, given its short hashes."""
         if classes := shared_labels(self.labels, labels):
@@ -183,6 +194,7 @@ def episode_eval(
     shots: int | str = 1,
     queries: int | None = None,
     imbalance: float | None = None,
+    names: bool = False,
     episodes: int = 600,
     seed: int = 0,
     strict: bool = True,
@@ -194,12 +206,17 @@ def episode_eval(
     A head may carry its options, as "tim,alpha=2" or (TIM, {"alpha": 2}). Heads `prepare` on
     `base`. `ways` and `queries` default to 5, or to as many as the data allows, and `imbalance`
     draws each class's share of the queries from a Dirichlet. Each row holds a 95% `interval`, and
-    the paired `difference` from the best row with its own interval.
+    the paired `difference` from the best row with its own interval. With `names`, the labels'
+    meaning counts as it does in an index, and `shots` may be 0.
     """
     episodes, seed = whole_number("episodes", episodes, 2), whole_number("seed", seed, 0)
     queries = None if queries is None else whole_number("queries", queries, 1)
     if (imbalance := coerce("imbalance", imbalance, float | None)) is not None and imbalance <= 0:
         raise FewvitError(f"--imbalance must be above 0, not {imbalance}. The usual value is 2.")
+    if str(shots) == "0" and not names:
+        raise FewvitError("--shots 0 leaves only the class names to go by. Add --names.")
+    if names and not (model or options.get("backbone")):
+        options["backbone"] = registry.load_recipe("accurate", None).options["backbone"]
     novel = load_data(data, label_column, TESTING)
     known = Dataset([], "nothing") if base is None else load_data(base, label_column)
     extents = extents_of(example.image for example in novel.examples + known.examples)
@@ -208,7 +225,7 @@ def episode_eval(
     span, support, queries, small = _fitted_to(field, ways, shots, queries)
     judge(novel.problems + known.problems + small, strict)
     entries = list_entries(heads, model, options, device)
-    protocol = Protocol(str(span), str(support), queries, episodes, seed, imbalance)
+    protocol = Protocol(str(span), str(support), queries, episodes, seed, imbalance, bool(names))
     try:
         groups = [example.group for example in field.examples]
         sampler = EpisodeSampler(
@@ -219,7 +236,7 @@ def episode_eval(
         raise FewvitError(
             f"Cannot evaluate: {error}. Lower --ways, --shots or --queries."
         ) from None
-    rows = [_row(entry, field, base_field, draws, seed, device) for entry in entries]
+    rows = [_row(entry, field, base_field, draws, protocol, device) for entry in entries]
     if base_field and not any(row["prepared"] for row in rows):
         log.warning("--base changes nothing here: none of these heads has a `prepare`.")
     for warning in dict.fromkeys(warning for row in rows for warning in row["warnings"]):
@@ -237,7 +254,10 @@ def _fitted_to(
     field: Field, ways: int | str | None, shots: int | str, queries: int | None
 ) -> tuple[Span, Span, int, list[Problem]]:
     """Fit the ways, shots and queries that were not given to the data, and name small classes."""
-    labels, support = field.labels, coerce("shots", shots, Span)
+    labels, support = (
+        field.labels,
+        Span(0, 0) if str(shots) == "0" else coerce("shots", shots, Span),
+    )
     if queries is None:
         median = int(np.median(np.unique(labels, return_counts=True)[1]))
         queries = max(1, min(USUAL_QUERIES, median - support.high))
@@ -251,8 +271,14 @@ def _fitted_to(
 
 @torch.no_grad()
 def _row(
-    entry: Entry, field: Field, base: Field | None, draws: list[Draw], seed: int, device: str
+    entry: Entry,
+    field: Field,
+    base: Field | None,
+    draws: list[Draw],
+    protocol: Protocol,
+    device: str,
 ) -> dict[str, Any]:
+    seed = protocol.seed
     model, fitter = pair(entry.model, entry.plugin.name, entry.options, device, seed=seed)
     head, warnings = fitter.head, list(doubts_about(model, fitter, seed))
     trained_labels = [*model.labels, *model.earlier_labels]
@@ -264,8 +290,16 @@ def _row(
         warnings += field.overlap("--base holds", base.labels, list(map(short, base.hashes)))
         model = _prepare(model, fitter, base, seed)
     embeddings = field.embedded_by(model)
-    scores = [float(right.mean()) for right in right_answers(head, embeddings, draws, seed)]
-    if scores_each_photo(head) and sees_other_queries(head, embeddings, draws[0]):
+    if protocol.names:
+        marks = right_with_names(fitter, embeddings.numpy(), draws, field.names_by(model))
+    else:
+        marks = right_answers(head, embeddings, draws, seed)
+    scores = [float(right.mean()) for right in marks]
+    if (
+        len(draws[0].support)
+        and scores_each_photo(head)
+        and sees_other_queries(head, embeddings, draws[0])
+    ):
         warnings.append(
             f"The head {fitter.spec.name} scores a query differently when it is alone, so an "
             "index would not reach this figure. If that is meant, set `transductive = True`."
@@ -275,7 +309,7 @@ def _row(
         "head": fitter.spec.name,
         "title": entry.title,
         "options": fitter.spec.options,
-        "transductive": bool(head.transductive),
+        "transductive": bool(head.transductive) and not protocol.names,
         "prepared": prepared,
         "model": entry.model_name,
         "backbone": model.settings.backbone,

@@ -3,7 +3,7 @@
 import copy
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 
 import numpy as np
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from fewvit.arrays import in_blocks
 from fewvit.heads import calls
 from fewvit.heads.contract import Head
+from fewvit.heads.fitter import Fitter
+from fewvit.heads.support import Support
 from fewvit_episodes import Draw, EpisodeSampler
 from fewvit_episodes.sampler import positions
 
@@ -49,6 +51,22 @@ def right_answers(
             truths = np.stack([draw.query_labels for draw in alike])
             right.update(zip(numbers, named == truths, strict=True))
     return [right[number] for number in range(len(draws))]
+
+
+def right_with_names(
+    fitter: Fitter, vectors: np.ndarray, draws: Sequence[Draw], names: Mapping[str, np.ndarray]
+) -> list[np.ndarray]:
+    """As `right_answers`, for an index with `--names`. A draw may have no support."""
+    right = []
+    for draw in draws:
+        words = np.stack([names[label] for label in draw.classes])
+        words = np.pad(words, ((0, 0), (0, vectors.shape[1] - words.shape[1])))
+        _, gallery = fitter.gallery(
+            Support(vectors[draw.support], draw.support_labels, [], names=words)
+        )
+        named = [each.logits.argmax(1) for each in gallery.rankings(vectors[draw.query], True)]
+        right.append(np.concatenate(named) == draw.query_labels)
+    return right
 
 
 @torch.no_grad()

@@ -89,7 +89,7 @@ class Tuner:
         self.width = backbone.width
 
     def train(self, given: Labels, run: checkpoint.Run, seconds: float, title: str) -> None:
-        """Train on the photos that are given a label, for as long as it takes or `seconds` allow."""
+        """Train on the photos that have a label, for as long as it takes or `seconds` allow."""
         model, rows = self._model, np.flatnonzero([label is not None for label in given])
         settings, labels = model.settings, [label for label in given if label is not None]
         self.load(self._start)
