@@ -23,10 +23,10 @@ from fewvit.datasets.reading import (
     accepted,
     first_of_each,
     load_class,
+    load_classes,
     load_data,
     load_strangers,
     load_unlabelled,
-    load_with_names,
 )
 from fewvit.encoders.encoder import MAIN
 from fewvit.encoders.engine import Engine
@@ -114,7 +114,7 @@ class Index:
         shots = None if shots is None else whole_number("shots", shots, 1)
         with claim_file(out, force, is_index) as output:
             require_torch("Building an index")
-            dataset = (load_with_names if names else load_data)(data, label_column)
+            dataset = load_classes(data, label_column, names)
             pile, source = (
                 load_unlabelled(() if unlabelled is None else unlabelled),
                 Source.of(data),

@@ -7,13 +7,14 @@ from PIL import Image
 import fewvit
 from fewvit import FewvitError, Memory
 from fewvit.encoders.engine import open_session
-from fewvit.encoders.text import TextTower, prompts
+from fewvit.encoders.text import TextTower, embed_names, prompts
 from fewvit.heads.names import weigh_names
 from fewvit.heads.ranking import Gallery, lead_of
 from fewvit.heads.support import Support
 from fewvit.networks.pairing import pair
 from helpers import TINY, picture, probabilities
 from siglip import save_siglip
+from test_export import require_same_answers
 
 WIDTH = 256
 
@@ -179,3 +180,113 @@ def test_names_stop_where_they_cannot_apply(siglip, photos, model_folder, tmp_pa
     ]:
         with pytest.raises(FewvitError, match=why):
             fewvit.Index.build(photos, tmp_path / "i.fv", names=True, **how)
+
+
+def labels_given(index, labels):
+    return "".join(a.label for a in index.predict_many([picture(k, 9, noise=10) for k in labels]))
+
+
+def test_a_list_of_names_is_an_index(named, later, tmp_path, cli):
+    (tmp_path / "my list.txt").write_bytes("a\r\n b \r\n\r\nc\r\nd\r\na\r\n".encode("utf-8-sig"))
+    for label in "abcd":
+        (tmp_path / "empty" / label).mkdir(parents=True)
+    forms = [list("abcd"), tmp_path / "my list.txt", tmp_path / "empty", {k: [] for k in "abcd"}]
+    for data in forms:
+        index = fewvit.Index.build(data, tmp_path / "i.fv", force=True, **named)
+        assert index.info()["classes"] == dict.fromkeys("abcd", 0)
+        assert labels_given(index, "abcd") == "abcd"
+    answer = index.predict(picture("a"), neighbours=3)
+    assert (answer.unknown, answer.nearest, answer.neighbours) == (None, None, ())
+    assert index.status()["classes"] == index.classes()["total"] == 4
+    assert "By name alone" in cli("index", "info", index.path).stdout
+    assert index.review(later / "a") and index.suspects() == [] and index._repr_html_()
+    assert fewvit.explain(index, picture("b", noise=0), tmp_path / "why.png").label == "b"
+    require_same_answers(index, tmp_path / "out")
+    index.calibrate(some("abcd", 10))
+    assert index.predict(picture("a", noise=0)).unknown is False and index.info()["estimate"]
+    require_same_answers(index, tmp_path / "calibrated")
+
+
+def test_names_alone_score_as_the_cosine_to_the_text(named, later, tmp_path):
+    index = fewvit.Index.build(list("abcdef"), tmp_path / "i.fv", **named)
+    words = embed_names(named["backbone"], None, list("abcdef"))
+    cosines = index.embed(later)[:, : words.shape[1]] @ words.T
+    assert np.array_equal(probabilities(index, later).argsort(1), cosines.argsort(1))
+
+
+@pytest.mark.parametrize("head", ["whitened", "protonet", "matching", "tim"])
+def test_names_alone_answer_beside_photos(head, named, later, tmp_path):
+    data = {k: [picture(k, n, noise=15) for n in range(3)] for k in "abc"} | {"d": [], "e": []}
+    index = fewvit.Index.build(data, tmp_path / "i.fv", head=head, unlabelled=later, **named)
+    assert labels_given(index, "abcde") == "abcde"
+    assert index.predict(picture("a", 9, noise=10)).unknown is False
+    assert index.predict(picture("d", 9)).nearest and index.info()["estimate"] is None
+    require_same_answers(index, tmp_path / "out")
+
+
+def test_a_class_with_a_code_keeps_its_photos_from_a_class_with_only_a_name():
+    world = World(12)
+    world.centres[6:] = 0.6 * world.centres[:6] + 0.8 * world.noise(6)
+    names = np.vstack([world.noise(6), world.centres[6:] + 2.5 * world.noise(6)])
+    (vectors, classes), (queries, truths) = world.photos(5), world.photos(30)
+    support = Support(vectors[classes < 6], classes[classes < 6], [], names=names)
+    _, gallery = pair(None, "whitened", TINY, "cpu")[1].gallery(support)
+    for side in (truths < 6, truths >= 6):
+        assert accuracy(gallery, queries[side], truths[side]) > 0.5
+
+
+def test_edits_of_classes_that_have_only_a_name(named, later, tmp_path, cli):
+    index = fewvit.Index.build(["x"], tmp_path / "i.fv", keep_photos=True, **named)
+    cli("index", "add", index.path, "c")
+    index.set("SKU-7", {"description": "d"})
+    for label, images in some("ab").items():
+        index.add(label, images)
+    index.rename("x", "e")
+    index.add("c", picture("c"))
+    index.drop(picture("c"))
+    index.rebuild()
+    fresh = fewvit.Index.build(some("ab") | {k: [] for k in "cde"}, tmp_path / "f.fv", **named)
+    np.testing.assert_allclose(*(np.sort(probabilities(i, later)) for i in (index, fresh)), 1e-3)
+    assert labels_given(index, "cde") == "cSKU-7e"
+    with pytest.raises(FewvitError, match="names alone"):
+        index.rebuild(names=False)
+    for label in ("a", "b", "c", "SKU-7"):
+        index.remove(label)
+    assert labels_given(index, "a") == "e"
+    index.remove("e")
+    with pytest.raises(FewvitError, match="has no classes"):
+        index.predict(picture("a"))
+    index.undo()
+    assert labels_given(index, "a") == "e"
+
+
+def test_a_class_that_loses_its_photos_does_not_linger_as_a_name(named, tmp_path):
+    index = fewvit.Index.build(some("abc"), tmp_path / "i.fv", **named)
+    index.set("c", {"price": "3"})
+    index.move("b", [photo["id"] for photo in index.list("c")])
+    assert list(index.info()["classes"]) == ["a", "b"] and labels_given(index, "c") != "c"
+
+
+def test_a_sync_accepts_the_empty_folder_of_a_name(named, shop, tmp_path):
+    (shop / "w").mkdir()
+    index = fewvit.Index.build(shop, tmp_path / "i.fv", **named)
+    assert index.sync(shop, prune=True)["removed"] == 0 == index.info()["classes"]["w"]
+    picture("w").save(shop / "w/1.png")
+    assert index.sync(shop)["added"] == 1 == index.info()["classes"]["w"]
+
+
+def test_a_list_of_names_needs_the_flag(tmp_path):
+    (tmp_path / "things.txt").write_text("green tea\nmint\n")
+    with pytest.raises(FewvitError, match="Add --names"):
+        fewvit.Index.build(tmp_path / "things.txt", tmp_path / "i.fv", **TINY)
+
+
+def test_episodes_with_no_shots_score_as_the_index_does(named, later, tmp_path, cli):
+    index = fewvit.Index.build(list("abcdef"), tmp_path / "i.fv", **named)
+    how = ["--backbone", named["backbone"], "-o", "size=32", "-o", "texture=0.5", "--episodes", 2]
+    command = ["episode-eval", later, *how, "--ways", 6, "--shots"]
+    (row,) = cli(*command, 0, "--names", "--queries", 10, "--json").records
+    assert row["accuracy"] == pytest.approx(fewvit.evaluate(index, later)["accuracy"])
+    assert (row["shots"], row["names"]) == ("0", True)
+    assert "with class names" in cli(*command, 1, "--names").stdout
+    assert "Add --names" in cli(*command, 0, ok=False).stderr

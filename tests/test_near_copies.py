@@ -38,7 +38,8 @@ def test_one_burst_in_each_class_gives_no_estimate_and_says_why(shake, tmp_path)
     index = fewvit.Index.build([row[:2] for row in bursts(1, shake)], tmp_path / "i.fv", **TINY)
     info = index.info()
     assert info["estimate"] is None and "24 of the 28 photos repeat" in info["why_no_estimate"]
-    assert index.predict(scene("a", 9)).unknown is None
+    assert info["calibration"]["kind"] == "single"
+    assert index.predict(scene("a", 9)).unknown is False
     for label in "abcd":
         index.add(label, [scene(label, number) for number in (1, 2, 3)])
     assert index.info()["estimate"]

@@ -84,7 +84,7 @@ def test_recognise_and_correct(page, server):
     choose(page, "Choose photos", photos)
     known, stranger, bad = (page.get_by_role("article", name=each["name"]) for each in photos)
     expect(known.get_by_role("heading", level=2)).to_have_text("a")
-    expect(known).to_contain_text(re.compile(r"\d+% sure.*<b>price</b>\s*<u>1</u>"))
+    expect(known).to_contain_text(re.compile(r"\d+% likely.*<b>price</b>\s*<u>1</u>"))
     expect(known.locator(".neighbours img")).to_have_count(4)
     expect(stranger.get_by_role("heading", level=2)).to_have_text("Unknown")
     expect(bad).to_contain_text("Cannot read bad.png")
@@ -437,3 +437,29 @@ def test_recognise_counts_and_its_proposals_are_accepted(page, finder):
         click(page, "Accept 2 proposals")
         told(page, "Accepted 2 proposals.")
         assert [each["label"] for each in finder.scenes()["scenes"][-1]["boxes"]] == [MARKUP, "b"]
+
+
+def test_learning_from_unlabelled_photos(page, server, tmp_path):
+    server.ok("POST", "/v1/predict", files=uploads("w", 2))
+    page.goto(f"{server.url}/#view=health")
+    choose(page, "Learn from a folder", write_classes(tmp_path / "pile", "abcdef", 5, seed=8))
+    pile = page.get_by_role("region", name="Unlabelled photos")
+    expect(pile).to_contain_text(re.compile(r"learns from \d+ of 30 unlabelled photos"))
+    click(pile, "Learn from the inbox")
+    told(page, "Added 2 unlabelled photos from the inbox.")
+    click(pile, "Drop them")
+    told(page, "Dropped 32 unlabelled photos.")
+    assert server.counts() == dict.fromkeys("abcdef", 8)
+
+
+def test_the_page_says_which_answers_are_sure(page, server, later):
+    server.index.calibrate(later, max_error=0.1)
+    page.goto(server.url)
+    choose(page, "Choose photos", [file("a.png", encoded(picture("a", noise=0), "PNG"))])
+    expect(page.get_by_role("article", name="a.png")).to_contain_text("Sure: it may be accepted")
+    page.goto(f"{server.url}/#view=health")
+    expect(page.get_by_role("main")).to_contain_text("at most 10% of those are wrong")
+    server.index.calibrate(later, max_error=0.001)
+    page.goto(f"{server.url}/#view=recognise")
+    choose(page, "Choose photos", [file("b.png", encoded(picture("b", noise=0), "PNG"))])
+    expect(page.get_by_role("article", name="b.png")).to_contain_text("Not sure")

@@ -12,7 +12,7 @@ from fewvit.calibration.folds import Exposure
 from fewvit.calibration.holdout import hold_out
 from fewvit.gallery import fitting
 from fewvit.heads.support import Support
-from fewvit.images.views import VIEWS, views_of
+from fewvit.images.views import USUAL_VIEWS, VIEWS, views_of
 from fewvit.networks.pairing import pair
 from helpers import TINY, picture, probabilities
 
@@ -21,14 +21,14 @@ DATA = {label: [picture(label, number) for number in range(3)] for label in "abc
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 900), (40_000, 2), (3000, 2000)])
 def test_any_picture_has_views(size):
-    views = views_of(Image.new("RGB", size, "red"), len(VIEWS), at_least=448)
-    assert [view.getpixel((0, 0)) for view in views] == [(255, 0, 0)] * len(VIEWS)
+    views = views_of(Image.new("RGB", size, "red"), USUAL_VIEWS, at_least=448)
+    assert [view.getpixel((0, 0)) for view in views] == [(255, 0, 0)] * USUAL_VIEWS
 
 
 def test_no_view_swaps_left_and_right_or_a_colour():
     half = np.zeros((60, 90, 3), np.uint8)
     half[:, :45, 0] = 255
-    for view in views_of(Image.fromarray(half), len(VIEWS), at_least=448):
+    for view in views_of(Image.fromarray(half), USUAL_VIEWS, at_least=448):
         left, right = np.array_split(np.asarray(view), 2, axis=1)
         assert left[..., 0].mean() > 220 > 35 > right.mean() and not left[..., 1:].any()
 
@@ -84,3 +84,56 @@ def test_edits_of_a_large_index_use_the_views(head, compressed, later, tmp_path,
         return (logs[:, :1] - logs) / np.abs(logs[:, :1] - logs).mean()
 
     np.testing.assert_allclose(gaps(index), gaps(fresh), atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 900), (40_000, 2), (3000, 2000)])
+def test_any_picture_has_turned_views_of_a_bounded_size(size):
+    views = views_of(Image.new("RGB", size, "red"), len(VIEWS), at_least=448)[USUAL_VIEWS:]
+    assert len(views) == 4 and all(0 < max(view.size) < 1500 for view in views)
+
+
+def test_any_angle_answers_alike_at_each_quarter_turn(tmp_path):
+    index = fewvit.Index.build(DATA, tmp_path / "i.fv", keep_photos=True, **TINY)
+
+    def spread():
+        upright = picture("a").resize((16, 16))
+        return np.ptp(probabilities(index, [upright.rotate(90 * n) for n in range(4)]), 0).max()
+
+    assert spread() > 0.1
+    index.rebuild(any_angle=True)
+    index.rebuild()
+    index.add("e", picture("e"))
+    assert spread() < 1e-3 and index.info()["any_angle"]
+    index.rebuild(any_angle=False)
+    assert spread() > 0.1 and not index.info()["any_angle"]
+
+
+def test_any_angle_takes_the_mean_over_the_quarter_turns(tmp_path):
+    plain, turning = (
+        fewvit.Index.build(DATA, tmp_path / f"{flag}.fv", any_angle=flag, precision="fp32", **TINY)
+        for flag in (False, True)
+    )
+    image = picture("a").resize((16, 16))
+    expected = plain.embed([image.rotate(90 * n) for n in range(4)]).mean(0)
+    np.testing.assert_allclose(turning.embed(image)[0], expected, atol=1e-5)
+
+
+def test_any_angle_refuses_what_it_cannot_turn(tmp_path):
+    for how, why in (({"size": "16x32"}, "square"), ({"extra_views": 0}, "all the extra views")):
+        with pytest.raises(fewvit.FewvitError, match=why):
+            fewvit.Index.build(DATA, tmp_path / "i.fv", any_angle=True, **TINY | how)
+
+
+def test_any_angle_names_real_photos_that_are_turned(real_data, tmp_path):
+    files = {digit: sorted((real_data / "hands/train" / digit).iterdir()) for digit in "025"}
+    rng, data = np.random.default_rng(0), {digit: own[:4] for digit, own in files.items()}
+    turned = {
+        digit: [Image.open(file).rotate(rng.uniform(45, 315)) for file in own[4:]]
+        for digit, own in files.items()
+    }
+    plain, turning = (
+        fewvit.Index.build(data, tmp_path / f"{flag}.fv", recipe="fast", any_angle=flag)
+        for flag in (False, True)
+    )
+    before, after = (fewvit.evaluate(index, turned)["accuracy"] for index in (plain, turning))
+    assert after > max(0.75, before)

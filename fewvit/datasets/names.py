@@ -1,6 +1,7 @@
 """Classes that data names, but gives no image."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from fewvit.datasets.filing import label_of
 from fewvit.datasets.folders import EMPTY
 from fewvit.datasets.formats import class_names
 from fewvit.datasets.formats.columns import is_image_name
+from fewvit.errors import FewvitError
 from fewvit.images.sources import path_of
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".names", ".labels")
@@ -18,8 +20,9 @@ LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".names", ".labels")
 def listed_names(data: Any) -> list[str]:
     """Return the names if the data is a list of them, in Python or in a file, and else none."""
     if (path := path_of(data)) and path.lower().endswith(LIST_SUFFIXES) and Path(path).is_file():
-        found = class_names.read_any(Path(path))
-        data = list(found.names.values()) if found else []
+        with suppress(FewvitError):
+            found = class_names.read_any(Path(path))
+            data = list(found.names.values()) if found else []
     if not isinstance(data, list | tuple) or not all(isinstance(each, str) for each in data):
         return []
     names = [name for name in data if name.strip()]

@@ -43,13 +43,18 @@ def load_data(
     return _sound(read(data, label_column, splits), path_of(data) or "the data", known)
 
 
-def load_with_names(data: Data, label_column: str | None) -> Dataset:
-    """As `load_data`, but a class needs no image: DATA may list names, or have empty classes."""
+def load_classes(data: Data, label_column: str | None, by_name: bool) -> Dataset:
+    """As `load_data`. `by_name`, DATA may have empty classes, or be a list of names."""
     name = path_of(data) or "the data"
-    if names := listed_names(data):
-        log.info(f"Read {name} as a list of {plural(len(names), 'name')} ({listing(names, 4)}).")
-        return Dataset([], "a list of names", names=names)
-    return _sound(read(data, label_column, keep_empty=True), name)
+    try:
+        return _sound(read(data, label_column, keep_empty=by_name), name)
+    except FewvitError as error:
+        if not (names := listed_names(data)):
+            raise
+        if not by_name:
+            raise FewvitError(f"{error}\nIs {name} a list of class names? Add --names.") from None
+    log.info(f"Read {name} as a list of {plural(len(names), 'name')} ({listing(names, 4)}).")
+    return Dataset([], "a list of names", names=names)
 
 
 def load_unlabelled(images: Images) -> Dataset:
