@@ -64,18 +64,22 @@ def lopsided(pile: Photos, strangers: list[Path], seed: int) -> list[Path]:
 
 def piles() -> None:
     for shots, is_even in ((1, True), (1, False), (5, True)):
-        gains = {}
+        gains, kept, errors = {}, [], []
         for domain in DOMAINS:
             index, changes = built(DATA / domain / "train", shots=shots), []
             for seed, (pile, scored) in enumerate(thirds(domain)):
                 before = api.evaluate(index, scored)["accuracy"]
                 uneven = lopsided(pile, of_other_domains(domain), seed)
                 index.add_unlabelled(flat(pile) if is_even else uneven)
-                changes.append(api.evaluate(index, scored)["accuracy"] - before)
+                after = api.evaluate(index, scored)
+                changes.append(after["accuracy"] - before)
+                kept.append(after["known_kept"])
+                errors.append(after["calibration_error"])
                 index.undo()
             gains[domain] = 100 * float(np.mean(changes))
         kind = "balanced" if is_even else "lopsided, with strangers"
         show(f"points gained at {shots}, {kind}", mean=np.mean([*gains.values()]), **gains)
+        show("and then", known_kept=np.mean(kept), calibration_error=np.mean(errors))
 
 
 def pile_costs() -> None:

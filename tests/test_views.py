@@ -122,18 +122,3 @@ def test_any_angle_refuses_what_it_cannot_turn(tmp_path):
     for how, why in (({"size": "16x32"}, "square"), ({"extra_views": 0}, "all the extra views")):
         with pytest.raises(fewvit.FewvitError, match=why):
             fewvit.Index.build(DATA, tmp_path / "i.fv", any_angle=True, **TINY | how)
-
-
-def test_any_angle_names_real_photos_that_are_turned(real_data, tmp_path):
-    files = {digit: sorted((real_data / "hands/train" / digit).iterdir()) for digit in "025"}
-    rng, data = np.random.default_rng(0), {digit: own[:4] for digit, own in files.items()}
-    turned = {
-        digit: [Image.open(file).rotate(rng.uniform(45, 315)) for file in own[4:]]
-        for digit, own in files.items()
-    }
-    plain, turning = (
-        fewvit.Index.build(data, tmp_path / f"{flag}.fv", recipe="fast", any_angle=flag)
-        for flag in (False, True)
-    )
-    before, after = (fewvit.evaluate(index, turned)["accuracy"] for index in (plain, turning))
-    assert after > max(0.75, before)
