@@ -17,7 +17,8 @@ from common import DATA, DOMAINS, GROCERY, WORK, main, show
 from fewvit.answering.live import Job
 from fewvit.calibration.calibration import usual_score
 from fewvit.encoders.ensemble import Embedded, vectors_of
-from fewvit.gallery import edits, fitting
+from fewvit.gallery import edits
+from fewvit.gallery.probes import calibrate_on_probes
 from fewvit.store.connection import reading
 
 SIGLIP = "google/siglip2-base-patch16-224"
@@ -123,7 +124,7 @@ def promises() -> None:
     for _ in range(200):
         own, other = np.array_split(rng.permutation(len(probes)), 2)
         judged = {probes[row]: outcomes[row] for row in own}
-        found, _ = fitting.calibrate_on_probes(judged, manifest.classes, *how, manifest.build.slack)
+        found, _ = calibrate_on_probes(judged, manifest.classes, *how, manifest.build.slack)
         calibrated = replace(snapshot, manifest=replace(manifest, calibration=found))
         answers = calibrated.answers([images[row] for row in other], top=1)
         sure = other[[bool(answer.prediction.sure) for answer in answers]]

@@ -34,7 +34,9 @@ def test_any_edits_and_reopenings_equal_a_fresh_build(
             for ours, theirs in zip(found, expected, strict=True):
                 if compressed:  # There, a fit and a query round differently.
                     assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-4)
+                    assert ours.familiarity == pytest.approx(theirs.familiarity, abs=1e-4)
                     ours = replace(ours, top=theirs.top, confidence=theirs.confidence)
+                    ours = replace(ours, familiarity=theirs.familiarity)
                 assert replace(ours, nearest=Path(ours.nearest).name) == replace(
                     theirs, nearest=Path(theirs.nearest).name
                 )

@@ -69,10 +69,10 @@ def test_copies_of_a_few_photos_leave_the_threshold_where_it_was(photos):
     assert threshold_for(known * 5, "image", 0.95, photos, slack=0) == pytest.approx(alone)
 
 
-def test_one_burst_for_each_class_cannot_calibrate(tmp_path, caplog):
+def test_one_burst_for_each_class_calibrates_only_roughly(tmp_path):
     facts = fewvit.Index.build(bursts(tmp_path, 1), tmp_path / "i.fv", **TINY).info()
-    assert facts["calibration"]["kind"] == "none" and facts["estimate"] is None
-    assert "from different groups" in caplog.text
+    assert facts["calibration"]["kind"] == "single" and facts["estimate"] is None
+    assert "from different groups" in facts["why_no_estimate"]
 
 
 def test_photos_that_the_model_trained_on_tell_nothing(photos, later, tmp_path, cli):

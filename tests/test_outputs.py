@@ -37,11 +37,12 @@ def test_an_int8_export_needs_no_session_option_on_any_cpu(photos, later, tmp_pa
     """Products of unsigned with signed bytes are the ones that overflow without VNNI."""
     index = fewvit.Index.build(photos, tmp_path / "i.fv", precision="int8", **TINY)
     config, image = fewvit.export(index, tmp_path / "out"), Image.open(later / "c/00.png")
-    graph = onnx.load(path := tmp_path / "out/model.onnx").graph
+    (scan,) = onnx.load(path := tmp_path / "out/model.onnx").graph.node
+    graph = onnx.helper.get_node_attr_value(scan, "body")
     kinds = {tensor.data_type for tensor in graph.initializer}
     assert onnx.TensorProto.UINT8 in kinds and onnx.TensorProto.INT8 not in kinds
     pixels = np.array(image.resize((config["width"], config["height"])))[None]
-    _, found = load_onnxruntime().InferenceSession(path).run(None, {"pixels": pixels})
+    (found,) = load_onnxruntime().InferenceSession(path).run(["probabilities"], {"pixels": pixels})
     expected = dict(index.predict(image, top=99).top)
     assert found[0, 0] == pytest.approx([expected[label] for label in config["labels"]], abs=1e-3)
 

@@ -442,7 +442,9 @@ def test_recognise_counts_and_its_proposals_are_accepted(page, finder):
 def test_learning_from_unlabelled_photos(page, server, tmp_path):
     server.ok("POST", "/v1/predict", files=uploads("w", 2))
     page.goto(f"{server.url}/#view=health")
-    choose(page, "Learn from a folder", write_classes(tmp_path / "pile", "abcdef", 5, seed=8))
+    choose(
+        page, "Learn from a folder", write_classes(tmp_path / "pile", "abcdef", 5, seed=8, noise=90)
+    )
     pile = page.get_by_role("region", name="Unlabelled photos")
     expect(pile).to_contain_text(re.compile(r"learns from \d+ of 30 unlabelled photos"))
     click(pile, "Learn from the inbox")

@@ -28,7 +28,9 @@ def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli
     ]
     assert keys(*training) >= these("model episodes seconds before after verdict gain_interval")
     assert keys("predict", model, image) == these("path label confidence top")
-    assert keys("predict", index.path, image) == these("path label confidence top unknown nearest")
+    assert keys("predict", index.path, image) == these(
+        "path label confidence top unknown familiarity sure nearest"
+    )
     assert keys("index", "calibrate", index.path, later) >= these(
         "kind images keep coverage threshold"
     )
@@ -52,7 +54,8 @@ def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli
     assert keys("index", "info", index.path) >= these(
         "classes images head backbone precision precision_reason approximate edits_since_refit "
         "calibration format estimate why_no_estimate extra_views names_weight tuning "
-        "why_uncalibrated keep_photos data scoring encoders"
+        "why_uncalibrated keep_photos data scoring encoders any_angle unlabelled "
+        "why_nothing_is_sure"
     )
     assert keys("index", "list", index.path) >= these("id label path group")
     assert keys("index", "sync", index.path, photos) >= these(

@@ -248,6 +248,10 @@ def test_tuning_learns_from_the_pile_too(photos, pile, later, tmp_path, monkeypa
     assert all(sum(map(bool, labels[24:])) > 12 for labels in runs)
     assert None in runs[0][:24] and None not in runs[-1][:24]
     assert index.info()["tuning"]["photos"] > 36 and index.info()["estimate"]["images"] <= 24
+    index.rebuild(**TINY)
+    index.calibrate(pile / "a", label_column="none")
+    index.rebuild(tune=True)
+    assert index.info()["calibration"]["images"] == 10  # They were not trained on.
     index.add("a", later / "a")
     assert fewvit.evaluate(index, later)["accuracy"] > 0.8
 

@@ -13,6 +13,7 @@ from fewvit.errors import log, plural
 from fewvit.gallery import fitting
 from fewvit.gallery.copies import copying
 from fewvit.gallery.photos import IN_MEMORY, NewScene, Source, photo_of, store_image
+from fewvit.gallery.supports import read_support
 from fewvit.networks.devices import choose_device
 from fewvit.outputs import Output
 from fewvit.ranks import Ranks, join
@@ -115,7 +116,7 @@ def write_index(
         recogniser.store(writer)
         writer.update(last_built=writer.next_id("photos") - 1)
         if ids:
-            support, order = fitting.read_support(writer)
+            support, order = read_support(writer)
             fitter, exposure, slack = (
                 recogniser.fitter,
                 recogniser.exposure,

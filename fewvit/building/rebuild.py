@@ -24,7 +24,9 @@ from fewvit.gallery.draft import Draft
 from fewvit.gallery.naming import name_of
 from fewvit.gallery.originals import GONE, ROLES, Originals, all_photos, kept_copies
 from fewvit.gallery.photos import store_image
+from fewvit.gallery.probes import usable_probes
 from fewvit.gallery.scenes import images_of
+from fewvit.gallery.supports import support_of
 from fewvit.images.decoding import CHANGED, content_hash
 from fewvit.images.sources import Box, Crop
 from fewvit.outputs import PHOTOS, locked, work_beside
@@ -92,13 +94,13 @@ def rebuild(
             classes = [named(row) for row in old.classes if row.answers]
             with reading(path, revision) as reader:
                 change = _replacing_pile(reader, new_pile)
-                support, ids = fitting.support_of(
+                support, ids = support_of(
                     old.of("enrolled"),
                     lambda ids: np.array([images[n].vectors for n in ids], "f4").reshape(shape),
                     classes,
                     reader.thumbnail,
                 )
-            usable = fitting.usable_probes(old.of("calibration"), classes)
+            usable = usable_probes(old.of("calibration"), classes)
             probes = {probe: images[probe.id].vectors[0] for probe in usable if probe.id in images}
             fitter, exposure, rates = recogniser.fitter, recogniser.exposure, manifest.rates
             kept = (p for p in set(old.of("unlabelled")) - {*change.old.photos} if p.id in images)
@@ -132,7 +134,11 @@ def rebuild(
             copying(path, pile is not None and (keep_photos or keep_pile)) as pile_copier,
         ):
             aliases = {file: photo for photo, file in files.contents.items()}
-            recogniser.tune(path, names, aliases, files.unlabelled(rows) if pile is None else pile)
+            taken = {photo.hash for photo in (*rows.of("enrolled"), *rows.of("calibration"))}
+            spare = files.unlabelled(rows) if pile is None else pile
+            recogniser.tune(
+                path, names, aliases, [each for each in spare if each.hash not in taken]
+            )
             new_pile = None if pile is None else _embedded(pile, recogniser.ensemble, pile_copier)
             recogniser.learn_finder(scenes)
             copies = dict(zip(scenes, copier.scenes([*scenes.values()]), strict=True))
@@ -190,8 +196,8 @@ class Files:
         return [Example(self._files[p.hash], labels[p.class_id or 0], p.group) for p in photos]
 
     def unlabelled(self, rows: Rows) -> list[Example]:
-        files = (self._files.get(photo.hash) for photo in rows.of("unlabelled"))
-        return [Example(file, "") for file in files if file]
+        hashes = [photo.hash for photo in rows.of("unlabelled") if photo.hash in self._files]
+        return [Example(self._files[content], "", hash=content) for content in hashes]
 
     def scenes(self) -> tuple[dict[str, Scene], list[Problem]]:
         """Return, by hash, those that have boxes or are known to be empty. Some may be lost."""

@@ -22,6 +22,8 @@ from fewvit.errors import log
 from fewvit.gallery import fitting
 from fewvit.gallery.health import why_nothing_is_sure
 from fewvit.gallery.photos import store_image
+from fewvit.gallery.probes import calibrate_on_probes, usable_probes
+from fewvit.gallery.supports import support_of
 from fewvit.heads.fitter import Fitter
 from fewvit.store import history
 from fewvit.store.connection import MovedError, WriteLock, reading, write_lock
@@ -222,9 +224,9 @@ def refit(path: Path, revision: str, change: Change) -> Write:
         classes = [row for row in rows if row.answers]
         photos = _after(reader.photos(), old.photos, new.of("enrolled"))
         with_views = partial(change.vectors, reader, views=manifest.build.extra_views)
-        support, ids = fitting.support_of(photos, with_views, classes, change.thumbnails(reader))
+        support, ids = support_of(photos, with_views, classes, change.thumbnails(reader))
         stored, pile = (change.embedded(reader, role) for role in ("calibration", "unlabelled"))
-    probes = {probe: stored[probe] for probe in fitting.usable_probes(stored, classes)}
+    probes = {probe: stored[probe] for probe in usable_probes(stored, classes)}
     rates = new.rates if new.rates != old.rates else manifest.rates
     slack = manifest.build.slack
     return fitting.fit(Fitter.load(head), support, ids, exposure, slack, probes, rates, pile).write
@@ -241,7 +243,7 @@ def _redo_classes(path: Path, revision: str, change: Change) -> Write:
         with_views = partial(change.vectors, reader, views=build.extra_views)
         for class_id, rows in positions(photo.class_id for photo in photos).items():
             if class_id in references:
-                support, _ = fitting.support_of([photos[row] for row in rows], with_views)
+                support, _ = support_of([photos[row] for row in rows], with_views)
                 vectors = fitting.enrol(memory, support.flattened().vectors, fit.rule)
                 references[class_id] = list(map(to_blob, vectors))
     removed = [class_id for class_id, blobs in references.items() if not blobs]
@@ -266,7 +268,7 @@ def _recalibrate(path: Path, revision: str, change: Change) -> Write:
         judged += snapshot.outcomes(vectors[rows], [probes[row].class_id for row in rows])
     score = usual_score(classes, own_logits=snapshot.manifest.scoring in ("graph", "torch"))
     scale, slack = snapshot.search.memory.scale, snapshot.manifest.build.slack
-    calibration, estimate = fitting.calibrate_on_probes(
+    calibration, estimate = calibrate_on_probes(
         dict(zip(probes, judged, strict=True)), classes, score, scale, rates, slack
     )
     return lambda writer: writer.update(calibration=calibration, estimate=estimate, estimated=True)

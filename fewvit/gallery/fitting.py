@@ -5,30 +5,22 @@ enrolled, and not on the order in which it came.
 """
 
 import uuid
-import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from fewvit.answering.codes import Codes
-from fewvit.calibration.backgrounds import are_given_away
-from fewvit.calibration.bursts import with_bursts_grouped
 from fewvit.calibration.calibration import (
     DEFAULT_KEEP,
     FEWEST_IMAGES,
     Calibration,
-    Outcome,
     Rates,
-    calibrate,
     outcomes,
     usual_score,
-    with_promise,
     without_promise,
 )
-from fewvit.calibration.estimate import Estimate, Guess, from_separate
+from fewvit.calibration.estimate import Estimate
 from fewvit.calibration.folds import Exposure
 from fewvit.calibration.holdout import (
     HeldOut,
@@ -40,14 +32,14 @@ from fewvit.calibration.holdout import (
 from fewvit.calibration.sifting import sifted
 from fewvit.calibration.single import calibrate_on_singles
 from fewvit.errors import log
+from fewvit.gallery.probes import calibrate_on_probes, not_enrolled
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.memory import Memory, project
 from fewvit.heads.ranking import Gallery, lead_of
 from fewvit.heads.support import Support
 from fewvit.store.manifest import Fit, PileUse, Rule
 from fewvit.store.memories import write_memory, write_whole_memory
-from fewvit.store.reader import Reader
-from fewvit.store.schema import ClassRow, Photo, from_blobs
+from fewvit.store.schema import Photo
 from fewvit.store.writer import Writer
 
 SAMPLE = 16  # Photos.
@@ -78,45 +70,6 @@ class Fitted:
         writer.update(pile=self.pile)
 
 
-def read_support(reader: Reader) -> tuple[Support, np.ndarray]:
-    with_views = partial(reader.vectors, views=reader.manifest.build.extra_views)
-    return support_of(reader.photos(), with_views, reader.answering_classes(), reader.thumbnail)
-
-
-def support_of(
-    photos: Iterable[Photo],
-    vectors_of: Callable[[list[int]], np.ndarray],
-    classes: Iterable[ClassRow] = (),
-    thumbnail_of: Callable[[Photo], bytes | None] = lambda photo: None,
-) -> tuple[Support, np.ndarray]:
-    """Return the embeddings in order of content, and the id of each class by its number."""
-    ordered, named = list(photos), [row for row in classes if row.name_vector]
-    # One image may be in two classes. What else those hold decides which comes first.
-    contents = Counter[int | None]()
-    for photo in ordered:
-        contents[photo.class_id] += zlib.crc32(photo.hash.encode())
-    ordered.sort(key=lambda photo: (photo.hash, contents[photo.class_id]))
-    owners = [photo.class_id for photo in ordered]
-    alone = sorted((row for row in named if row.is_name_only), key=lambda row: row.label)
-    ids = [*dict.fromkeys(owners), *(row.id for row in alone)]
-    numbers = {class_id: number for number, class_id in enumerate(ids)}
-    vectors, names = vectors_of([photo.id for photo in ordered]), None
-    if blobs := {row.id: row.name_vector for row in named}:
-        width = vectors.shape[2]  # A name says nothing of the embedding's later parts.
-        names = from_blobs((blobs[each or 0].ljust(4 * width, b"\0") for each in ids), width)
-    labels = np.array([numbers[class_id] for class_id in owners], dtype=np.int64)
-    hashes, groups = [photo.hash for photo in ordered], [photo.group for photo in ordered]
-    support = Support.of(
-        vectors, labels, hashes, names=names, groups=groups if any(groups) else None
-    )
-
-    def thumbnail_at(row: int) -> bytes | None:
-        return thumbnail_of(ordered[row])
-
-    support = with_bursts_grouped(support, thumbnail_at)
-    return replace(support, given_away=are_given_away(support, thumbnail_at)), np.array(ids)
-
-
 def fit(
     fitter: Fitter,
     support: Support,
@@ -129,7 +82,7 @@ def fit(
 ) -> Fitted:
     """Calibrate on the `probes` if enough of them are new to the index, and else on the support."""
     probes, keep = probes or {}, rates.keep if rates else DEFAULT_KEEP
-    usable = [p for p in _not_enrolled(probes, support) if not exposure.has_seen(p.hash)]
+    usable = [p for p in not_enrolled(probes, support) if not exposure.has_seen(p.hash)]
     has_probes = rates and sum(probe.class_id is not None for probe in usable) >= FEWEST_IMAGES
     # These come first, since two memories may not fit at once.
     held_out, pile = None, None
@@ -158,13 +111,10 @@ def fit(
         )
     else:
         assert held_out
-        sizes, lead = np.bincount(support.classes), lead_of(gallery, support)
-        calibration = calibrate_on_enrolled(held_out, sizes, lead, score, keep, slack)
-        if calibration.kind == "none" and support.photographed and exposure.unseen(support).all():
-            calibration = calibrate_on_singles(support, lead, keep)
+        calibration, estimate = _on_enrolled(
+            support, gallery, held_out, exposure, score, keep, slack
+        )
         calibration = without_promise(calibration, rates)
-        estimate = None if support.given_away else estimate_on_enrolled(held_out, sizes)
-        estimate = None if gallery.names_alone else estimate and estimate.with_ids(ids)
     fitted = Fit(
         id=uuid.uuid4().hex,
         metric=memory.metric,
@@ -177,6 +127,25 @@ def fit(
     )
     codes = Codes.build(memory).to_bytes() if rule else b""
     return Fitted(fitted, gallery, codes, calibration, estimate, whole, graph, support, pile)
+
+
+def _on_enrolled(
+    support: Support,
+    gallery: Gallery,
+    held_out: HeldOut,
+    exposure: Exposure,
+    score: str,
+    keep: float,
+    slack: float,
+) -> tuple[Calibration, Estimate | None]:
+    sizes, lead = np.bincount(support.classes), lead_of(gallery, support)
+    calibration = calibrate_on_enrolled(held_out, sizes, lead, score, keep, slack)
+    if calibration.kind == "none" and support.photographed and exposure.unseen(support).all():
+        calibration = calibrate_on_singles(support, lead, keep)
+    if support.given_away or gallery.names_alone:  # Held-out photos would mislead.
+        return calibration, None
+    estimate = estimate_on_enrolled(held_out, sizes)
+    return calibration, estimate and estimate.with_ids(gallery.ids)
 
 
 def _with_pile(
@@ -202,31 +171,6 @@ def _with_pile(
     return taught, with_pile, PileUse(len(pile.hashes))
 
 
-def usable_probes(probes: Iterable[Photo], classes: Sequence[ClassRow]) -> list[Photo]:
-    """Leave out those of an empty class, and the strangers whose class has been enrolled since."""
-    ids, labels = {row.id for row in classes}, {row.label for row in classes}
-    return [p for p in probes if (p.class_id in ids if p.class_id else p.label not in labels)]
-
-
-def calibrate_on_probes(
-    judged: Mapping[Photo, Outcome],
-    classes: int,
-    score: str,
-    scale: float,
-    rates: Rates,
-    slack: float,
-) -> tuple[Calibration, Estimate | None]:
-    known = {probe: outcome for probe, outcome in judged.items() if probe.class_id is not None}
-    strangers = [outcome for probe, outcome in judged.items() if probe.class_id is None]
-    calibration = calibrate(
-        [*known.values()], score, strangers, rates.keep, rates.coverage, slack=slack
-    )
-    independent = {(p.class_id, p.group or p.hash): outcome for p, outcome in judged.items()}
-    guesses = [Guess(probe.class_id or 0, outcome.best) for probe, outcome in known.items()]
-    promised = with_promise(calibration, [*independent.values()], scale, rates)
-    return promised, from_separate(guesses, classes)
-
-
 def enrol(memory: Memory, vectors: np.ndarray, rule: Rule) -> np.ndarray:
     """Return one class's references, under the metric as it was fitted."""
     projected = project(memory, vectors)
@@ -243,12 +187,6 @@ def _warn_if_blind(gallery: Gallery, support: Support) -> None:
             "This index gives enrolled photos of different classes all the same label. Check the "
             "head's options, and that the photos differ."
         )
-
-
-def _not_enrolled(probes: Iterable[Photo], support: Support) -> list[Photo]:
-    ordered = sorted(probes, key=lambda probe: probe.hash)
-    enrolled = {probe.hash for probe in ordered}.intersection(support.hashes)
-    return [probe for probe in ordered if probe.hash not in enrolled]
 
 
 def _enrolment_rule(memory: Memory, support: Support) -> Rule | None:

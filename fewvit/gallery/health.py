@@ -11,7 +11,7 @@ from fewvit.calibration.promise import photos_needed
 from fewvit.calibration.suspects import find_suspects
 from fewvit.encoders.finder import Finder
 from fewvit.errors import StateError, log, plural
-from fewvit.gallery.fitting import read_support
+from fewvit.gallery.supports import read_support
 from fewvit.heads.fitter import Fitter
 from fewvit.settings import DEFAULT_BACKBONE, SCRATCH_BACKBONES
 from fewvit.store.connection import reading

@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from fewvit.images.likeness import SIDE, sketch
 
 MARGIN = 4  # Pixels of a sketch.
 GRAIN = 6  # The weight of a gradient, beside a colour.
 UNLIKE = 24  # Of 255, in any channel.
-SMALLEST_OBJECT = 0.02  # A share of the picture.
+SPECK, SOLID = 7, 0.45  # An object fills so much of some square with this side. Specks do not.
 
 _IS_EDGE = np.pad(np.zeros((SIDE - 2 * MARGIN,) * 2, bool), MARGIN, constant_values=True)
 
@@ -24,9 +25,11 @@ def surroundings_of(image: bytes) -> Surroundings:
     colours = picture[_IS_EDGE]
     grain = np.abs(np.gradient(picture.mean(2)))[:, _IS_EDGE].mean(1)
     look = np.append(np.quantile(colours, [0.25, 0.5, 0.75], axis=0), GRAIN * grain)
-    is_unforeseen = np.abs(picture - _drawn_inwards(picture)).max(2) > UNLIKE
-    gaps = np.abs(picture[is_unforeseen][::4, None] - colours[::4]).max(2).min(1)
-    return Surroundings(look, 4 * (gaps > UNLIKE).sum() > SMALLEST_OBJECT * SIDE**2)
+    is_foreign = np.abs(picture - _drawn_inwards(picture)).max(2) > UNLIKE
+    gaps = np.abs(picture[is_foreign].astype(np.int16)[:, None] - colours[::4].astype(np.int16))
+    is_foreign[is_foreign] = gaps.max(2).min(1) > UNLIKE
+    is_solid = sliding_window_view(is_foreign, (SPECK, SPECK)).mean((2, 3)) > SOLID
+    return Surroundings(look, bool(is_solid.any()))
 
 
 def _drawn_inwards(picture: np.ndarray) -> np.ndarray:
