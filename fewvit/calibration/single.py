@@ -17,6 +17,7 @@ VIEW_REACH = 5  # No later photo is expected to lie farther than so many times a
 # The temperature, as a share of the memory's lead. With views, it is so much of the share that
 # their distance is of that between classes.
 USUAL_SOFTNESS, VIEW_SOFTNESS, SOFTNESS_RANGE = 0.12, 0.25, (0.06, 0.25)
+WITH_PILE = 0.7  # Later photos lie closer to class means that a pile has shaped.
 SCORES_AT_ONCE = 2**23
 
 
@@ -30,7 +31,7 @@ def calibrate_on_singles(support: Support, lead: float, keep: float) -> Calibrat
         classes = support.classes[:MOST_IMAGES]
         apart = 1 - (directions @ directions.T)[classes[:, None] != classes]
         softness = float(np.clip(VIEW_SOFTNESS * moved / apart.mean(), *SOFTNESS_RANGE))
-    temperature = softness * lead or 1.0
+    temperature = softness * lead * (WITH_PILE if support.pile else 1) or 1.0
     return Calibration("single", len(support.classes), temperature, "image", keep, 1 - reach)
 
 
