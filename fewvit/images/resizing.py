@@ -48,12 +48,15 @@ class Preprocess:
         return np.array(canvas)
 
 
+def border_colour(picture: Image.Image) -> np.ndarray:
+    colours = np.asarray(picture)
+    return np.median(np.concatenate([colours[0], colours[-1], colours[:, 0], colours[:, -1]]), 0)
+
+
 def around_ink(picture: Image.Image, aspect: float) -> Image.Image:
     """Centre a drawing on its ink and scale it by the ink's spread. The border is the paper."""
     grey = np.asarray(picture.convert("L"), dtype=np.float32)
-    colours = np.asarray(picture)
-    border = np.concatenate([colours[0], colours[-1], colours[:, 0], colours[:, -1]])
-    paper = np.median(border, axis=0)
+    paper = border_colour(picture)
     contrast = np.abs(grey - paper @ (0.299, 0.587, 0.114))
     if contrast.max() < 8:
         return picture

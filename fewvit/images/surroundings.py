@@ -1,7 +1,5 @@
 """What lies along a picture's edge, and whether anything stands out from it."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -15,21 +13,22 @@ SPECK, SOLID = 7, 0.45  # An object fills so much of some square with this side.
 _IS_EDGE = np.pad(np.zeros((SIDE - 2 * MARGIN,) * 2, bool), MARGIN, constant_values=True)
 
 
-class Surroundings(NamedTuple):
-    look: np.ndarray  # The edge's colours and grain, in levels of 255.
-    hold_object: bool  # If not, the edge is part of the thing itself, such as a fabric.
+def edge_look(image: bytes) -> np.ndarray:
+    """Return the edge's colours and grain, in levels of 255."""
+    picture = sketch(image)
+    grain = np.abs(np.gradient(picture.mean(2)))[:, _IS_EDGE].mean(1)
+    return np.append(np.quantile(picture[_IS_EDGE], [0.25, 0.5, 0.75], axis=0), GRAIN * grain)
 
 
-def surroundings_of(image: bytes) -> Surroundings:
+def holds_object(image: bytes) -> bool:
+    """If not, the edge is part of the thing itself, such as a fabric."""
     picture = sketch(image)
     colours = picture[_IS_EDGE]
-    grain = np.abs(np.gradient(picture.mean(2)))[:, _IS_EDGE].mean(1)
-    look = np.append(np.quantile(colours, [0.25, 0.5, 0.75], axis=0), GRAIN * grain)
     is_foreign = np.abs(picture - _drawn_inwards(picture)).max(2) > UNLIKE
     gaps = np.abs(picture[is_foreign].astype(np.int16)[:, None] - colours[::4].astype(np.int16))
     is_foreign[is_foreign] = gaps.max(2).min(1) > UNLIKE
     is_solid = sliding_window_view(is_foreign, (SPECK, SPECK)).mean((2, 3)) > SOLID
-    return Surroundings(look, bool(is_solid.any()))
+    return bool(is_solid.any())
 
 
 def _drawn_inwards(picture: np.ndarray) -> np.ndarray:

@@ -9,6 +9,8 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
+from fewvit.images.resizing import border_colour
+
 LARGEST_SQUARE = 1024
 USUAL_VIEWS = 3  # The others are for `--any-angle`.
 QUARTER_TURNS = 3
@@ -51,9 +53,7 @@ def _turned(picture: Image.Image, degrees: int, whole: bool, on_black: bool) -> 
 
     The new corners take the edge's colour in some views and not in others, so a head ignores them.
     """
-    pixels = np.asarray(picture)
-    edge = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-    fill = (0, 0, 0) if on_black else tuple(map(int, np.median(edge, axis=0)))
+    fill = (0, 0, 0) if on_black else tuple(map(int, border_colour(picture)))
     picture = picture.reduce(-(-max(picture.size) // LARGEST_SQUARE))
     turned = picture.rotate(degrees, Image.Resampling.BICUBIC, expand=True, fillcolor=fill)
     across, down = (0 if whole else max(0, side - max(picture.size)) // 2 for side in turned.size)
