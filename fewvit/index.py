@@ -102,6 +102,7 @@ class Index:
     ) -> Self:
         """Enrol every class of `data`, or the first `shots` images of each.
 
+        `recipe="inspect"` finds faulty parts from good ones, and is the default for one class.
         `recipe="fast"` gives up accuracy for speed, and `names` adds what the labels say: a class
         then needs no photos, and `data` may be a list of names. The index also learns from a pile
         of `unlabelled` photos. `any_angle` is for things that may lie turned any way.
@@ -122,9 +123,10 @@ class Index:
             judge(dataset.problems + pile.problems, strict)
             examples = first_of_each(dataset.examples, shots) if shots else dataset.examples
             from fewvit.building.build import build
-            from fewvit.building.recipe import resolve
+            from fewvit.building.recipe import recipe_for, resolve
 
             options |= {"names": names, "tune": tune, "minutes": minutes, "detect": detect}
+            recipe = recipe or recipe_for(dataset, pile, head, options)
             resolved = resolve(
                 recipe, model, head, precision, device, any_angle=any_angle, **options
             )
@@ -208,7 +210,9 @@ class Index:
     def embed(self, images: Images) -> np.ndarray:
         """Return one vector for each image, as the head receives them: (images, width)."""
         build = self._live.manifest().build
-        if results := list(self._live.ensemble(build).embed(gather(images), keep=False)):
+        if results := list(
+            self._live.ensemble(build).for_naming().embed(gather(images), keep=False)
+        ):
             return vectors_of(all_readable(results))
         return np.empty((0, build.dimensions), np.float32)
 
@@ -261,13 +265,13 @@ class Index:
             edits.add_name(self._live.path, self._label(label))
             return 0
         examples = accepted(load_class(self._label(label), images), strict)
-        with intake(self._live, enrolling=True, keep_photos=keep_photos) as take_in:
+        with intake(self._live, "enrolled", keep_photos) as take_in:
             return edits.add(self._live.path, list(labelled(examples, take_in(examples))))
 
     def add_unlabelled(self, images: Images, *, strict: bool = True) -> int:
         """Add to the pile of photos that the index learns from. Return how many were new to it."""
         examples = accepted(load_unlabelled(images), strict)
-        with intake(self._live, enrolling=False, keep_photos=is_zip(images)) as take_in:
+        with intake(self._live, "unlabelled", keep_photos=is_zip(images)) as take_in:
             return edits.add_unlabelled(self._live.path, [*labelled(examples, take_in(examples))])
 
     def drop_unlabelled(self) -> int:
@@ -293,7 +297,7 @@ class Index:
         Boxes bring their scenes along, and `backgrounds` are scenes with no object. Images for
         its `add_unlabelled` need less work.
         """
-        return prepare(self._live, images, backgrounds, enrolling=not unlabelled)
+        return prepare(self._live, images, backgrounds, "unlabelled" if unlabelled else "enrolled")
 
     def add_scenes(self, images: Images) -> builtins.list[int]:
         """Keep images to draw boxes on, and return their ids. Until then, they teach nothing."""
@@ -502,7 +506,7 @@ class Index:
         path, source, parts = self._live.path, Source.of(data), (own.examples, others.examples)
         judge(own.problems + others.problems + calibrating.unfit(path, *parts), strict)
         are_zipped = is_zip(data) or is_zip(unknown)
-        with intake(self._live, enrolling=False, keep_photos=are_zipped) as take_in:
+        with intake(self._live, "calibration", keep_photos=are_zipped) as take_in:
             report = partial(judge, strict=strict)
             known, strangers = (list(labelled(part, take_in(part), report)) for part in parts)
             calibrating.calibrate(path, source, known, strangers, rates)

@@ -39,6 +39,13 @@ class EnrolledPhoto(NamedTuple):
     path: str
 
 
+class Heat(NamedTuple):
+    """How unlike the good parts each place of an image is."""
+
+    grid: np.ndarray  # (rows, columns), over the whole image. Near 1 lies the class's limit.
+    size: tuple[int, int]  # The upright image's width and height.
+
+
 class Thumbnails(NamedTuple):
     """What a notebook needs to show an answer. Nothing is read until it does."""
 
@@ -68,6 +75,9 @@ class Prediction:
     score: float | None = None  # From `detect`: that the box holds an object with this label.
     frame: int | None = None  # Of a video, as is the next.
     time: float | None = None  # Seconds.
+    only_class: bool = False  # The index has no other, so `confidence` says nothing.
+    worst_box: Box | None = None  # From an index that inspects: the place least like the good ones.
+    heat: Heat | None = field(default=None, compare=False, repr=False)  # From one too.
     _thumbnails: ClassVar[Thumbnails] = Thumbnails()  # No field, so that it is in no table.
 
     def at(self, path: str | None, **place: Any) -> "Prediction":
@@ -77,18 +87,30 @@ class Prediction:
     def words(self) -> str:
         """The answer as `fewvit predict` prints it."""
         if self.unknown:
-            return f"unknown (closest: {self.label})"
+            return f"unknown ({'not like' if self.heat else 'closest:'} {self.label})"
+        if self.heat and self.unknown is None:
+            return f"{self.label} (not inspected)"
         return f"{self.label} (not sure)" if self.sure is False else self.label
 
-    def to_json(self) -> dict[str, Any]:
+    def figure(self) -> str:
+        """The number to show beside the words. A confidence would pass for a part's being good."""
+        if self.heat or self.only_class:
+            return f"familiarity {self.familiarity:.2f}"
+        return f"{self.confidence:.1%}"
+
+    def to_json(self, heat: bool = False) -> dict[str, Any]:
         if self.error is not None:
             return {"path": self.path, "error": self.error}
         keep = ("path", "unknown", "sure") if self.familiarity is not None else ("path",)
-        record = {k: v for k, v in asdict(self).items() if v is not None or k in keep}
+        fields = asdict(replace(self, heat=None)) | {"only_class": self.only_class or None}
+        record = {k: v for k, v in fields.items() if v is not None or k in keep}
         for key in record.keys() & {"top", "characters", "neighbours"}:
             record[key] = [item._asdict() for item in record[key]]
-        for key in record.keys() & {"shortlist", "box"}:
+        for key in record.keys() & {"shortlist", "box", "worst_box"}:
             record[key] = list(record[key])
+        if heat and self.heat:
+            grid, size = self.heat
+            record |= {"heat": grid.astype(float).round(2).tolist(), "size": list(size)}
         return record
 
     def _repr_html_(self) -> str:
@@ -98,9 +120,10 @@ class Prediction:
         tiles = [Tile(own or _thumbnail_at(self.path), Path(self.path or "This photo").name)]
         if read_nearest:
             tiles.append(Tile(read_nearest(), f"Nearest: {nearest_label}"))
-        lines = [", ".join(f"{label} {probability:.0%}" for label, probability in self.top)]
+        top = ", ".join(f"{label} {probability:.0%}" for label, probability in self.top)
+        lines = [] if self.only_class else [top]
         lines += [f"{key}: {value}" for key, value in (self.data or {}).items()]
-        return card(f"{self.words()}, {self.confidence:.0%}", tiles, lines)
+        return card(f"{self.words()}, {self.figure()}", tiles, lines)
 
 
 @dataclass(frozen=True, kw_only=True)

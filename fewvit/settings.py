@@ -20,6 +20,7 @@ FROM_SCRATCH = {"size": 32, "train_blocks": "all", "lr": 1e-3, "episodes": 2000}
 INDEX_KEYS = (
     "any_angle",
     "extra_views",
+    "inspect",
     "names",
     "second_backbone",
     "second_weight",

@@ -31,7 +31,7 @@ class Codes:
     @classmethod
     def build(cls, memory: Memory) -> "Codes":
         """Compress the `searchable` references. Reference i is found as i."""
-        faiss = _faiss()
+        faiss = load_faiss()
         vectors = memory.references
         width = vectors.shape[1]
         codes = -(-width // (2 * DIMENSIONS_A_CODE)) * 2
@@ -50,12 +50,12 @@ class Codes:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Codes":
-        faiss = _faiss()
+        faiss = load_faiss()
         parts = safetensors.numpy.load(data)
         return cls([faiss.deserialize_index(parts[str(i)]) for i in range(len(parts))])
 
     def to_bytes(self) -> bytes:
-        faiss = _faiss()
+        faiss = load_faiss()
         parts = map(faiss.serialize_index, self._shards)
         return safetensors.numpy.save({str(i): part for i, part in enumerate(parts)})
 
@@ -69,7 +69,7 @@ class Codes:
             (distances,), (rows,) = shard.search(query[None], min(count, shard.ntotal))
             return distances[rows >= 0], rows[rows >= 0] + start
 
-        found = _scanners(os.getpid()).map(scan, self._shards, self._starts)
+        found = scanners(os.getpid()).map(scan, self._shards, self._starts)
         distances, rows = map(np.concatenate, zip(*found, strict=True))
         closest = np.argsort(distances, kind="stable")[:count]
         return dict(zip(rows[closest].tolist(), distances[closest].tolist(), strict=True))
@@ -88,12 +88,12 @@ def could_miss(estimates: dict[int, float], exact: dict[int, float]) -> bool:
 
 
 @cache
-def _scanners(process: int) -> ThreadPoolExecutor:
+def scanners(process: int) -> ThreadPoolExecutor:
     """Return threads that outlive a query. A forked process inherits none, so it gets its own."""
-    return ThreadPoolExecutor(cores(), initializer=_faiss().omp_set_num_threads, initargs=(1,))
+    return ThreadPoolExecutor(cores(), initializer=load_faiss().omp_set_num_threads, initargs=(1,))
 
 
-def _faiss() -> Any:
+def load_faiss() -> Any:
     """On macOS it brings a second OpenMP runtime beside torch's, and crashes on several threads."""
     if sys.platform == "darwin":
         os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "TRUE")

@@ -55,8 +55,14 @@ def _objects(
     path: str | None, seen: Sighting, answers: Sequence[Prediction], least: float
 ) -> tuple[Prediction, ...]:
     scores = [score * answer.confidence for score, answer in zip(seen.scores, answers, strict=True)]
+
+    def in_the_scene(row: int) -> Prediction:
+        box, worst = seen.boxes[row], answers[row].worst_box
+        worst = worst and worst.placed(seen.crops[row].size, box)
+        return altered(answers[row], path=path, box=box, worst_box=worst, score=scores[row])
+
     return tuple(
-        altered(answers[row], path=path, box=seen.boxes[row], score=scores[row])
+        in_the_scene(row)
         for row in sorted(range(len(scores)), key=lambda row: -scores[row])
         if scores[row] >= least and not answers[row].error
     )

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain
 from operator import length_hint
 from pathlib import Path
@@ -14,6 +15,7 @@ from fewvit.encoders.encoder import Encoder, by_graph
 from fewvit.encoders.engine import Engine, graph_engine
 from fewvit.encoders.ensemble import Embedded, Ensemble
 from fewvit.encoders.finder import Finder, Run, Scanner, graph_run
+from fewvit.encoders.inspector import PatchEngine
 from fewvit.errors import StateError, log
 from fewvit.heads.fitter import Saved
 from fewvit.images.sources import ImageLike
@@ -81,8 +83,10 @@ class LiveIndex:
             if self._ensemble is None or self._ensemble.build != build.id:
                 groups = by_graph(build.encoders)
                 engines = {name: self._engine(build, group) for name, group in groups.items()}
+                read_graph = partial(self._graph, build, "inspector")
+                patches = build.inspector and PatchEngine(build.inspector, read_graph)
                 self._ensemble = Ensemble(
-                    build.encoders, engines, build.id, any_angle=build.any_angle
+                    build.encoders, engines, build.id, 0, build.any_angle, patches
                 )
             return self._ensemble
 
@@ -95,18 +99,19 @@ class LiveIndex:
             if self._finding is None or self._finding[0] != finder.graph:
                 self._finding = finder.graph, graph_run(reader.blob("finder/graph"))
             side = max(encoder.preprocess.least_side for encoder in build.encoders)
+            side *= not build.inspector  # It needs a crop's every pixel.
             return finder, Scanner(finder.framing, self._finding[1], build.levels, side)
 
     def _engine(self, build: Build, encoders: list[Encoder]) -> Engine:
-        def read_graph() -> bytes:
-            with self.reading(build) as reader:
-                return reader.blob(f"{encoders[0].name}/graph")
-
         if encoders[0].graph and self.device in ("auto", "cpu"):
-            return graph_engine(encoders, read_graph)
+            return graph_engine(encoders, partial(self._graph, build, encoders[0].name))
         with self.reading(build) as reader:
             saved = [reader.saved(encoder.name) for encoder in encoders]
         return self._in_torch(saved, encoders[0].precision, self.device)
+
+    def _graph(self, build: Build, name: str) -> bytes:
+        with self.reading(build) as reader:
+            return reader.blob(f"{name}/graph")
 
     @contextmanager
     def reading(self, build: Build) -> Iterator[Reader]:

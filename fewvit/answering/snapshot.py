@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewvit.answering.inspecting import Finding, PatchMemories
 from fewvit.answering.nearest import ExemplarCache, closest_among, distances
 from fewvit.answering.search import (
     CompressedSearch,
@@ -20,7 +21,7 @@ from fewvit.arrays import log_softmax, unit
 from fewvit.calibration.calibration import Outcome, outcomes
 from fewvit.encoders.ensemble import Embedded, vectors_of
 from fewvit.errors import FewvitError, StaleError, StateError, log, plural
-from fewvit.heads.ranking import RIVALS, Ranking, certainty, familiarity, locate
+from fewvit.heads.ranking import PATCHES, RIVALS, Ranking, certainty, familiarity, locate
 from fewvit.images.sources import Box
 from fewvit.results import (
     Answer,
@@ -49,7 +50,7 @@ class Trust(NamedTuple):
     """How far to trust the answer for one image alone."""
 
     class_id: int
-    familiarity: float
+    finding: Finding
     certainty: float
 
 
@@ -66,6 +67,7 @@ class Snapshot:
     manifest: Manifest
     search: ExactSearch | CompressedSearch
     exemplars: ExemplarCache
+    patches: PatchMemories
 
     @classmethod
     def load(cls, path: Path, reader: Reader, previous: "Snapshot | None" = None) -> "Snapshot":
@@ -76,7 +78,8 @@ class Snapshot:
             search = CompressedSearch(reader, previous.search if previous else None)
         else:
             search = ExactSearch(*read_scoring_gallery(reader))
-        return cls(path, reader.revision, reader.manifest, search, ExemplarCache(search.memory))
+        manifest, exemplars = reader.manifest, ExemplarCache(search.memory)
+        return cls(path, reader.revision, manifest, search, exemplars, PatchMemories(manifest))
 
     def answers(
         self, images: Sequence[Embedded], top: int, neighbours: int = 0, together: bool = False
@@ -92,7 +95,7 @@ class Snapshot:
                 for ranking in self.search.rankings(read, vectors, max(top, 1 + RIVALS)):
                     rows = ranking.rows
                     # "Unknown" and `sure` were calibrated on single photos, so they go by those.
-                    trust = self._trust(read, ranking, vectors[rows])
+                    trust = self._trust(read, ranking, readable[rows])
                     if joint is not None:
                         ranking = replace(ranking, logits=joint[rows])
                     found += self._answers(read, ranking, readable[rows], vectors[rows], trust, top)
@@ -182,11 +185,12 @@ class Snapshot:
                 confidence=probabilities[row][0],
                 top=tuple(map(Candidate, labels, probabilities[row])),
                 unknown=unknown,
-                familiarity=trust.familiarity,
+                only_class=self.manifest.classes == 1,
                 sure=sure,
                 nearest=nearest[row].path if nearest else None,
                 shortlist=None if calibration.cutoff is None else tuple(labels[: listed[row]]),
                 data=None if unknown else winner.mapping or None,
+                **trust.finding._asdict(),
             )
             thumbnails = Thumbnails(images[row].thumbnail)
             if nearest:
@@ -198,13 +202,13 @@ class Snapshot:
     def _verdict(self, trust: Trust, winner: ClassRow) -> tuple[bool | None, bool | None]:
         """Return `unknown` and `sure`."""
         calibration = self.manifest.calibration
-        threshold = calibration.threshold_of(has_photos=bool(winner.photos))
-        unknown = None if threshold is None else trust.familiarity < threshold
+        threshold = self.manifest.threshold_of(winner)
+        unknown = None if threshold is None else trust.finding.familiarity < threshold
         if calibration.max_error is None:
             return unknown, None
         is_alone_too = trust.class_id == winner.id
         is_certain = trust.certainty > calibration.certainty_needed(winner.id)
-        return unknown, is_certain and is_alone_too and not unknown
+        return unknown, is_certain and is_alone_too and unknown is False
 
     def _with_neighbours(self, count: int, answer: Answer, image: Embedded) -> Answer:
         near = tuple(
@@ -212,15 +216,19 @@ class Snapshot:
         )
         return answer._replace(prediction=altered(answer.prediction, neighbours=near))
 
-    def _trust(self, read: LazyReader, ranking: Ranking, vectors: np.ndarray) -> list[Trust]:
+    def _trust(self, read: LazyReader, ranking: Ranking, images: Sequence[Embedded]) -> list[Trust]:
         score, best = self.manifest.calibration.score, ranking.best(1 + RIVALS)
         ranked = np.take_along_axis(ranking.logits, best, 1).astype(float) / ranking.scale
-        if score == "image":
-            known = self._closest_cosines(read, _likeliest(ranking)[:, 0], vectors)
+        winners = ranking.ids[best[:, 0]].tolist()
+        if score == PATCHES:
+            findings = list(map(partial(self.patches.inspect, read), winners, images))
+        elif score == "image":
+            cosines = self._closest_cosines(read, _likeliest(ranking)[:, 0], vectors_of(images))
+            findings = list(map(Finding, cosines.tolist()))
         else:
-            known = familiarity(ranked)[score]
-        columns = ranking.ids[best[:, 0]], known, certainty(ranked, known, score)
-        return list(map(Trust, *(column.tolist() for column in columns)))
+            findings = list(map(Finding, familiarity(ranked)[score].tolist()))
+        known = np.array([finding.familiarity for finding in findings])
+        return list(map(Trust, winners, findings, certainty(ranked, known, score).tolist()))
 
     def _closest_cosines(
         self, read: LazyReader, class_ids: np.ndarray, vectors: np.ndarray

@@ -12,6 +12,7 @@ from fewvit.encoders.ensemble import Embedded, Ensemble, labelled
 from fewvit.errors import log, plural
 from fewvit.gallery import fitting
 from fewvit.gallery.copies import copying
+from fewvit.gallery.inspecting import Parts
 from fewvit.gallery.photos import IN_MEMORY, NewScene, Source, photo_of, store_image
 from fewvit.gallery.supports import read_support
 from fewvit.networks.devices import choose_device
@@ -63,7 +64,7 @@ def build(
             return labelled(some, copier.attach([each.image for each in some], results))
 
         images = embedded(examples, recogniser.ensemble)
-        others = Others(new, names, embedded(pile, recogniser.ensemble.with_views(0)))
+        others = Others(new, names, embedded(pile, recogniser.ensemble.for_naming()))
         if ranks.leads:
             write_index(output, images, recogniser, thumbnails, keep_photos, source, others)
         for _ in chain(images, others.unlabelled):  # The other processes still embed their part.
@@ -81,7 +82,7 @@ def write_index(
     others: Others = NO_OTHERS,
 ) -> None:
     ids: dict[str, int] = {}
-    sizes, repeated = Counter[str](), 0
+    sizes, repeated, patches = Counter[str](), 0, {}
     with creating(output, Manifest(recogniser.describe(thumbnails, keep_photos))) as writer:
         for image in images:
             class_id = ids.setdefault(image.label, len(ids) + 1)
@@ -92,6 +93,7 @@ def write_index(
             writer.add_photo(photo)
             store_image(writer, photo, image)
             sizes[image.label] += 1
+            patches |= {photo.id: image.patches} if image.patches else {}
         if repeated:
             duplicates = plural(repeated, "exact duplicate")
             log.warning(f"Leaving out {duplicates} of another image in the same class.")
@@ -117,12 +119,11 @@ def write_index(
         writer.update(last_built=writer.next_id("photos") - 1)
         if ids:
             support, order = read_support(writer)
-            fitter, exposure, slack = (
-                recogniser.fitter,
-                recogniser.exposure,
-                writer.manifest.build.slack,
+            fitter, slack = recogniser.fitter, writer.manifest.build.slack
+            parts = Parts(list(writer.photos()), patches) if patches else None
+            fitted = fitting.fit(
+                fitter, support, order, recogniser.exposure, slack, None, None, unlabelled, parts
             )
-            fitted = fitting.fit(fitter, support, order, exposure, slack, unlabelled=unlabelled)
             fitted.write(writer)
             labels = {class_id: label for label, class_id in ids.items()}
             recogniser.judge_finder(support, [labels[n] for n in order], fitted)(writer)

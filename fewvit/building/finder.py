@@ -173,7 +173,7 @@ def _tries(scenes: Sequence[Scene], scanner: Scanner, ensemble: Ensemble) -> Ite
     boxed = sum(bool(scene.boxes) for scene in scenes)
     for scene in scenes[: min(boxed + 1, max(1, int(MOST_TRIED_PATCHES / patches)))]:
         seen = scanner.sight(scene.file, CUTS[0])  # Every box that some cut would count.
-        results = list(ensemble.with_views(0).embed(seen.crops, keep=False))
+        results = list(ensemble.for_naming().embed(seen.crops, keep=False))
         vectors = vectors_of(results) if results else np.empty((0, 0))
         yield Try(scene, Found(as_array(seen.boxes), np.array(seen.scores)), vectors)
         if (named := named + len(results)) >= MOST_NAMED:

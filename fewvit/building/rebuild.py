@@ -19,8 +19,9 @@ from fewvit.errors import FewvitError, listing, plural
 from fewvit.files import explaining_writes
 from fewvit.gallery import fitting
 from fewvit.gallery.changes import Change, Ready, commit
-from fewvit.gallery.copies import Copier, copying
+from fewvit.gallery.copies import Copier, copying, suited
 from fewvit.gallery.draft import Draft
+from fewvit.gallery.inspecting import Parts, fresh_patches
 from fewvit.gallery.naming import name_of
 from fewvit.gallery.originals import GONE, ROLES, Originals, all_photos, kept_copies
 from fewvit.gallery.photos import store_image
@@ -106,8 +107,9 @@ def rebuild(
             kept = (p for p in set(old.of("unlabelled")) - {*change.old.photos} if p.id in images)
             unlabelled = {photo: images[photo.id].vectors[0] for photo in kept}
             unlabelled |= {p: change.images[p.id].vectors[0] for p in change.new.photos}
+            parts = Parts(old.of("enrolled"), fresh_patches(images)) if build.inspector else None
             fitted = fitting.fit(
-                fitter, support, ids, exposure, build.slack, probes, rates, unlabelled
+                fitter, support, ids, exposure, build.slack, probes, rates, unlabelled, parts
             )
 
             labels = {row.id: row.label for row in classes}
@@ -147,7 +149,7 @@ def rebuild(
 
 def _with_names(recipe: Recipe) -> Recipe:
     """Classes that have only a name must not fall silent."""
-    if recipe.names is False:
+    if recipe.names is False or recipe.inspect:
         raise FewvitError(
             "Some classes have no photos, and are recognised by their names alone. Keep --names, "
             "or first give each a photo or remove it."
@@ -157,7 +159,7 @@ def _with_names(recipe: Recipe) -> Recipe:
 
 def _embedded(pile: Sequence[Example], ensemble: Ensemble, copier: Copier) -> list[Embedded]:
     images = [example.image for example in pile]
-    return list(labelled(pile, copier.attach(images, ensemble.with_views(0).embed(images))))
+    return list(labelled(pile, copier.attach(images, ensemble.for_naming().embed(images))))
 
 
 def _replacing_pile(reader: Reader, images: Sequence[Embedded] | None) -> Change:
@@ -223,14 +225,13 @@ class Files:
         return scenes, lost
 
     def embed(self, rows: Rows, ensemble: Ensemble, copier: Copier) -> dict[int, Embedded]:
-        """Return, by id, each photo that can be had. One that an undo may enrol gets views too."""
+        """Return, by id, each photo that can be had."""
         self.gather(rows)
         errors, todo = [], [p for p in rows.photos if p.id not in self._embedded]
         for role in ROLES:
             photos = [photo for photo in todo if photo.role == role and photo.hash in self._files]
             files = [self._files[photo.hash] for photo in photos]
-            views = ensemble.views * (role in ("enrolled", "dropped"))
-            results = copier.attach(files, ensemble.with_views(views).embed(files))
+            results = copier.attach(files, suited(ensemble, role).embed(files))
             for photo, result in zip(photos, results, strict=True):
                 if result.error or result.hash != self.contents[photo.hash]:
                     errors.append(f"{photo.id}  {photo.path}: {result.error or CHANGED}")
@@ -259,7 +260,11 @@ def _contents(path: Path) -> Contents:
 
 def _stored(path: Path, revision: str, photos: list[Photo]) -> dict[int, Embedded]:
     with reading(path, revision) as reader:
-        return {p.id: Embedded(None, p.hash, v) for p in photos if len(v := reader.all_views(p))}
+        return {
+            photo.id: Embedded(None, photo.hash, vectors, patches=reader.patches(photo))
+            for photo in photos
+            if len(vectors := reader.all_views(photo))
+        }
 
 
 @contextmanager

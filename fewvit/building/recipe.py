@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fewvit.calibration.folds import Trial
+from fewvit.datasets.examples import Dataset
 from fewvit.encoders.encoder import TUNED, Encoder
 from fewvit.errors import FewvitError, listing, log, suggest
 from fewvit.files import PathLike
@@ -20,7 +21,7 @@ from fewvit.store.manifest import FINDER_STEPS, Tuning
 from fewvit.store.memories import read_exposure
 from fewvit.training.tuner import TUNING_SETTINGS
 
-DEFAULT_RECIPE = "accurate"
+DEFAULT_RECIPE, FOR_ONE_CLASS = "accurate", "inspect"
 PRECISIONS = ("auto", "fp32", "int8")
 SECOND_WEIGHT = 0.25
 FEWEST_STEPS = 30
@@ -38,6 +39,7 @@ class Recipe:
     names: bool | None = False  # None means if the model can read them.
     tune: Mapping[str, Any] | None = None  # The training settings that were chosen for it.
     tune_backbone: str | None = None  # Even without --tune, since a rebuild may ask for that.
+    inspect: bool = False
     detect: bool = True
     finder_steps: int = FINDER_STEPS
     precision: str = "auto"
@@ -47,6 +49,16 @@ class Recipe:
     text_tower: str | None = None
     tuning: Tuning | None = None
     trials: Sequence[Trial] = ()
+
+
+def recipe_for(
+    dataset: Dataset, pile: Dataset, head: HeadLike, flags: Mapping[str, Any]
+) -> str | None:
+    """With one class there is nothing to name, unless it is to be found or more are to come."""
+    asks_to_name = head or pile.examples or flags["names"] or flags["tune"] or "inspect" in flags
+    if asks_to_name or (dataset.has_boxes and flags["detect"]):
+        return None
+    return FOR_ONE_CLASS if len({example.label for example in dataset.examples}) == 1 else None
 
 
 def resolve(
@@ -84,13 +96,17 @@ def resolve(
     second, weight = take("second_backbone", str | None), take("second_weight", float)
     if weight <= 0 or ("second_weight" in flags and not second):
         raise FewvitError("Option second_weight must be above 0, and needs a second_backbone.")
+    names, inspect = take("names", bool) or names, take("inspect", bool)
+    if names and inspect:
+        raise FewvitError("An index that inspects goes by photos alone. Drop --names.")
     return Recipe(
         model,
         given.head,
         second_backbone=second,
         second_weight=weight,
         extra_views=views,
-        names=take("names", bool) or names,
+        names=names,
+        inspect=inspect,
         tune_backbone=take("tune_backbone", str | None),
         detect=take("detect", bool),
         finder_steps=finder_steps,
@@ -113,11 +129,13 @@ def resolve_for(path: Path, names: bool | None, precision: str | None, **asked: 
     asked["detect"] = build.detect if asked["detect"] is None else asked["detect"]
     if asked["any_angle"] is None:
         asked["any_angle"] = build.any_angle
+    if not asked["recipe"]:
+        asked.setdefault("inspect", bool(build.inspector))
     if asked["recipe"] or asked["model"] is not None or "backbone" in asked:
         new = resolve(names=bool(names), **asked)
         if TUNED in build.columns and new.tune is None:
             log.warning("The tuning does not carry over. Add --tune to tune the new model.")
-        inherits = build.text_tower and names is None and not new.names
+        inherits = build.text_tower and names is None and not (new.names or new.inspect)
         return replace(new, names=None) if inherits else new
     if fixed := sorted(asked.keys() & {*BACKBONE_SETTINGS, "second_backbone", "second_weight"}):
         raise FewvitError(
@@ -132,10 +150,10 @@ def resolve_for(path: Path, names: bool | None, precision: str | None, **asked: 
     # A tuning starts again from the untuned weights. Without one, tuned weights stay.
     models = {e: unpack(saved[e]) for e in saved if not (asked["tune"] and e.name == TUNED)}
     asked["model"], asked["head"] = models.pop(main), plugin.name
-    recipe = resolve(**before | asked)
+    names = bool(build.text_tower) if names is None else names
+    recipe = resolve(**before | asked, names=names)
     return replace(
         recipe,
-        names=bool(build.text_tower) if names is None else names,
         tune_backbone=(recipe if "tune_backbone" in asked else build).tune_backbone,
         others=models,
         text_tower=build.text_tower,

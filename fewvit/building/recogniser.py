@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fewvit.building.inspector import make_inspector
 from fewvit.building.recipe import Recipe
 from fewvit.building.tuning import Untuned, require_any_width, tune
 from fewvit.calibration.folds import Exposure
@@ -18,6 +19,7 @@ from fewvit.encoders.cache import digest
 from fewvit.encoders.encoder import MAIN, SECOND, TUNED, Encoder, by_graph
 from fewvit.encoders.engine import Engine, graph_engine
 from fewvit.encoders.ensemble import Ensemble
+from fewvit.encoders.inspector import PatchEngine
 from fewvit.encoders.text import embed_names
 from fewvit.errors import FewvitError, log
 from fewvit.gallery.changes import Write
@@ -59,11 +61,16 @@ class Recogniser:
         self.text_tower = self._find_text_tower()
         for name in by_graph(self._encoders.values()):
             self._compile(name)
+        self._patches, self._patch_graph = None, b""
+        if recipe.inspect:
+            inspector, self._patch_graph = make_inspector(self._models[MAIN], recipe.precision)
+            self._patches = PatchEngine(inspector, lambda: self._patch_graph)
 
     @property
     def ensemble(self) -> Ensemble:
         encoders, views = [*self._encoders.values()], self._recipe.extra_views
-        return Ensemble(encoders, {**self._engines}, "", views, views == ANY_ANGLE_VIEWS)
+        any_angle = views == ANY_ANGLE_VIEWS
+        return Ensemble(encoders, {**self._engines}, "", views, any_angle, self._patches)
 
     @property
     def exposure(self) -> Exposure:
@@ -96,9 +103,8 @@ class Recogniser:
         if self._ranks.leads:
             vectors = self.name_vectors(names.values())
             by_label = {label: vectors[name] for label, name in names.items() if vectors}
-            untuned = Untuned(
-                self._models[base], self.ensemble, self.fitter, self.exposure, by_label
-            )
+            ensemble = replace(self.ensemble, patch_engine=None)
+            untuned = Untuned(self._models[base], ensemble, self.fitter, self.exposure, by_label)
             result = tune(untuned, self._examples, pile, recipe, out, aliases)
         result = self._ranks.gather(result)[0]
         assert result
@@ -128,6 +134,8 @@ class Recogniser:
         recipe, encoders = self._recipe, list(self._encoders.values())
         records = [asdict(replace(encoder, reason="")) for encoder in encoders]
         in_torch = [self._engines[name].key for name, graph in self._graphs.items() if not graph]
+        inspector = self._patches and self._patches.inspector
+        records += [asdict(inspector)] if inspector else []
         return Build(
             digest(records, in_torch, recipe.extra_views, self.text_tower),
             self.fitter.spec.name,
@@ -139,6 +147,7 @@ class Recogniser:
             recipe.tune_backbone,
             recipe.detect,
             recipe.finder_steps,
+            inspector,
         )
 
     def store(self, writer: Writer) -> None:
@@ -146,6 +155,7 @@ class Recogniser:
             writer.put_saved(name, pack(model, whole=False))
         for name, graph in self._graphs.items():
             writer.put_blob(f"{name}/graph", graph)
+        writer.put_blob("inspector/graph", self._patch_graph)
         writer.put_saved("head", self.fitter.saved())
         write_trials(writer, self.trials)
         writer.update(tuning=self.tuning)

@@ -74,7 +74,7 @@ def draw_pile(
     ensemble: Ensemble, pool: Pool, unlabelled: Sequence[Example], minutes: float
 ) -> tuple[Pile | None, dict[str, Example]]:
     """Return the usable part of a pile, and by hash as many of those as there is time to learn."""
-    results = ensemble.with_views(0).embed([example.image for example in unlabelled])
+    results = ensemble.for_naming().embed([example.image for example in unlabelled])
     pairs = zip(unlabelled, results, strict=True)
     found = {result.hash: (example, result) for example, result in pairs if not result.error}
     vectors = np.array([result.vectors[0] for _, result in found.values()])

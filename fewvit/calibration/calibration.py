@@ -9,7 +9,7 @@ import numpy as np
 from fewvit.arrays import log_softmax, unit
 from fewvit.calibration.metrics import auroc
 from fewvit.calibration.promise import promise
-from fewvit.heads.ranking import Ranking, certainty, familiarity
+from fewvit.heads.ranking import PATCHES, Ranking, certainty, familiarity
 from fewvit_episodes.sampler import positions
 
 KEPT_LOGITS = 256
@@ -89,10 +89,6 @@ class Calibration:
     sure_share: float | None = None  # Of the calibration photos.
     independent: int | None = None  # How many of those count: one for each group of a class.
     last_class: int = 0  # The id of the newest class that can be sure.
-
-    def threshold_of(self, has_photos: bool) -> float | None:
-        """Return it for a winning class. Enrolled photos say nothing of one that has none."""
-        return self.threshold if has_photos or self.kind == "separate" else None
 
     def certainty_needed(self, class_id: int) -> float:
         """Return what an answer with this class must exceed, to be sure."""
@@ -216,6 +212,8 @@ def threshold_for(
     known: Sequence[Outcome], score: str, keep: float, independent: int, slack: float
 ) -> float:
     """Return the bound that a new image's `score` reaches with probability `keep`."""
+    if score == PATCHES:  # It is measured from each class's limit.
+        return 0.0
     scores = _scores(known, score)
     scores -= slack * scores.std()
     if (1 - keep) * (independent + 1) + 1e-9 >= 1:

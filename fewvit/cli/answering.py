@@ -136,7 +136,9 @@ def detect(
 
 
 def _print_answer(answer: "fewvit.Prediction", top: int) -> None:
-    line = f"{place_of(answer)}  {answer.words()}  {answer.confidence:.1%}"
+    line = f"{place_of(answer)}  {answer.words()}  {answer.figure()}"
+    if answer.unknown and answer.worst_box:
+        line += f"  (worst at {answer.worst_box})"
     if answer.characters:
         line += "  (" + ", ".join(f"{c.label} {c.probability:.0%}" for c in answer.characters) + ")"
     if answer.shortlist and len(answer.shortlist) > 1:
@@ -144,7 +146,7 @@ def _print_answer(answer: "fewvit.Prediction", top: int) -> None:
     if answer.data:
         line += f"  {pairs(answer.data)}"
     say(line)
-    if top > 1:
+    if top > 1 and not answer.only_class:
         table(("", f"{probability:6.1%}", label) for label, probability in answer.top)
 
 

@@ -46,9 +46,9 @@ def load_onnxruntime() -> Any:
     return onnxruntime
 
 
-def open_session(graph: bytes) -> Any:
-    """Return a one-thread session. One image a thread beats many threads an image."""
-    return _open(graph, careful_int8=int8_overflows())
+def open_session(graph: bytes, threads: int = 1) -> Any:
+    """For many images, one a thread beats many threads for each."""
+    return _open(graph, int8_overflows(), threads)
 
 
 @cache
@@ -59,10 +59,11 @@ def int8_overflows() -> bool:
     return bool((product != 4 * 255 * 127).any())
 
 
-def _open(graph: bytes, careful_int8: bool) -> Any:
+def _open(graph: bytes, careful_int8: bool, threads: int = 1) -> Any:
     runtime = load_onnxruntime()
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 3
     options.add_session_config_entry("session.x64quantprecision", str(int(careful_int8)))
     session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain, islice
-from operator import length_hint
+from operator import call, length_hint
 
 import numpy as np
 import safetensors.numpy
@@ -17,12 +17,20 @@ from fewvit.datasets.vetting import unreadable
 from fewvit.encoders.cache import EMBEDDINGS, Cache, digest
 from fewvit.encoders.encoder import Encoder, by_graph
 from fewvit.encoders.engine import Engine
+from fewvit.encoders.inspector import PatchEngine, Patches
 from fewvit.errors import FewvitError, listing
 from fewvit.images.budget import room_for
-from fewvit.images.decoding import UnreadableError, content_hash, crop_hash, thumbnail
+from fewvit.images.decoding import (
+    UnreadableError,
+    content_hash,
+    crop_hash,
+    open_image,
+    thumbnail,
+    upright_size,
+)
 from fewvit.images.levels import Scale
 from fewvit.images.resizing import Preprocess
-from fewvit.images.sources import FileContent, ImageLike, box_of, caption_of, path_of
+from fewvit.images.sources import Crop, FileContent, ImageLike, box_of, caption_of, path_of
 from fewvit.images.views import QUARTER_TURNS, quarter_turns_of, views_of
 from fewvit.progress import counted
 from fewvit.threads import batches_in_threads, cores, in_threads
@@ -48,6 +56,7 @@ class Embedded:
     box: str = ""  # If it is a part of that file.
     file_hash: str | None = None  # Of the whole file.
     pixels: str = ""  # As its example has it.
+    patches: Patches | None = None  # For an index that inspects.
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ class Ensemble:
     build: str = ""  # The id of the index build whose vectors it makes, if any.
     views: int = 0  # Embedded beside each image, for enrolling it.
     any_angle: bool = False  # An image's vector is then the mean over it and its quarter turns.
+    patch_engine: PatchEngine | None = None  # With one, each image gets its patches too.
 
     @property
     def passes(self) -> int:
@@ -67,6 +77,10 @@ class Ensemble:
 
     def with_views(self, count: int) -> "Ensemble":
         return replace(self, views=count)
+
+    def for_naming(self) -> "Ensemble":
+        """It gives an image one vector, and nothing else."""
+        return replace(self, views=0, patch_engine=None)
 
     def with_levels(self, levels: Scale) -> "Ensemble":
         """Its vectors belong to no build."""
@@ -121,14 +135,21 @@ class _Stream:
             for name, engine in ensemble.engines.items()
             if keep and engine.key
         }
-        self._cache = Cache(EMBEDDINGS) if self._keys else None
+        self._cache = Cache(EMBEDDINGS) if keep else None
 
     def start(self, image: ImageLike) -> _Started:
         """Do all that can be done for one image alone."""
-        result, engines = hash_of(image), self._ensemble.engines
-        result.build = self._ensemble.build
-        started = _Started(result, {} if result.error else dict(self._recalled(result)), {})
-        missing = [] if result.error else [name for name in engines if name not in started.outputs]
+        started = _Started(hash_of(image), {}, {})
+        started.result.build = self._ensemble.build
+        if not started.result.error:
+            steps = [self._embed, *[self._take_patches] * bool(self._ensemble.patch_engine)]
+            list(self._map(call, [partial(step, image, started) for step in steps]))
+        return started
+
+    def _embed(self, image: ImageLike, started: _Started) -> None:
+        result, engines = started.result, self._ensemble.engines
+        started.outputs = dict(self._recalled(result))
+        missing = [name for name in engines if name not in started.outputs]
         pixels_for = cache(partial(self._pixels, image, result))
         try:
             pixels = {name: pixels_for(self._preprocess[name]) for name in missing}
@@ -142,7 +163,26 @@ class _Stream:
         for number, name in enumerate(pixels):
             by_encoder = zip(*done[number :: len(pixels)], strict=True)
             self._note(started, name, list(map(np.concatenate, by_encoder)))
-        return started
+
+    def _take_patches(self, image: ImageLike, started: _Started) -> None:
+        ensemble, engine, result = self._ensemble, self._ensemble.patch_engine, started.result
+        assert engine
+        levels = ensemble.encoders[0].preprocess.levels
+        turned = ensemble.any_angle and bool(ensemble.views)
+        key = digest(engine.inspector.graph, levels, DECODER_VERSION, turned, result.hash)
+        if self._cache and (entry := self._cache.get(key)):
+            result.patches = Patches.from_bytes(entry)
+            return
+        try:
+            size = image.box.size if isinstance(image, Crop) else upright_size(image)
+            with room_for(image, least := engine.least_side(size)):
+                pixels = engine.pixels(open_image(image, least, levels), size)
+        except UnreadableError as error:
+            result.error = str(error)
+            return
+        result.patches = engine.patches(pixels, size, turned)
+        if self._cache:
+            self._cache.put(key, result.patches.to_bytes())
 
     def finish(self, batch: list[_Started]) -> list[Embedded]:
         for name, engine in self._ensemble.engines.items():

@@ -146,7 +146,7 @@ def _of_index(index: LiveIndex) -> Export:
 
 def _limits(reader: Reader, classes: Sequence[ClassRow]) -> Limits:
     calibration = reader.manifest.calibration
-    thresholds = [calibration.threshold_of(has_photos=bool(row.photos)) for row in classes]
+    thresholds = [reader.manifest.threshold_of(row) for row in classes]
     photos = list(reader.photos()) if calibration.score == "image" else []
     numbers = {row.id: number for number, row in enumerate(classes)}
     return Limits(

@@ -57,10 +57,15 @@ def sheet_at(
 def answer_row(answer: Prediction) -> Row:
     if_any = {"box": answer.box and str(answer.box), "frame": answer.frame, "time": answer.time}
     if_any["sure"] = None if answer.sure is None else str(answer.sure).lower()
+    if answer.worst_box:
+        if_any |= {
+            "familiarity": round(answer.familiarity or 0, 4),
+            "worst_box": str(answer.worst_box),
+        }
     return {
         "path": answer.path or "",
         "label": answer.label,
-        "confidence": "" if answer.error else round(answer.confidence, 4),
+        "confidence": "" if answer.error or answer.only_class else round(answer.confidence, 4),
         "unknown": "" if answer.unknown is None else str(answer.unknown).lower(),
         "shortlist": " | ".join(answer.shortlist or ()),
         "nearest": answer.nearest or "",

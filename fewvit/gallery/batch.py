@@ -24,7 +24,7 @@ from fewvit.gallery.lookup import stored_label
 from fewvit.gallery.photos import NewScene
 from fewvit.store.connection import reading
 from fewvit.store.reader import Reader
-from fewvit.store.schema import fingerprint
+from fewvit.store.schema import Role, fingerprint
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,20 @@ def prepare(
     index: LiveIndex,
     images: Images | Iterable[Example],
     backgrounds: Iterable[Path] = (),
-    enrolling: bool = True,
+    role: Role = "enrolled",
 ) -> Prepared:
     examples = [each if isinstance(each, Example) else Example(each, "") for each in gather(images)]
     scenes = scenes_of(examples, backgrounds) if index.manifest().build.detect else []
-    return Prepared(embed_with_copies(index, examples, enrolling), list(scenes_with_copies(scenes)))
+    return Prepared(embed_with_copies(index, examples, role), list(scenes_with_copies(scenes)))
 
 
 def embed_with_copies(
-    index: LiveIndex, examples: Sequence[Example], enrolling: bool = True
+    index: LiveIndex, examples: Sequence[Example], role: Role = "enrolled"
 ) -> list[tuple[Embedded, bytes]]:
     """An example keeps its label and its group."""
     images = [each.image for each in examples]
-    make_room(index, images if enrolling else ())
-    copied = list(with_copies(images, ensemble_of(index, enrolling).embed(images)))
+    make_room(index, images if role == "enrolled" else ())
+    copied = list(with_copies(images, ensemble_of(index, role).embed(images)))
     for example, (result, _) in zip(examples, copied, strict=True):
         result.label, result.group = example.label, example.group
     return copied
@@ -99,7 +99,7 @@ class Batch:
     def add_unlabelled(self, images: Prepared | Images) -> None:
         """They join the pile, as an edit of their own."""
         if not isinstance(images, Prepared):
-            images = prepare(self._index, images, enrolling=False)
+            images = prepare(self._index, images, role="unlabelled")
         require_small_pile(len(self._unlabelled) + len(images.copied))
         examples = [Example(each.caption or b"", "") for each, _ in images.copied]
         self._unlabelled += labelled(examples, self._copier.hold(images.copied), WARN)
@@ -107,12 +107,16 @@ class Batch:
     def finish(self) -> int:
         """Return how many photos their classes, or the pile, did not have yet."""
         build, removed = self._index.manifest().build, list[str]()
-        for images, enrolling in ((self._images, True), (self._unlabelled, False)):
+        held: dict[Role, list[Embedded]] = {
+            "enrolled": self._images,
+            "unlabelled": self._unlabelled,
+        }
+        for role, images in held.items():
             if stale := [image for image in images if image.build != build.id]:  # A rebuild came.
                 copies = (image.copy() for image in stale if image.copy)
-                fresh = embed_copies(self._index, copies, enrolling)
+                fresh = embed_copies(self._index, copies, role)
                 for image, new in zip(stale, fresh, strict=True):
-                    image.vectors, image.build = new.vectors, new.build
+                    image.vectors, image.patches, image.build = new.vectors, new.patches, new.build
 
         def sort(reader: Reader) -> Sequence[Embedded]:
             now = self._labels_now(reader)

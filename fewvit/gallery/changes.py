@@ -18,9 +18,11 @@ from fewvit.answering.snapshot import Snapshot
 from fewvit.arrays import in_blocks
 from fewvit.calibration.calibration import DEFAULT_KEEP, Calibration, usual_score
 from fewvit.encoders.ensemble import Embedded
+from fewvit.encoders.inspector import Patches
 from fewvit.errors import log
 from fewvit.gallery import fitting
 from fewvit.gallery.health import why_nothing_is_sure
+from fewvit.gallery.inspecting import Parts, fresh_patches, read_memories
 from fewvit.gallery.photos import store_image
 from fewvit.gallery.probes import calibrate_on_probes, usable_probes
 from fewvit.gallery.supports import support_of
@@ -29,6 +31,7 @@ from fewvit.store import history
 from fewvit.store.connection import MovedError, WriteLock, reading, write_lock
 from fewvit.store.history import Rows
 from fewvit.store.memories import read_exposure, read_template
+from fewvit.store.patches import clear_patch_memories
 from fewvit.store.reader import Numbered, Reader
 from fewvit.store.schema import Edit, Photo, Role, to_blob
 from fewvit.store.writer import Writer
@@ -178,14 +181,15 @@ def _what_follows(reader: Reader, change: Change) -> Callable[[Path, str, Change
     answering = [sum(row.answers for row in rows.classes) for rows in (old, new)]
     if reader.manifest.classes == answering[0] - answering[1]:
         return lambda *_: _clear
-    rates = reader.manifest.rates
-    may_lag = reader.manifest.rule and not (rates and rates.max_error)  # A promise never may.
+    rates, inspects = reader.manifest.rates, reader.manifest.build.inspector
+    may_lag = reader.manifest.rule and not (inspects or (rates and rates.max_error))
     if change.refit or old.of("unlabelled") or new.of("unlabelled"):
         return refit
     if change.regrouped:
         return _redo_classes if may_lag else refit
     if new.rates:  # Its photos leave any pile.
-        return refit if reader.count("unlabelled") or reader.count("names only") else _recalibrate
+        has_more = inspects or reader.count("unlabelled") or reader.count("names only")
+        return refit if has_more else _recalibrate
     is_affected = old.of("calibration") or new.of("calibration") or _names_matter(reader, change)
     return refit if is_affected and not may_lag else None
 
@@ -212,24 +216,31 @@ def _clear(writer: Writer) -> None:
     writer.replace_references(None, [])
     for name in ("codes", "names", "names alone", "memory", "score"):
         writer.put_blob(name, b"")
+    clear_patch_memories(writer)
     keep = rates.keep if (rates := writer.manifest.rates) else DEFAULT_KEEP
     writer.update(calibration=Calibration(keep=keep), estimate=None, pile=None, given_away=False)
 
 
 def refit(path: Path, revision: str, change: Change) -> Write:
+    def stored_patches(photo: Photo) -> Patches | None:
+        with reading(path, revision) as reader:
+            return reader.patches(photo)
+
     old, new = change.old, change.new
     with reading(path, revision) as reader:
         manifest, head, exposure = reader.manifest, reader.saved("head"), read_exposure(reader)
         rows = _after(reader.answering_classes(), old.classes, new.classes)
         classes = [row for row in rows if row.answers]
-        photos = _after(reader.photos(), old.photos, new.of("enrolled"))
+        photos = list(_after(reader.photos(), old.photos, new.of("enrolled")))
         with_views = partial(change.vectors, reader, views=manifest.build.extra_views)
         support, ids = support_of(photos, with_views, classes, change.thumbnails(reader))
         stored, pile = (change.embedded(reader, role) for role in ("calibration", "unlabelled"))
+        parts = Parts(photos, fresh_patches(change.images), stored_patches, read_memories(reader))
     probes = {probe: stored[probe] for probe in usable_probes(stored, classes)}
     rates = new.rates if new.rates != old.rates else manifest.rates
-    slack = manifest.build.slack
-    return fitting.fit(Fitter.load(head), support, ids, exposure, slack, probes, rates, pile).write
+    build, fitter = manifest.build, Fitter.load(head)
+    others = probes, rates, pile, parts if build.inspector else None
+    return fitting.fit(fitter, support, ids, exposure, build.slack, *others).write
 
 
 def _redo_classes(path: Path, revision: str, change: Change) -> Write:

@@ -78,10 +78,15 @@ def with_copies(
 def _with_copy(pair: tuple[ImageLike, Embedded]) -> tuple[Embedded, bytes]:
     image, result = pair
     try:
-        return result, b"" if result.error else copy_of(image, result.hash)
+        return result, b"" if result.error else copy_for(image, result)
     except UnreadableError as error:
         result.error = str(error)
         return result, b""
+
+
+def copy_for(image: ImageLike, result: Embedded) -> bytes:
+    """A smaller copy of an inspected photo would have other patches."""
+    return (full_size_copy_of if result.patches else copy_of)(image, result.hash)
 
 
 def scenes_with_copies(
@@ -102,23 +107,30 @@ def _read(spool: IO[bytes], start: int, length: int) -> bytes:
 
 @contextmanager
 def intake(
-    index: LiveIndex, enrolling: bool, keep_photos: bool = False
+    index: LiveIndex, role: Role, keep_photos: bool = False
 ) -> Iterator[Callable[[Sequence[Example]], Iterator[Embedded]]]:
     """Yield what embeds photos for an index to keep. Store the results before the block ends."""
 
     def take_in(examples: Sequence[Example]) -> Iterator[Embedded]:
         if images := [example.image for example in examples]:  # Or no model need be loaded.
-            make_room(index, images if enrolling else ())
-            yield from copier.attach(images, ensemble_of(index, enrolling).embed(images))
+            make_room(index, images if role == "enrolled" else ())
+            yield from copier.attach(images, ensemble_of(index, role).embed(images))
 
     with copying(index.path, index.manifest().build.keep_photos or keep_photos) as copier:
         yield take_in
 
 
-def embed_copies(index: LiveIndex, copies: Iterable[bytes], enrolling: bool) -> Sequence[Embedded]:
-    return all_readable(list(ensemble_of(index, enrolling).embed(copies)))
+def embed_copies(index: LiveIndex, copies: Iterable[bytes], role: Role) -> Sequence[Embedded]:
+    return all_readable(list(ensemble_of(index, role).embed(copies)))
 
 
-def ensemble_of(index: LiveIndex, enrolling: bool) -> Ensemble:
+def ensemble_of(index: LiveIndex, role: Role) -> Ensemble:
     build = index.manifest().build
-    return index.ensemble(build).with_views(build.extra_views * enrolling)
+    return suited(index.ensemble(build).with_views(build.extra_views), role)
+
+
+def suited(ensemble: Ensemble, role: Role) -> Ensemble:
+    """Only a photo that is enrolled, or that an undo may enrol, needs its views."""
+    if role in ("enrolled", "dropped"):
+        return ensemble
+    return ensemble.with_views(0) if role in ("calibration", "inbox") else ensemble.for_naming()

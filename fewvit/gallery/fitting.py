@@ -5,7 +5,7 @@ enrolled, and not on the order in which it came.
 """
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from fewvit.calibration.calibration import (
     DEFAULT_KEEP,
     FEWEST_IMAGES,
     Calibration,
+    Outcome,
     Rates,
     outcomes,
     usual_score,
@@ -32,13 +33,15 @@ from fewvit.calibration.holdout import (
 from fewvit.calibration.sifting import sifted
 from fewvit.calibration.single import calibrate_on_singles
 from fewvit.errors import log
+from fewvit.gallery.inspecting import Inspection, Parts
 from fewvit.gallery.probes import calibrate_on_probes, not_enrolled
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.memory import Memory, project
-from fewvit.heads.ranking import Gallery, lead_of
+from fewvit.heads.ranking import PATCHES, Gallery, lead_of
 from fewvit.heads.support import Support
 from fewvit.store.manifest import Fit, PileUse, Rule
 from fewvit.store.memories import write_memory, write_whole_memory
+from fewvit.store.patches import clear_patch_memories
 from fewvit.store.schema import Photo
 from fewvit.store.writer import Writer
 
@@ -59,6 +62,7 @@ class Fitted:
     graph: bytes  # Of its `score`, if that answers and can be traced.
     support: Support
     pile: PileUse | None
+    inspection: Inspection | None
 
     def write(self, writer: Writer) -> None:
         write_memory(writer, self.fit, self.gallery)
@@ -68,6 +72,7 @@ class Fitted:
         writer.update(calibration=self.calibration, estimate=self.estimate, estimated=True)
         writer.update(near_copies=self.support.near_copies, given_away=self.support.given_away)
         writer.update(pile=self.pile)
+        (self.inspection.write if self.inspection else clear_patch_memories)(writer)
 
 
 def fit(
@@ -79,11 +84,15 @@ def fit(
     probes: Vectors | None = None,
     rates: Rates | None = None,
     unlabelled: Vectors | None = None,
+    parts: Parts | None = None,
 ) -> Fitted:
-    """Calibrate on the `probes` if enough of them are new to the index, and else on the support."""
+    """Calibrate on the `probes` if enough of them are new to the index, and else on the support.
+
+    With `parts`, it inspects.
+    """
     probes, keep = probes or {}, rates.keep if rates else DEFAULT_KEEP
     usable = [p for p in not_enrolled(probes, support) if not exposure.has_seen(p.hash)]
-    has_probes = rates and sum(probe.class_id is not None for probe in usable) >= FEWEST_IMAGES
+    has_probes = rates and _are_enough(usable)
     # These come first, since two memories may not fit at once.
     held_out, pile = None, None
     if unlabelled:
@@ -97,23 +106,21 @@ def fit(
     score = usual_score(len(ids), own_logits=gallery.score is not None)
     score = "similarity" if gallery.names_alone and score == "image" else score
     _warn_if_blind(gallery, support)
-    if rates and has_probes:
-        numbers = {class_id: number for number, class_id in enumerate(ids.tolist())}
-        vectors = np.stack([probes[probe] for probe in usable])
-        judged = outcomes(
-            gallery.rankings(vectors, in_bulk=large),
-            [probe.class_id for probe in usable],
-            vectors,
-            lambda class_id: support.vectors_of(numbers[class_id]),
-        )
+    judged = _outcomes({probe: probes[probe] for probe in usable}, gallery, support, ids, large)
+    winners = {probe: outcome.best for probe, outcome in judged.items()}
+    if inspection := parts and Inspection(parts, support, ids, winners, keep):
+        found = inspection.familiarities.items()
+        judged = {p: judged[p]._replace(familiarity={PATCHES: value}) for p, value in found}
+    if rates and _are_enough(judged):
         calibration, estimate = calibrate_on_probes(
-            dict(zip(usable, judged, strict=True)), len(ids), score, memory.scale, rates, slack
+            judged, len(ids), PATCHES if parts else score, memory.scale, rates, slack
         )
     else:
-        assert held_out
+        held_out = held_out or hold_out(fitter, support, exposure, keep)
         calibration, estimate = _on_enrolled(
             support, gallery, held_out, exposure, score, keep, slack
         )
+        calibration = inspection.in_place_of(calibration) if inspection else calibration
         calibration = without_promise(calibration, rates)
     fitted = Fit(
         id=uuid.uuid4().hex,
@@ -126,7 +133,27 @@ def fit(
         scoring=scoring,
     )
     codes = Codes.build(memory).to_bytes() if rule else b""
-    return Fitted(fitted, gallery, codes, calibration, estimate, whole, graph, support, pile)
+    return Fitted(
+        fitted, gallery, codes, calibration, estimate, whole, graph, support, pile, inspection
+    )
+
+
+def _are_enough(probes: Iterable[Photo]) -> bool:
+    return sum(probe.class_id is not None for probe in probes) >= FEWEST_IMAGES
+
+
+def _outcomes(
+    probes: Vectors, gallery: Gallery, support: Support, ids: np.ndarray, in_bulk: bool
+) -> dict[Photo, Outcome]:
+    numbers = {class_id: number for number, class_id in enumerate(ids.tolist())}
+    vectors = np.array([*probes.values()])
+    judged = outcomes(
+        gallery.rankings(vectors, in_bulk),
+        [probe.class_id for probe in probes],
+        vectors,
+        lambda class_id: support.vectors_of(numbers[class_id]),
+    )
+    return dict(zip(probes, judged, strict=True))
 
 
 def _on_enrolled(

@@ -6,26 +6,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fewvit.answering.inspecting import worst_of
 from fewvit.answering.live import Job, LiveIndex
 from fewvit.answering.nearest import distances
 from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, MissingError, listing, log, plural
 from fewvit.gallery import edits
 from fewvit.gallery.changes import Change, make
-from fewvit.gallery.copies import embed_copies
+from fewvit.gallery.copies import copy_for, embed_copies
 from fewvit.gallery.draft import Draft
 from fewvit.gallery.levelling import make_room
 from fewvit.gallery.originals import kept_copies
 from fewvit.gallery.photos import photo_of, store_image
 from fewvit.images.budget import room_for
-from fewvit.images.copying import copy_of
 from fewvit.images.decoding import THUMBNAIL, open_image, thumbnail
 from fewvit.images.likeness import is_same_frame, sketch
 from fewvit.images.sources import ImageLike
 from fewvit.results import Prediction
 from fewvit.store.connection import reading, write_lock
 from fewvit.store.reader import Reader
-from fewvit.store.schema import Photo
+from fewvit.store.schema import Photo, Role
 
 INBOX_LIMIT = 1000  # Photos. A full inbox takes no more.
 DOUBTFUL_BELOW = 0.7  # Confidence, where no error rate was promised.
@@ -46,6 +46,8 @@ class Collector:
         is_doubtful = answer.unknown or answer.confidence < DOUBTFUL_BELOW
         if answer.error or not (is_doubtful if answer.sure is None else not answer.sure):
             return
+        if result.patches and answer.heat:
+            result = replace(result, patches=result.patches.only(worst_of(answer.heat.grid)))
         try:
             self._keep(image, result)
             self._patience = PATIENCE
@@ -58,13 +60,13 @@ class Collector:
             if _is_settled(reader, result):
                 return
             levels = reader.manifest.build.levels
-        copy = copy_of(image, result.hash)
+        copy = copy_for(image, result)
         with room_for(copy, THUMBNAIL):
             small = result.thumbnail or thumbnail(open_image(copy, THUMBNAIL, levels))
         result = replace(result, thumbnail=small, copy=lambda: copy)
         with _turn, write_lock(self._path, self._patience) as lock, lock.writing_inbox() as writer:
             if result.build != writer.manifest.build.id:  # A rebuild came first.
-                result.vectors = result.vectors[:0]
+                result.vectors, result.patches = result.vectors[:0], None
             if twin := _twin_of(writer, result):
                 writer.delete_photos([twin])
                 writer.add_photo(twin._replace(seen=twin.seen + 1))
@@ -102,13 +104,16 @@ def groups(index: LiveIndex) -> list[dict[str, Any]]:
     with reading(index.path) as reader:
         photos, manifest = sorted(reader.photos("inbox"), key=lambda p: p.hash), reader.manifest
         stored = [photo for photo in photos if reader.has_vectors(photo)]
-        vectors = dict(zip(stored, reader.vectors([photo.id for photo in stored]), strict=True))
+        vectors = reader.vectors([photo.id for photo in stored])
+        images = {
+            p: Embedded(None, p.hash, own, build=manifest.build.id, patches=reader.patches(p))
+            for p, own in zip(stored, vectors, strict=True)
+        }
     found = [Group([row], None, None) for row in range(len(photos))]
     if photos and manifest.fit:  # With no class, there is no metric to group them by.
-        late = [photo for photo in photos if photo not in vectors]  # They came during a rebuild.
-        for photo, image in zip(late, _embed_copies(index, late, False), strict=True):
-            vectors[photo] = image.vectors
-        pile = [Embedded(None, p.hash, vectors[p], build=manifest.build.id) for p in photos]
+        late = [photo for photo in photos if photo not in images]  # They came during a rebuild.
+        images |= zip(late, _embed_copies(index, late, "inbox"), strict=True)
+        pile = [images[photo] for photo in photos]
         found = Job(index, len(pile)).ask(lambda snapshot: groups_of(snapshot, pile))
     return [
         {
@@ -126,7 +131,7 @@ def accept(index: LiveIndex, label: str, ids: Sequence[int]) -> int:
     with reading(index.path) as reader:
         photos = _find(reader, ids)
     make_room(index, (copy for _, copy in kept_copies(index.path, photos) if copy))
-    images = [replace(image, label=label) for image in _embed_copies(index, photos, True)]
+    images = [replace(image, label=label) for image in _embed_copies(index, photos, "enrolled")]
     return edits.add(index.path, images)
 
 
@@ -134,7 +139,7 @@ def learn_from(index: LiveIndex) -> int:
     """Add the collected photos to the unlabelled ones. They stay in the inbox too."""
     with reading(index.path) as reader:
         photos = list(reader.photos("inbox"))
-    return edits.add_unlabelled(index.path, list(_embed_copies(index, photos, False)))
+    return edits.add_unlabelled(index.path, list(_embed_copies(index, photos, "unlabelled")))
 
 
 def discard(path: Path, ids: Sequence[int]) -> int:
@@ -156,7 +161,7 @@ def _find(reader: Reader, ids: Sequence[int]) -> list[Photo]:
     return [photos[each] for each in dict.fromkeys(ids)]
 
 
-def _embed_copies(index: LiveIndex, photos: Sequence[Photo], enrolling: bool) -> Iterator[Embedded]:
+def _embed_copies(index: LiveIndex, photos: Sequence[Photo], role: Role) -> Iterator[Embedded]:
     copies = (copy or b"" for _, copy in kept_copies(index.path, photos))
-    for photo, result in zip(photos, embed_copies(index, copies, enrolling), strict=True):
+    for photo, result in zip(photos, embed_copies(index, copies, role), strict=True):
         yield replace(result, hash=photo.hash, file_hash=photo.file_hash, caption=photo.path)

@@ -11,6 +11,7 @@ from fewvit.encoders.ensemble import Embedded, Ensemble, all_readable
 from fewvit.errors import FewvitError, log, plural
 from fewvit.gallery.changes import Change, Ready, commit, refit
 from fewvit.gallery.originals import Originals, all_photos
+from fewvit.gallery.photos import store_patches
 from fewvit.images.levels import EACH, Extent, Levels, widened
 from fewvit.images.sources import Crop, ImageLike
 from fewvit.store.connection import reading
@@ -55,8 +56,9 @@ def _widening(index: LiveIndex, extents: Sequence[Extent]) -> Ready:
         writer.update(build=build)
         for photo, image in images.items():
             writer.replace_looks(photo, image.vectors, image.thumbnail)
+            store_patches(writer, photo, image)
 
-    if not any(photo.role in ("enrolled", "unlabelled") for photo in images):
+    if not any(photo.role in ("enrolled", "calibration", "unlabelled") for photo in images):
         return Ready(revision, [write])
     change = Change(images={photo.id: image for photo, image in images.items()})
     return Ready(revision, [write, refit(index.path, revision, change)])

@@ -101,6 +101,7 @@ def store_image(writer: Writer, photo: Photo, image: Embedded) -> None:
     """Store a photo's vectors and pictures. One that calibrates or is unlabelled is never shown."""
     if photo.role not in SCENES:
         writer.add_vectors(photo.id, image.vectors)
+    store_patches(writer, photo, image)
     is_shown = photo.role not in ("calibration", "unlabelled")
     if image.thumbnail and writer.manifest.build.thumbnails and is_shown:
         writer.add_thumbnail(photo, image.thumbnail)
@@ -108,6 +109,12 @@ def store_image(writer: Writer, photo: Photo, image: Embedded) -> None:
         writer.add_pixels(photo, fingerprint(image.pixels))
     if image.copy and not writer.copy(photo):
         writer.put_copy(photo, image.copy())
+
+
+def store_patches(writer: Writer, photo: Photo, image: Embedded) -> None:
+    """Those of an enrolled or a calibration photo wait for the fit, which chooses among them."""
+    if image.patches and photo.role not in ("enrolled", "calibration"):
+        writer.put_patches(photo.id, image.patches)
 
 
 def storable(text: str) -> str:

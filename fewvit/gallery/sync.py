@@ -42,7 +42,7 @@ def sync(index: LiveIndex, dataset: Dataset, asked: Asked, dry_run: bool) -> dic
     new = [placing.file.example for placing in foreseen.new]
     build, is_zip = index.manifest().build, asked.source.is_zip
     with (
-        intake(index, enrolling=True, keep_photos=is_zip) as take_in,
+        intake(index, "enrolled", keep_photos=is_zip) as take_in,
         copying(index.path, build.detect and (build.keep_photos or is_zip)) as copier,
     ):
         for scene in copier.scenes([survey.originals[content] for content in foreseen.new_scenes]):

@@ -14,6 +14,7 @@ SCORES_AT_ONCE = 2**20
 SCORES_IN_BULK = 2**25
 LEAD_CLASSES = 16
 RIVALS = 5
+PATCHES = "patches"  # The score of familiarity in an index that inspects.
 LIKENESS_SHARE = 0.4  # In an answer's certainty.
 ZERO_SHOT_SCALE = 16.0  # It stands for the lead, and makes names as sharp as SigLIP's own are.
 
@@ -129,8 +130,11 @@ def familiarity(ranked: Array) -> dict[str, Array]:
 def certainty(ranked: Array, known: Array, score: str) -> Array:
     """Score how safe some answers are, from their highest similarities and their familiarity.
 
-    The winner's lead over the runner-up shows most errors, and its likeness shows strangers.
+    The winner's lead over the runner-up shows most errors, and its likeness shows strangers. An
+    inspected part's patches show both.
     """
+    if score == PATCHES:
+        return known
     likeness = known if score == "image" else ranked[:, 0]
     return ranked[:, 0] - ranked[:, :2][:, -1] + LIKENESS_SHARE * likeness
 

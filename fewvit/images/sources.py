@@ -22,6 +22,20 @@ class Box(NamedTuple):
     def parse(cls, text: str) -> "Box":
         return cls(*map(int, text.split(",")))
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.right - self.left, self.bottom - self.top
+
+    def placed(self, size: tuple[int, int], frame: "Box") -> "Box":
+        """Return where it lies, once its picture of this size is stretched over the `frame`."""
+        across, down = (new / old for new, old in zip(frame.size, size, strict=True))
+        left, top = frame.left + int(self.left * across), frame.top + int(self.top * down)
+        right, bottom = (
+            frame.left + round(self.right * across),
+            frame.top + round(self.bottom * down),
+        )
+        return Box(left, top, max(left + 1, right), max(top + 1, bottom))
+
     def __str__(self) -> str:
         return ",".join(map(str, self))
 

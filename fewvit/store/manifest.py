@@ -10,9 +10,11 @@ from fewvit.calibration.calibration import ENGINE_SLACK, Calibration, Rates
 from fewvit.calibration.estimate import Estimate
 from fewvit.encoders.encoder import Encoder
 from fewvit.encoders.finder import Finder
+from fewvit.encoders.inspector import Inspector
 from fewvit.heads.memory import Scoring
 from fewvit.images.levels import Scale
 from fewvit.images.views import ANY_ANGLE_VIEWS
+from fewvit.store.schema import ClassRow
 
 FINDER_STEPS = 600
 Rule = Literal["mean", "each"]  # A class's references: its photos' mean, or one for each photo.
@@ -51,6 +53,7 @@ class Build:
     tune_backbone: str | None = None  # What the recipe gave, for a later `rebuild --tune`.
     detect: bool = True  # Whether it learns a finder from any scenes.
     finder_steps: int = FINDER_STEPS
+    inspector: Inspector | None = None
 
     @property
     def any_angle(self) -> bool:
@@ -117,6 +120,19 @@ class Manifest:
     tuning: Tuning | None = None
     last_built: int = 0  # The id of the last photo that came with the build.
     finder: Finder | None = None
+    limits: dict[str, float] = field(default_factory=dict)  # If it inspects, by class id.
+
+    def limit_of(self, class_id: int) -> float | None:
+        """Return how far a good part may lie from a class's patches, if that is known."""
+        return self.limits.get(str(class_id))
+
+    def threshold_of(self, winner: ClassRow) -> float | None:
+        """Return the familiarity below which a photo that this class wins is unknown."""
+        if self.build.inspector:
+            return self.calibration.threshold if self.limit_of(winner.id) else None
+        # Enrolled photos say nothing of a class that has none.
+        is_tested = winner.photos or self.calibration.kind == "separate"
+        return self.calibration.threshold if is_tested else None
 
     @property
     def classes(self) -> int:
@@ -144,7 +160,9 @@ class Manifest:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Manifest":
         encoders = list(map(Encoder.from_json, stored["build"]["encoders"]))
-        parts: dict[str, Any] = {"build": Build(**stored["build"] | {"encoders": encoders})}
+        inspector = (found := stored["build"].get("inspector")) and Inspector(**found)
+        build = Build(**stored["build"] | {"encoders": encoders, "inspector": inspector})
+        parts: dict[str, Any] = {"build": build}
         kinds = {"fit": Fit, "calibration": Calibration, "rates": Rates, "ledger": Ledger}
         kinds |= {"estimate": Estimate, "pile": PileUse, "tuning": Tuning}
         for key, kind in kinds.items():

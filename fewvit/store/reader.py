@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fewvit.arrays import all_finite
+from fewvit.encoders.inspector import Patches
 from fewvit.errors import MissingError, suggest
 from fewvit.heads.fitter import Saved
 from fewvit.store.manifest import Manifest
@@ -212,6 +213,15 @@ class Reader:
         self._require(not ids or all_finite(found), "vectors")
         return found
 
+    def patches(self, photo: Photo) -> Patches | None:
+        """Return those that are stored. If the index inspects, an enrolled photo has some."""
+        for _, data in self._select(_plain, "patches", "example = ?", photo.id):
+            return Patches.from_bytes(data)
+        if self.manifest.build.inspector:
+            self._require(photo.role != "enrolled", "patches")
+            self._check("patches")
+        return None
+
     def thumbnail(self, photo: Photo) -> bytes | None:
         if not (found := self._picture(photo, "thumbnail")) and self.manifest.build.thumbnails:
             self._check("pictures")
@@ -252,6 +262,8 @@ class Reader:
         return self._one(
             """SELECT (SELECT total(length(CAST(undo AS BLOB))) FROM history)
             + (SELECT total(length(data)) FROM vectors
+                WHERE example IN (SELECT id FROM examples WHERE role GLOB 'dropped*'))
+            + (SELECT total(length(data)) FROM patches
                 WHERE example IN (SELECT id FROM examples WHERE role GLOB 'dropped*'))
             + (SELECT total(length(data)) FROM pictures
                 WHERE hash IN (SELECT hash FROM examples WHERE role GLOB 'dropped*'))"""

@@ -28,6 +28,7 @@ TABLES = {
         seen INTEGER NOT NULL, image INTEGER NOT NULL, checksum INTEGER NOT NULL""",
     "vectors": """example INTEGER, view INTEGER, encoder TEXT, data BLOB NOT NULL,
         checksum INTEGER NOT NULL, PRIMARY KEY (example, view, encoder)""",
+    "patches": "example INTEGER PRIMARY KEY, data BLOB NOT NULL, checksum INTEGER NOT NULL",
     "pictures": """hash TEXT, box TEXT, kind TEXT, data BLOB NOT NULL, checksum INTEGER NOT NULL,
         PRIMARY KEY (hash, box, kind)""",
     "pixels": """hash TEXT PRIMARY KEY, fingerprint TEXT NOT NULL, checksum INTEGER NOT NULL""",

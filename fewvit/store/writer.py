@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fewvit.encoders.finder import Finder
+from fewvit.encoders.inspector import Patches
 from fewvit.heads.fitter import Saved
 from fewvit.store.manifest import Build, Fit, Manifest
 from fewvit.store.reader import IN_LIST, Reader
@@ -71,6 +72,9 @@ class Writer(Reader):
             for name, columns in self.manifest.build.columns.items():
                 self._store("vectors", (photo_id, view, name, to_blob(vector[columns])), "INSERT")
 
+    def put_patches(self, photo_id: int, patches: Patches) -> None:
+        self._store("patches", (photo_id, patches.to_bytes()), "REPLACE")
+
     def add_thumbnail(self, photo: Photo, thumbnail: bytes) -> None:
         picture = Picture(photo.hash, photo.box, "thumbnail", thumbnail)
         self._store("pictures", picture, "INSERT OR IGNORE")
@@ -116,9 +120,10 @@ class Writer(Reader):
             self._tally(photo.role, -deleted.rowcount)
 
     def sweep(self, photos: Sequence[Photo]) -> None:
-        """Delete the vectors, pictures and images of these photos, unless an example has them."""
+        """Delete all that is stored of these photos, unless an example has it."""
         for table, column, values, user in (
             ("vectors", "example", [photo.id for photo in photos], "id = vectors.example"),
+            ("patches", "example", [photo.id for photo in photos], "id = patches.example"),
             ("pictures", "hash", [photo.hash for photo in photos], "hash = pictures.hash"),
             ("pixels", "hash", [photo.hash for photo in photos], "hash = pixels.hash"),
             ("images", "path", [photo.path for photo in photos], "image = images.image"),
@@ -127,11 +132,12 @@ class Writer(Reader):
             self._connection.executemany(f"DELETE FROM {table} WHERE {unused}", zip(values))
 
     def replace_build(self, build: Build) -> None:
-        """Delete the old encoders, and all vectors."""
+        """Delete the old encoders, and all vectors and patches."""
         old = {encoder.name for encoder in self.manifest.build.encoders}
         for name in [n for n in self.manifest.ledger.blobs if re.split("[./]", n)[0] in old]:
             self.put_blob(name, b"")
         self._execute("DELETE FROM vectors")
+        self._execute("DELETE FROM patches")
         self.update(build=build)
 
     def replace_finder(self, finder: Finder | None, graph: bytes) -> None:
