@@ -18,14 +18,12 @@ from fewvit.datasets.examples import Example, clean_data
 from fewvit.datasets.inputs import Images, gather, stream
 from fewvit.datasets.problems import Problem, judge
 from fewvit.datasets.reading import (
-    VALIDATION,
     Data,
     accepted,
     first_of_each,
     load_class,
     load_classes,
     load_data,
-    load_strangers,
     load_unlabelled,
 )
 from fewvit.encoders.encoder import MAIN
@@ -482,7 +480,7 @@ class Index:
 
     def calibrate(
         self,
-        data: Data,
+        data: Data | None = None,
         *,
         unknown: Data | None = None,
         label_column: str | None = None,
@@ -496,20 +494,11 @@ class Index:
         `keep` is the share of known images not to call unknown, and `coverage` the share of
         shortlists that hold the true label. `unknown` strangers help to choose the novelty score.
         With `max_error`, answers say if they are `sure`, and at most that share of those is wrong.
+        For an index that inspects, the strangers are faulty parts, and may come without `data`.
         """
         max_error = None if max_error is None else share("max-error", max_error)
         rates = Rates(share("keep", keep), share("coverage", coverage), max_error)
-        own, others = (
-            load_data(data, label_column, VALIDATION),
-            load_strangers(unknown, label_column),
-        )
-        path, source, parts = self._live.path, Source.of(data), (own.examples, others.examples)
-        judge(own.problems + others.problems + calibrating.unfit(path, *parts), strict)
-        are_zipped = is_zip(data) or is_zip(unknown)
-        with intake(self._live, "calibration", keep_photos=are_zipped) as take_in:
-            report = partial(judge, strict=strict)
-            known, strangers = (list(labelled(part, take_in(part), report)) for part in parts)
-            calibrating.calibrate(path, source, known, strangers, rates)
+        calibrating.calibrate(self._live, data, unknown, label_column, rates, strict)
         if reason := health.why_nothing_is_sure(calibration := self._live.manifest().calibration):
             log.warning(reason)
         return asdict(calibration)

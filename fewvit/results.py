@@ -102,7 +102,8 @@ class Prediction:
         if self.error is not None:
             return {"path": self.path, "error": self.error}
         keep = ("path", "unknown", "sure") if self.familiarity is not None else ("path",)
-        fields = asdict(replace(self, heat=None)) | {"only_class": self.only_class or None}
+        fields = asdict(replace(self, heat=None))
+        fields["only_class"] = self.only_class or None
         record = {k: v for k, v in fields.items() if v is not None or k in keep}
         for key in record.keys() & {"top", "characters", "neighbours"}:
             record[key] = [item._asdict() for item in record[key]]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fewvit.answering.codes import load_faiss, scanners
-from fewvit.arrays import in_blocks
 from fewvit.calibration.limits import WORST, distance_of
 from fewvit.encoders.ensemble import Embedded
 from fewvit.encoders.inspector import directions_of
@@ -16,7 +15,7 @@ from fewvit.store.connection import LazyReader
 from fewvit.store.manifest import Manifest
 from fewvit.store.patches import read_patch_memory
 
-QUERIES_AT_ONCE = 200
+QUERIES_AT_ONCE = 336  # Or more. With fewer, FAISS takes no matrix product, and thrice as long.
 REMEMBERED_CLASSES = 32
 SAME_PLACE = 0.6  # Of the way from a picture's usual distance to its worst.
 
@@ -36,7 +35,8 @@ def patch_distances(codes: np.ndarray, memory: np.ndarray) -> np.ndarray:
     def closest(block: np.ndarray) -> np.ndarray:
         return faiss.knn(directions_of(block), memory, 1, faiss.METRIC_INNER_PRODUCT)[0][:, 0]
 
-    cosines = scanners(os.getpid()).map(closest, in_blocks(codes, QUERIES_AT_ONCE))
+    blocks = np.array_split(codes, max(1, len(codes) // QUERIES_AT_ONCE))
+    cosines = scanners(os.getpid()).map(closest, blocks)
     return (1 - np.concatenate(list(cosines))).clip(min=0)
 
 

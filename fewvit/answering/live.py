@@ -84,7 +84,7 @@ class LiveIndex:
                 groups = by_graph(build.encoders)
                 engines = {name: self._engine(build, group) for name, group in groups.items()}
                 read_graph = partial(self._graph, build, "inspector")
-                patches = build.inspector and PatchEngine(build.inspector, read_graph)
+                patches = PatchEngine(build.inspector, read_graph) if build.inspector else None
                 self._ensemble = Ensemble(
                     build.encoders, engines, build.id, 0, build.any_angle, patches
                 )

@@ -9,6 +9,7 @@ from fewvit.building.recipe import Recipe
 from fewvit.building.recogniser import Recogniser
 from fewvit.datasets.examples import Example, Scene
 from fewvit.encoders.ensemble import Embedded, Ensemble, labelled
+from fewvit.encoders.inspector import Patches
 from fewvit.errors import log, plural
 from fewvit.gallery import fitting
 from fewvit.gallery.copies import copying
@@ -82,7 +83,7 @@ def write_index(
     others: Others = NO_OTHERS,
 ) -> None:
     ids: dict[str, int] = {}
-    sizes, repeated, patches = Counter[str](), 0, {}
+    sizes, repeated, patches = Counter[str](), 0, dict[int, Patches]()
     with creating(output, Manifest(recogniser.describe(thumbnails, keep_photos))) as writer:
         for image in images:
             class_id = ids.setdefault(image.label, len(ids) + 1)

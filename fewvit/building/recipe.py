@@ -135,6 +135,10 @@ def resolve_for(path: Path, names: bool | None, precision: str | None, **asked: 
         new = resolve(names=bool(names), **asked)
         if TUNED in build.columns and new.tune is None:
             log.warning("The tuning does not carry over. Add --tune to tune the new model.")
+        if build.inspector and not new.inspect and "inspect" not in asked:
+            log.warning(
+                "With this recipe, the index no longer inspects. To go on, add -o inspect=true."
+            )
         inherits = build.text_tower and names is None and not (new.names or new.inspect)
         return replace(new, names=None) if inherits else new
     if fixed := sorted(asked.keys() & {*BACKBONE_SETTINGS, "second_backbone", "second_weight"}):

@@ -61,7 +61,8 @@ class Recogniser:
         self.text_tower = self._find_text_tower()
         for name in by_graph(self._encoders.values()):
             self._compile(name)
-        self._patches, self._patch_graph = None, b""
+        self._patches: PatchEngine | None = None
+        self._patch_graph = b""
         if recipe.inspect:
             inspector, self._patch_graph = make_inspector(self._models[MAIN], recipe.precision)
             self._patches = PatchEngine(inspector, lambda: self._patch_graph)
@@ -134,7 +135,7 @@ class Recogniser:
         recipe, encoders = self._recipe, list(self._encoders.values())
         records = [asdict(replace(encoder, reason="")) for encoder in encoders]
         in_torch = [self._engines[name].key for name, graph in self._graphs.items() if not graph]
-        inspector = self._patches and self._patches.inspector
+        inspector = self._patches.inspector if self._patches else None
         records += [asdict(inspector)] if inspector else []
         return Build(
             digest(records, in_torch, recipe.extra_views, self.text_tower),

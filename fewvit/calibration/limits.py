@@ -7,6 +7,7 @@ import numpy as np
 from fewvit.calibration.calibration import FEWEST_IMAGES
 
 WORST = 16  # Patches. It is no share of them, or a fault would vanish in a large photo.
+WEIGHTS = 1 / np.arange(1, WORST + 1)  # Of those, so that a speck shows, and a large fault more.
 LEAST_DISTANCE = 0.02  # Rounding and compression alone move a patch this far.
 LEAST_SPREAD = 0.04  # Of the distances' logarithms. A few photos may agree by chance.
 ODD = 3.5  # Robust standard deviations, after Iglewicz and Hoaglin.
@@ -15,9 +16,8 @@ KEEPS_TRIED = 21
 
 
 def distance_of(patch_distances: np.ndarray) -> float:
-    """Average the worst patches. The nth counts 1/n, so a speck shows, and a large fault more."""
     worst = -np.sort(-patch_distances, axis=None)[:WORST]
-    return float(np.average(worst, weights=1 / np.arange(1, len(worst) + 1)))
+    return float(np.average(worst, weights=WEIGHTS[: len(worst)]))
 
 
 def limit_for(good: Sequence[float], faulty: Sequence[float], keep: float) -> float | None:

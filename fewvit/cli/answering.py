@@ -156,11 +156,13 @@ def _print_answer(answer: "fewvit.Prediction", top: int) -> None:
 @flags.device
 def review(index: "fewvit.Index", images: tuple[str, ...], strict: bool) -> None:
     """Group unlabelled photos by likeness, with the most useful to label first."""
+    status = index.status()
     for number, group in enumerate(index.review(images, strict=strict), 1):
         say_json(group)
-        verdict = "likely a new class"
+        verdict = "unlike the good parts" if status["inspects"] else "likely a new class"
         if group["suggestion"] is not None:
-            verdict = f"probably {group['suggestion']} ({group['confidence']:.0%})"
+            verdict = f"probably {group['suggestion']}"
+            verdict += f" ({group['confidence']:.0%})" * (status["classes"] > 1)
         say(f"{number}. {plural(len(group['paths']), 'photo')}, {verdict}")
         for photo in group["paths"]:
             say(f"   {photo}")
@@ -176,7 +178,11 @@ def review(index: "fewvit.Index", images: tuple[str, ...], strict: bool) -> None
 @flags.strict
 @flags.device
 def evaluate(source: str, data: str, **chosen: Any) -> None:
-    """Measure accuracy, calibration and "unknown" on labelled images, and finding on scenes."""
+    """Measure accuracy, calibration and "unknown" on labelled images, and finding on scenes.
+
+    For an index that inspects, give the good parts as DATA and the faulty ones as --unknown, or
+    give folders like MVTec AD's as DATA.
+    """
     from fewvit.evaluation.report import by_class, headline
 
     say_json(figures := flags.call(fewvit.evaluate, source, data, **chosen))
@@ -205,7 +211,10 @@ def evaluate(source: str, data: str, **chosen: Any) -> None:
 @flags.force
 @flags.device
 def explain(source: str, image: str, out: str, **chosen: Any) -> None:
-    """Draw where the model looked in an image, and the most similar enrolled photos."""
+    """Draw where the model looked in an image, and the most similar enrolled photos.
+
+    For an index that inspects, it draws where the part is unlike the good ones.
+    """
     answer = fewvit.explain(source, image, out, **chosen)
     say_json((answer.to_json() if answer else {"path": image}) | {"picture": out})
     say(f"Wrote {out}." + (f" The answer is {answer.words()}." if answer else ""))

@@ -52,6 +52,9 @@ def show(facts: dict[str, Any]) -> None:
 
 def outlook(facts: dict[str, Any]) -> list[tuple[str, str]]:
     rows, estimate, names_weight = [], facts["estimate"], facts["names_weight"]
+    if inspection := facts["inspection"]:
+        rows.append(("Inspects", "a part is unknown if some place on it is unlike the good ones"))
+        rows += [("", advice) for advice in inspection["advice"]]
     if facts["any_angle"]:
         rows.append(("Angle", "any"))
     if pile := facts["unlabelled"]:
@@ -126,9 +129,12 @@ def calibration(state: dict[str, Any]) -> str:
         f"on {plural(state['images'], state['kind'] + ' image')}, to keep {state['keep']:.0%} "
         "of known images"
     )
-    if state["kind"] == "enrolled":
-        return f"{text} (`index calibrate` on other photos is more exact)"
-    text += f" and cover {state['coverage']:.0%}"
-    if state["unknown_rejected"] is not None:
-        text += f"; that rejects {state['unknown_rejected']:.0%} of the strangers"
-    return text
+    inspects = state["score"] == "patches"
+    if state["kind"] == "separate" and not inspects:
+        text += f" and cover {state['coverage']:.0%}"
+    if (rejected := state["unknown_rejected"]) is not None:
+        others = "faulty parts" if inspects else "strangers"
+        return f"{text}; that rejects {rejected:.0%} of the {others}"
+    return text + " (`index calibrate` on other photos is more exact)" * (
+        state["kind"] == "enrolled"
+    )

@@ -46,7 +46,9 @@ label_column = option(
     "--label-column NAME",
     "The label file's column of labels. The word none ignores label files in a folder.",
 )
-unknown = option("--unknown DATA", "Photos of classes that the index does not have.")
+unknown = option(
+    "--unknown DATA", "Photos of classes that the index does not have, or of faulty parts."
+)
 head = option(
     "--head H",
     "The few-shot method: a name from `fewvit heads list`, FILE.py:Class or module:Class.",

@@ -70,7 +70,8 @@ def build(data: str, **chosen: Any) -> None:
     """Make a recogniser from labelled photos. Only a finder, for boxes, needs training.
 
     For the best answers, add --tune. For the quickest, give --recipe fast. With --names, DATA may
-    be a text file with one name on each line.
+    be a text file with one name on each line. If DATA has one class, the index inspects: it takes
+    the photos for good parts, and calls a faulty one unknown.
     """
     _built(flags.call(fewvit.Index.build, data, **chosen), "Built the index.")
 
@@ -286,7 +287,8 @@ def refit(index: fewvit.Index) -> str:
 
 
 @group.command()
-@flags.data
+@click.argument("data", required=False)
+@flags.label_column
 @flags.unknown
 @option(
     "--keep FLOAT",
@@ -301,10 +303,11 @@ def refit(index: fewvit.Index) -> str:
 )
 @flags.strict
 @flags.device
-def calibrate(index: fewvit.Index, data: str, **chosen: Any) -> None:
+def calibrate(index: fewvit.Index, data: str | None, **chosen: Any) -> None:
     """Set the confidence and "unknown" from labelled photos that are not enrolled.
 
-    Afterwards, answers also have a shortlist of likely labels.
+    Afterwards, answers also have a shortlist of likely labels. For an index that inspects, give
+    faulty parts as --unknown. It can do without DATA.
     """
     say_json(result := index.calibrate(data, **chosen))
     say(f"Calibrated {facts.calibration(result)}.")

@@ -129,7 +129,7 @@ def read(
     found = with_empty_classes(found, data) if keep_empty else found
     _announce(name or "the data", found)
     labels = {example.label for example in found.examples}
-    if found.layout == ONE_FOLDER or (path and len(labels) == 1 and is_container(*labels)):
+    if path and len(labels) == 1 and is_container(*labels):
         log.warning(f"{name} has no class folders or label file, so its images are one class.")
     if alike := similar_names(sorted(label for label in labels if len(label) > LONGEST_SYMBOL)):
         pairs = listing([" and ".join(map(repr, names)) for names in alike], 5, "; ")

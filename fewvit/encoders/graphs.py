@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import onnx
@@ -67,7 +68,7 @@ def image_by_image(graph: bytes, ranks: Mapping[str, int]) -> bytes:
     model = onnx.load_from_string(graph)
     ((pixels, *_), prefix) = model.graph.input, f"each{len(model.graph.node)}/"
     body = compose.add_prefix_graph(model.graph, prefix, inplace=True)
-    shape = [axis.dim_value for axis in pixels.type.tensor_type.shape.dim[1:]]
+    shape = [axis.dim_value or axis.dim_param for axis in pixels.type.tensor_type.shape.dim[1:]]
     first = onnx.numpy_helper.from_array(np.array([0]), f"{prefix}axis")
     given = helper.make_tensor_value_info(f"{prefix}image", onnx.TensorProto.UINT8, shape)
     nodes = [helper.make_node("Unsqueeze", [given.name, first.name], [pixels.name]), *body.node]
@@ -103,3 +104,28 @@ def over_quarter_turns(graph: bytes) -> bytes:
     nodes += [helper.make_node("Concat", turns, ["turns"], axis=0), scan]
     nodes.append(helper.make_node("ReduceMean", ["embeddings", "turn"], ["embedding"]))
     return remade(model, nodes, constants, ["embedding"])
+
+
+def taking_any_size(graph: bytes, name: str, size: tuple[int, int] | None = None) -> bytes:
+    """Return a graph whose input has this `name`. With a `size`, it resizes much as Pillow does."""
+    model = onnx.load_from_string(graph)
+    nodes, constants = [helper.make_node("Identity", [name], ["pixels"])], []
+    if size:
+        values = {"sides": np.array([1, *size, 3]), "low": np.float32(0), "high": np.float32(255)}
+        constants = [onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in values.items()]
+        smoothly: dict[str, Any] = {
+            "mode": "cubic",
+            "cubic_coeff_a": -0.5,
+            "antialias": 1,
+            "exclude_outside": 1,
+        }
+        nodes = [
+            helper.make_node("Cast", [name], ["large"], to=onnx.TensorProto.FLOAT),
+            helper.make_node("Resize", ["large", "", "", "sides"], ["small"], **smoothly),
+            helper.make_node("Clip", ["small", "low", "high"], ["within"]),
+            helper.make_node("Round", ["within"], ["rounded"]),
+            helper.make_node("Cast", ["rounded"], ["pixels"], to=onnx.TensorProto.UINT8),
+        ]
+    free = helper.make_tensor_value_info(name, onnx.TensorProto.UINT8, [None, None, None, 3])
+    model.graph.input[0].CopyFrom(free)
+    return remade(model, [*nodes, *model.graph.node], [*constants, *model.graph.initializer])

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from fewvit.calibration import metrics
 from fewvit.datasets.examples import leaf, shared_labels
+from fewvit.datasets.parts import mask_of
 from fewvit.datasets.reading import Data
 from fewvit.errors import listing, log, plural
 from fewvit.evaluation import report as html
+from fewvit.evaluation.heat import pixel_auroc
 from fewvit.evaluation.subject import IndexSubject, Source, Test, open_either, run_test
 from fewvit.files import PathLike, write_whole
 from fewvit.heads.registry import HeadLike
@@ -34,7 +37,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score labelled images, and optionally `unknown` strangers. `report` names an HTML page.
 
-    If the data has boxes and the index a finder, `detection` says how well it finds them.
+    If the data has boxes and the index a finder, `detection` says how well it finds them. For an
+    index that inspects, the strangers are faulty parts, and `data` may be MVTec AD's folders.
     """
     with nullcontext() if report is None else claim_file(report, force, html.is_report) as page:
         test = run_test(open_either(source, head, device), data, unknown, strict, label_column)
@@ -52,6 +56,10 @@ def _figures(test: Test) -> dict[str, Any]:
     extra = subject.metrics(predicted, [case.image.label for case in test.cases])
     figures = _accuracy(test) | (_trust(test) if isinstance(subject, IndexSubject) else {})
     figures |= {key: value for key, value in extra.items() if key not in figures}
+    if test.inspects:
+        figures["pixel_auroc"] = _pixel_auroc(test)
+    if any(case.prediction.only_class for case in test.cases):
+        figures["only_class"] = True
     if test.scenes:
         figures["detection"] = test.scenes.figures()
     figures["warnings"] = list(_warnings(test, figures))
@@ -110,6 +118,18 @@ def _trust(test: Test) -> dict[str, Any]:
     return figures
 
 
+def _masks(test: Test) -> list[Path | None]:
+    """Return that of each faulty part."""
+    files = (None if case.image.box else case.image.path for case in test.strangers)
+    return [mask_of(file) if file else None for file in files]
+
+
+def _pixel_auroc(test: Test) -> float | None:
+    masked = [pair for pair in zip(test.strangers, _masks(test), strict=True) if pair[1]]
+    cases = [*masked, *((case, None) for case in test.known if masked)]
+    return pixel_auroc((c.prediction.heat, mask) for c, mask in cases if c.prediction.heat)
+
+
 def _sureness(test: Test) -> dict[str, float | None]:
     """A stranger that is called sure is an error."""
     sure = [(case.prediction.sure, is_wrong) for case, is_wrong in test.marked]
@@ -144,6 +164,8 @@ def _warnings(test: Test, figures: dict[str, Any]) -> Iterator[str]:
     enrolled = subject.labels()
     if both := sorted({c.image.label for c in test.strangers} & {*enrolled, *map(leaf, enrolled)}):
         yield f"These --unknown classes are enrolled, so they are not unknown: {listing(both, 5)}."
+    if test.inspects and any(masks := _masks(test)) and not all(masks):
+        yield f"Pixel AUROC leaves out {plural(masks.count(None), 'faulty photo')} with no mask."
     calibration = subject.calibration
     if (promised := calibration.max_error) and (error := figures["sure_error"]):
         count = sum(bool(case.prediction.sure) for case, _ in test.marked)
@@ -157,10 +179,11 @@ def _warnings(test: Test, figures: dict[str, Any]) -> Iterator[str]:
         return
     auroc, rejected, kept = map(figures.get, ("auroc", "unknown_rejected", "known_kept"))
     if auroc is not None and rejected is not None and (auroc < RELIABLE_AUROC or rejected < 0.5):
+        passing = "faulty parts pass as good" if test.inspects else "strangers pass as known"
+        remedy = "Enrol" if test.inspects else "Train a model, enrol"
         yield (
-            f'"Unknown" is unreliable on this data: {1 - rejected:.0%} of strangers pass as known '
-            f"(AUROC {auroc:.2f}). Train a model, enrol more photos, or give "
-            "`fewvit index calibrate` a lower --keep."
+            f'"Unknown" is unreliable on this data: {1 - rejected:.0%} of {passing} (AUROC '
+            f"{auroc:.2f}). {remedy} more photos, or give `fewvit index calibrate` a lower --keep."
         )
     if kept is not None:
         high = metrics.wilson_interval(round(kept * len(test.known)), len(test.known))[1]

@@ -7,19 +7,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fewvit.datasets.inputs import only_image
+from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, printable
+from fewvit.evaluation.heat import heated
 from fewvit.evaluation.subject import IndexSubject, Source, Subject, open_either, subject_of
 from fewvit.files import PathLike, write_whole
 from fewvit.heads.registry import HeadLike
+from fewvit.images.decoding import open_image
 from fewvit.images.sources import ImageLike, path_of
 from fewvit.outputs import claim_file
 from fewvit.results import Prediction
 
 MARK = "fewvit explain"
 NEIGHBOURS = 4
+DPI = 90
+LONG, SHORT = 1600, 600  # The most pixels along the sides of a drawn part.
 WIDE_FONTS = ("Noto Sans CJK", "Arial Unicode", "Malgun Gothic", "Microsoft YaHei", "PingFang")
 
 
@@ -56,11 +61,12 @@ def _is_explanation(path: Path) -> bool:
 
 
 def _explain(subject: Subject, image: ImageLike) -> tuple[Prediction | None, bytes]:
-    model = subject.model
     (result,) = subject.ensemble.embed([image], keep=False)
     if result.error:
         raise FewvitError(f"Cannot read {path_of(image) or 'the image'}: {result.error}")
-    preprocess = subject.ensemble.encoders[0].preprocess
+    if result.patches:
+        return _explain_part(subject, image, result)
+    model, preprocess = subject.model, subject.ensemble.encoders[0].preprocess
     pixels = preprocess.pixels(preprocess.open(image))
     panels = [Panel("Input", pixels)]
     panels += [Panel(title, pixels, values) for title, values in model.maps(pixels).items()]
@@ -70,18 +76,37 @@ def _explain(subject: Subject, image: ImageLike) -> tuple[Prediction | None, byt
         panels.append(Panel(f"Enrolled: {neighbour.label}", picture))
     has_classes = isinstance(subject, IndexSubject) or model.reading() is not None
     prediction = subject.answers([result], 5)[0].prediction if has_classes else None
-    title = f"{prediction.words()}, {prediction.confidence:.0%}" if prediction else ""
-    return prediction, _draw(title, panels, model.settings.stride)
+    title = f"{prediction.words()}, {prediction.figure()}" if prediction else ""
+    is_wide = pixels.shape[1] > 2 * pixels.shape[0]
+    columns = min(len(panels), 2 if is_wide else 3 if len(panels) in (5, 6) else 4)
+    return prediction, _draw(title, panels, columns, 4 if is_wide else 2.4, model.settings.stride)
 
 
-def _draw(title: str, panels: list[Panel], stride: int | None) -> bytes:
+def _explain_part(subject: Subject, image: ImageLike, result: Embedded) -> tuple[Prediction, bytes]:
+    ((answer, _),) = subject.answers([result], 5)
+    levels = subject.ensemble.encoders[0].preprocess.levels
+    picture = open_image(image, SHORT, levels)
+    is_wide = picture.width >= picture.height
+    picture = ImageOps.contain(picture, (LONG, SHORT) if is_wide else (SHORT, LONG))
+    panels = [
+        Panel("Input", np.asarray(picture)),
+        Panel("Yellow: at the limit. Red: beyond", np.asarray(heated(picture, answer))),
+    ]
+    columns = 1 if picture.width > 1.5 * picture.height else 2
+    title = f"{answer.words()}, {answer.figure()}"
+    return answer, _draw(title, panels, columns, max(2.4, picture.width / DPI))
+
+
+def _draw(
+    title: str, panels: list[Panel], columns: int, cell: float, stride: int | None = None
+) -> bytes:
+    """Each panel is a `cell` of so many inches wide."""
     from matplotlib import font_manager
     from matplotlib.figure import Figure
 
     height, width = panels[0].picture.shape[:2]
-    columns = min(len(panels), 2 if width > 2 * height else 3 if len(panels) in (5, 6) else 4)
-    rows, cell = -(-len(panels) // columns), 4 if width > 2 * height else 2.4
-    size = (columns * cell, rows * (cell * min(height / width, 2) + 0.4) + 0.4)
+    rows, tallest = -(-len(panels) // columns), LONG / DPI
+    size = (columns * cell, rows * (min(cell * height / width, tallest) + 0.4) + 0.4)
     figure = Figure(figsize=size, layout="constrained")
     installed = sorted(font_manager.get_font_names())
     fonts = ["DejaVu Sans", *(name for name in installed if name.startswith(WIDE_FONTS))]
@@ -90,14 +115,14 @@ def _draw(title: str, panels: list[Panel], stride: int | None) -> bytes:
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
         axes.set_axis_off()
-        axes.set_title(textwrap.fill(printable(panel.title), 32, max_lines=2), fontsize=9, **text)
+        axes.set_title(textwrap.fill(printable(panel.title), 34, max_lines=2), fontsize=9, **text)
         axes.imshow(panel.picture, extent=(0, panel.picture.shape[1], panel.picture.shape[0], 0))
         if panel.overlay is not None:
             _overlay(axes, panel.overlay, (height, width), stride)
     stream = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A script that no installed font has.
-        figure.savefig(stream, format="png", dpi=90, metadata={"Software": MARK})
+        figure.savefig(stream, format="png", dpi=DPI, metadata={"Software": MARK})
     return stream.getvalue()
 
 

@@ -4,7 +4,7 @@ import copy
 import io
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from fewvit.encoders.graphs import chained, image_by_image, over_quarter_turns, 
 from fewvit.encoders.precision import MOST_BYTES
 from fewvit.encoders.quantization import with_unsigned_weights
 from fewvit.errors import FewvitError
+from fewvit.evaluation.export_parts import PartsExport
 from fewvit.evaluation.subject import Source, open_either
 from fewvit.files import PathLike, write_together
 from fewvit.heads.memory import arrays_of
@@ -33,6 +34,7 @@ from fewvit.index import Index
 from fewvit.networks.exporting import VERDICTS, Decoder, Limits, MemoryScorer, traced
 from fewvit.networks.model import Model
 from fewvit.networks.network import Network
+from fewvit.options import Size
 from fewvit.outputs import claim_folder, is_json_of_kind
 from fewvit.store.connection import reading
 from fewvit.store.memories import read_whole_memory
@@ -42,7 +44,7 @@ from fewvit.store.schema import ClassRow
 MARK = "fewvit export"
 TOLERANCE = 1e-3
 SAMPLES = 3
-AXES = {"embedding": 2, "probabilities": 3} | dict.fromkeys(VERDICTS, 1)
+AXES = {"embedding": 2, "probabilities": 3, "heat": 3} | dict.fromkeys(VERDICTS, 1)
 
 
 @dataclass
@@ -55,6 +57,11 @@ class Export:
     own_score: bool = False
     finder: Finder | None = None
     finder_graph: bytes = b""
+    parts: PartsExport | None = None
+
+    @property
+    def size(self) -> Size:
+        return self.parts.size if self.parts else self.ensemble.encoders[0].preprocess.size
 
 
 def export(
@@ -72,8 +79,8 @@ def export(
         config = {
             "kind": MARK,
             "format": 1,
-            "height": main.preprocess.size.height,
-            "width": main.preprocess.size.width,
+            "height": made.size.height,
+            "width": made.size.width,
             "fit": main.preprocess.fit,
             "padding": PADDING,
             "levels": levels[:2] if isinstance(levels, Levels) else None,
@@ -81,6 +88,7 @@ def export(
             "largest_difference": _verify(made, main),
             "own_score": made.own_score,
             "finder": made.finder and _finder_config(made.finder),
+            "patch": made.parts and made.parts.inspector.patch,
             "labels": made.labels,
         }
         text = json.dumps(config, indent=1, ensure_ascii=False)
@@ -115,11 +123,13 @@ def _of_index(index: LiveIndex) -> Export:
         finder = reader.manifest.finder, reader.blob("finder/graph")
         memory = read_whole_memory(reader) if score else gallery.memory
         limits = _limits(reader, [classes[class_id] for class_id in gallery.all_ids.tolist()])
+        parts = PartsExport.read(reader, gallery.ids.tolist())
     if snapshot.manifest.scoring == "torch":
         raise FewvitError("The `score` of this index's head does not export to ONNX.")
     if not all(graphs.values()):
         raise FewvitError("This index's model does not export to ONNX: see `fewvit index info`.")
     size = sum(map(len, [*graphs.values(), score])) + limits.photos.nbytes
+    size += len(parts.graph) + sum(each.nbytes for each in parts.good.codes) if parts else 0
     if size + gallery.memory.references.nbytes > MOST_BYTES:
         raise FewvitError("This index is too large for one ONNX file. Deploy the index itself.")
     graph = with_unsigned_weights(side_by_side(build.encoders, graphs))
@@ -138,10 +148,14 @@ def _of_index(index: LiveIndex) -> Export:
     arrays = {"metric": memory.metric, "scale": memory.scale, "normalize": memory.normalize}
     if names := gallery.names:
         arrays |= {"name_references": names.references, "name_centre": names.centre}
-    graph = _followed_by(graph, MemoryScorer(gallery, limits), values, ["probabilities", *VERDICTS])
+    if parts:
+        graph = parts.around(graph, MemoryScorer(gallery, limits), values)
+    else:
+        gives = ["probabilities", *VERDICTS]
+        graph = _followed_by(graph, MemoryScorer(gallery, limits), values, gives)
     labels = [classes[class_id].label for class_id in gallery.all_ids.tolist()]
-    ensemble = index.ensemble(build)
-    return Export(graph, ensemble, finish, labels, arrays_of(memory) | arrays, bool(score), *finder)
+    ensemble, arrays = index.ensemble(build), arrays_of(memory) | arrays
+    return Export(graph, ensemble, finish, labels, arrays, bool(score), *finder, parts)
 
 
 def _limits(reader: Reader, classes: Sequence[ClassRow]) -> Limits:
@@ -182,10 +196,16 @@ def _followed_by(
 
 
 def _verify(made: Export, main: Encoder) -> float:
-    images = [drawing(number, main.preprocess.size) for number in range(SAMPLES)]
-    pixels = np.stack([main.preprocess.pixels(main.preprocess.open(image)) for image in images])
-    results, differences = list(map(made.finish, made.ensemble.embed(images, keep=False))), []
-    outputs = open_session(made.graph).run(names := [*results[0]], {"pixels": pixels})
+    images = [drawing(number, made.size) for number in range(SAMPLES)]
+    preprocess, session = replace(main.preprocess, size=made.size), open_session(made.graph)
+    pixels = np.stack([preprocess.pixels(preprocess.open(image)) for image in images])
+    embedded = list(made.ensemble.for_naming().embed(images, keep=False))
+    if engine := made.ensemble.patch_engine:  # The graph resizes for naming, and rounds otherwise.
+        (vectors,) = session.run(["embedding"], {"pixels": pixels})
+        for image, own, vector in zip(embedded, pixels, vectors, strict=True):
+            image.vectors, image.patches = vector[None], engine.patches(own, made.size[::-1])
+    results, differences = list(map(made.finish, embedded)), []
+    outputs = session.run(names := [*results[0]], {"pixels": pixels})
     for name, exported in zip(names, outputs, strict=True):
         expected = np.reshape([result[name] for result in results], exported.shape)
         differences.append(np.abs(exported - expected).max() / max(1, np.abs(expected).max()))

@@ -12,9 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import ImageOps
 
 from fewvit.calibration import metrics
+from fewvit.evaluation.heat import heated
 from fewvit.evaluation.subject import Case, IndexSubject, Test
+from fewvit.images.decoding import encoded, open_image
 from fewvit.outputs import begins_with
 
 OPENING = """\
@@ -30,6 +33,7 @@ RECALL_CLASSES = 20
 MAP_CLASSES = 40
 MAP_POINTS = 800
 MISTAKES = 16
+HEAT_MAP_SIDE = 200
 HEADLINE = {
     "balanced_accuracy": ("Balanced accuracy", ".1%"),
     "top5_accuracy": ("Top-5 accuracy", ".1%"),
@@ -41,9 +45,23 @@ HEADLINE = {
     "shortlist_size": ("Shortlist size", ".3f"),
     "calibration_error": ("Calibration error", ".3f"),
     "auroc": ("AUROC", ".3f"),
+    "pixel_auroc": ("Pixel AUROC", ".3f"),
+}
+OF_PARTS = {
+    "known_kept": ("Good parts kept", ".1%"),
+    "unknown_rejected": ("Faulty parts caught", ".1%"),
+    "auroc": ("Image AUROC", ".3f"),
+}
+# With one class, these are perfect whatever the photos show.
+OF_NAMING = {
+    "balanced_accuracy",
+    "top5_accuracy",
+    "coverage",
+    "shortlist_size",
+    "calibration_error",
 }
 SHOWN_ELSEWHERE = {"images", "accuracy", "interval", "recall", "confused", "warnings"}
-SHOWN_ELSEWHERE |= {"missing_labels", "unreadable", "unknown_images", "detection"}
+SHOWN_ELSEWHERE |= {"missing_labels", "unreadable", "unknown_images", "detection", "only_class"}
 MOST_CELLS = 200
 
 
@@ -81,7 +99,22 @@ def render(test: Test, figures: dict[str, Any]) -> str:
         recall=sorted(figures["recall"].items(), key=lambda item: item[1])[:RECALL_CLASSES],
         points=_map(test, subject.project),
         mistakes=[(c, subject.neighbours(c.image, 3)) for c in wrong[:MISTAKES]],
+        alarms=_heat_maps(test.known, unknown=True),
+        misses=_heat_maps(test.strangers, unknown=False),
     )
+
+
+def _heat_maps(cases: list[Case], unknown: bool) -> list[tuple[Case, bytes]]:
+    """Draw the inspected parts that got this verdict most clearly."""
+
+    def drawn(case: Case) -> bytes:
+        picture = open_image(case.image.thumbnail)
+        picture = ImageOps.contain(picture, (HEAT_MAP_SIDE, HEAT_MAP_SIDE))
+        return encoded(heated(picture, case.prediction), "JPEG", quality=90)
+
+    chosen = [c for c in cases if c.prediction.heat and c.prediction.unknown is unknown]
+    chosen.sort(key=lambda case: -abs(case.familiarity))
+    return [(case, drawn(case)) for case in chosen[:MISTAKES]]
 
 
 def _data_uri(image: bytes) -> str:
@@ -121,10 +154,12 @@ def headline(figures: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [
         *(_of_scenes(figures["detection"]) if "detection" in figures else []),
         ("True boxes named" if "detection" in figures else "Images", f"{figures['images']:,}"),
-        ("Accuracy", f"{figures['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"),
     ]
-    for key, (name, style) in HEADLINE.items():
-        rows += [] if figures.get(key) is None else [(name, format(figures[key], style))]
+    if not (hidden := OF_NAMING if "only_class" in figures else ()):
+        rows += [("Accuracy", f"{figures['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})")]
+    for key, (name, style) in (HEADLINE | (OF_PARTS if "pixel_auroc" in figures else {})).items():
+        if figures.get(key) is not None and key not in hidden:
+            rows.append((name, format(figures[key], style)))
     from_head = [key for key in figures if key not in SHOWN_ELSEWHERE | HEADLINE.keys()]
     return rows + [(key.replace("_", " ").capitalize(), _words(figures[key])) for key in from_head]
 

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Union
 
@@ -12,10 +13,10 @@ import numpy as np
 
 import fewvit
 from fewvit.answering.live import Job
-from fewvit.arrays import in_blocks
 from fewvit.calibration.calibration import Calibration
 from fewvit.datasets.examples import Example
 from fewvit.datasets.inputs import Report
+from fewvit.datasets.parts import load_parts
 from fewvit.datasets.paths import root_of, shown_path
 from fewvit.datasets.problems import UNREADABLE, judge
 from fewvit.datasets.reading import TESTING, Data, load_data, load_strangers
@@ -194,6 +195,10 @@ class Test:
         return shown_path(str(file), self.root, "")
 
     @property
+    def inspects(self) -> bool:
+        return self.subject.ensemble.patch_engine is not None
+
+    @property
     def marked(self) -> list[tuple[Case, bool]]:
         """Every case, with whether its label is wrong. A stranger's always is."""
         return [*((c, not c.right) for c in self.cases), *((c, True) for c in self.strangers)]
@@ -213,7 +218,12 @@ def run_test(
                 "--unknown needs an index. Make one with `fewvit index build --model`."
             )
         source.require_reader()
-    own, unfamiliar = load_data(data, label_column, TESTING), load_strangers(unknown, label_column)
+    if isinstance(source, Index) and source.status()["inspects"]:
+        labels = source.info()["classes"]
+        own, unfamiliar = load_parts(data, unknown, label_column, TESTING, labels)
+    else:
+        own = load_data(data, label_column, TESTING)
+        unfamiliar = load_strangers(unknown, label_column)
     judge(problems := own.problems + unfamiliar.problems, strict)
     examples, others, report = own.examples, unfamiliar.examples, partial(judge, strict=strict)
     total = len(examples) + len(others)
@@ -229,8 +239,8 @@ def run_test(
 
 def _cases(subject: Subject, examples: list[Example], report: Report) -> list[Case]:
     results = subject.ensemble.embed([example.image for example in examples])
-    images, cases = list(labelled(examples, results, report)), []
-    for batch in in_blocks(images, BATCH):
-        answers = subject.answers(batch, top=5)
-        cases += [Case(image, *answer) for image, answer in zip(batch, answers, strict=True)]
+    images, cases = labelled(examples, results, report), []
+    while batch := list(islice(images, BATCH)):
+        answers = zip(batch, subject.answers(batch, top=5), strict=True)
+        cases += [Case(replace(image, patches=None), *answer) for image, answer in answers]
     return cases

@@ -2,19 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from fewvit.answering.live import LiveIndex
 from fewvit.answering.snapshot import require_build
 from fewvit.calibration.bursts import with_bursts_grouped
 from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Rates
-from fewvit.datasets.examples import Example
-from fewvit.datasets.problems import Cause, Grade, Problem, problems_of
+from fewvit.datasets.archives import is_zip
+from fewvit.datasets.examples import Dataset, Example
+from fewvit.datasets.parts import load_parts
+from fewvit.datasets.problems import Cause, Grade, Problem, judge, problems_of
+from fewvit.datasets.reading import VALIDATION, Data, load_data, load_strangers
 from fewvit.datasets.vetting import name_of
-from fewvit.encoders.ensemble import Embedded, vectors_of
+from fewvit.encoders.ensemble import Embedded, labelled, vectors_of
 from fewvit.errors import FewvitError, log, plural
 from fewvit.gallery.changes import Change, make
+from fewvit.gallery.copies import intake
 from fewvit.gallery.photos import Source, photo_of
 from fewvit.heads.support import Support
 from fewvit.store.connection import reading
@@ -28,7 +34,37 @@ ENROLLED = Cause("image", "that the index has", "Calibration needs new ones", Gr
 TRAINED_ON = Cause("image", "that the model trained on", "Calibration needs new ones", Grade.REMARK)
 
 
-def unfit(path: Path, known: Sequence[Example], strangers: Sequence[Example]) -> list[Problem]:
+def calibrate(
+    index: LiveIndex,
+    data: Data | None,
+    unknown: Data | None,
+    label_column: str | None,
+    rates: Rates,
+    strict: bool,
+) -> None:
+    own, others = _load(index.path, data, unknown, label_column)
+    parts, report = (own.examples, others.examples), partial(judge, strict=strict)
+    report(own.problems + others.problems + _unfit(index.path, *parts))
+    with intake(index, "calibration", keep_photos=is_zip(data) or is_zip(unknown)) as take_in:
+        known, strangers = (list(labelled(part, take_in(part), report)) for part in parts)
+        _keep_probes(
+            index.path, Source.of(unknown if data is None else data), known, strangers, rates
+        )
+
+
+def _load(
+    path: Path, data: Data | None, unknown: Data | None, label_column: str | None
+) -> tuple[Dataset, Dataset]:
+    with reading(path) as reader:
+        labels = [row.label for row in reader.classes()] if reader.manifest.build.inspector else []
+    if labels:
+        return load_parts(data, unknown, label_column, VALIDATION, labels, warily=True)
+    if data is None:
+        raise FewvitError("DATA is missing. Give labelled photos that are not enrolled.")
+    return load_data(data, label_column, VALIDATION), load_strangers(unknown, label_column)
+
+
+def _unfit(path: Path, known: Sequence[Example], strangers: Sequence[Example]) -> list[Problem]:
     """Return the problems of the images that `calibrate` will pass over."""
     with reading(path) as reader:
         owners, exposure = _owners(reader, [*known, *strangers]), read_exposure(reader)
@@ -41,7 +77,7 @@ def unfit(path: Path, known: Sequence[Example], strangers: Sequence[Example]) ->
     return problems
 
 
-def calibrate(
+def _keep_probes(
     path: Path,
     source: Source,
     known: Sequence[Embedded],
@@ -55,9 +91,10 @@ def calibrate(
         require_build(path, reader.manifest.build, [*known, *strangers])
         owners = _owners(reader, [*known, *strangers])
         usable = _new_ones(reader, [image for image in known if image.label in owners])
-        _require_enough(len(usable), rates)
         others = [i for i in strangers if i.label not in owners and i.hash not in usable]
         sides = usable, _new_ones(reader, others)
+        inspects = reader.manifest.build.inspector is not None
+        _require_enough(len(usable), len(sides[1]), rates, inspects)
         chosen = [side[key] for side in sides for key in sorted(side)[:MOST_IMAGES]]
         images = dict(enumerate(sorted(chosen, key=lambda i: i.hash), reader.next_id("photos")))
         asked = (
@@ -100,7 +137,14 @@ def _new_ones(reader: Reader, images: Sequence[Embedded]) -> dict[str, Embedded]
     }
 
 
-def _require_enough(count: int, rates: Rates) -> None:
+def _require_enough(count: int, strangers: int, rates: Rates, inspects: bool) -> None:
+    if inspects and rates.max_error and not strangers:
+        raise FewvitError(
+            "--max-error needs faulty parts too, as --unknown. Among good ones alone, no answer "
+            "can be wrong."
+        )
+    if inspects and not rates.max_error:
+        return  # Its enrolled photos are held out, to stand in for any that are lacking.
     if count < FEWEST_IMAGES:
         raise FewvitError(
             f"Calibration needs at least {FEWEST_IMAGES} images of enrolled classes that were "

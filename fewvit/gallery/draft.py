@@ -144,6 +144,13 @@ class Draft:
                 f"No photo is left in {listing(emptied)}. Any data and calibration photos are "
                 "kept, and count again once the class has a photo."
             )
+        manifest = self._reader.manifest
+        answering = sum(row.answers for row in after) - sum(row.answers for row in before)
+        if manifest.build.inspector and manifest.classes == 1 and answering > 0:
+            self._remarks.append(
+                "This index inspects, and takes each class for a product. If you only want photos "
+                "named, run `fewvit index rebuild` with --recipe accurate."
+            )
         return Change(summary, old, new, self._images, remarks=self._remarks)
 
     @cached_property

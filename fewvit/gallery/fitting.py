@@ -108,7 +108,7 @@ def fit(
     _warn_if_blind(gallery, support)
     judged = _outcomes({probe: probes[probe] for probe in usable}, gallery, support, ids, large)
     winners = {probe: outcome.best for probe, outcome in judged.items()}
-    if inspection := parts and Inspection(parts, support, ids, winners, keep):
+    if inspection := Inspection(parts, support, ids, winners, keep) if parts else None:
         found = inspection.familiarities.items()
         judged = {p: judged[p]._replace(familiarity={PATCHES: value}) for p, value in found}
     if rates and _are_enough(judged):

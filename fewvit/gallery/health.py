@@ -1,23 +1,27 @@
 """An index's health: its estimate, the step most likely to help, and likely wrong labels."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fewvit.calibration.calibration import MOST_IMAGES, Calibration
+from fewvit.calibration.calibration import FEWEST_IMAGES, MOST_IMAGES, Calibration
 from fewvit.calibration.estimate import Estimate
+from fewvit.calibration.limits import odd_ones
 from fewvit.calibration.promise import photos_needed
 from fewvit.calibration.suspects import find_suspects
 from fewvit.encoders.finder import Finder
-from fewvit.errors import StateError, log, plural
+from fewvit.errors import StateError, listing, log, plural
 from fewvit.gallery.supports import read_support
 from fewvit.heads.fitter import Fitter
 from fewvit.settings import DEFAULT_BACKBONE, SCRATCH_BACKBONES
 from fewvit.store.connection import reading
 from fewvit.store.manifest import PileUse
 from fewvit.store.memories import read_exposure
+from fewvit.store.patches import read_patch_memory
 from fewvit.store.reader import Reader
+from fewvit.store.schema import ClassRow
 
 ENOUGH_PHOTOS = 5  # Per class. Up to here, each one adds several points.
 NEARLY_PERFECT = 0.95
@@ -30,6 +34,9 @@ NAMES_ONLY = (
 GIVEN_AWAY = (
     "The backgrounds give the classes away: each class has its own, so the index may go by that "
     "and not by the object. Add photos of each class on the other classes' backgrounds."
+)
+TOO_FEW_GOOD = (
+    f"Inspecting takes at least {FEWEST_IMAGES} good photos of a class, and 20 serve well."
 )
 MOST_PHOTOS = 50_000  # The search takes five fits, and scores every photo against every class.
 
@@ -57,6 +64,11 @@ def why_no_estimate(reader: Reader) -> str | None:
     manifest = reader.manifest
     if manifest.estimate:
         return None
+    if manifest.classes < 2 and manifest.build.inspector:
+        return (
+            "Good parts alone cannot show how many faults it catches. Test it on faulty ones, with "
+            "`fewvit evaluate --unknown`."
+        )
     if manifest.classes < 2:
         return "An estimate needs two classes. Add another with `fewvit index add`."
     if not manifest.estimated:
@@ -78,6 +90,8 @@ def why_no_estimate(reader: Reader) -> str | None:
 def why_uncalibrated(reader: Reader) -> str | None:
     if reader.manifest.calibration.kind != "none":
         return None
+    if reader.manifest.build.inspector:
+        return TOO_FEW_GOOD
     if reader.count("names only"):
         return NAMES_ONLY
     if _holds_trained_photos(reader):
@@ -134,6 +148,35 @@ def describe_finder(reader: Reader) -> dict[str, Any] | None:
     return shown | {"advice": _finder_advice(finder)}
 
 
+def describe_inspection(reader: Reader) -> dict[str, Any] | None:
+    if (inspector := reader.manifest.build.inspector) is None:
+        return None
+    limits, patches, odd = {}, 0, []
+    for row in (classes := sorted(reader.classes(), key=lambda row: row.label)):
+        memory = read_patch_memory(reader, row.id)
+        limits[row.label], patches = reader.manifest.limit_of(row.id), patches + len(memory.codes)
+        if limits[row.label] and (judged := list(memory.judged)):
+            photos = {photo.hash: photo for photo in reader.photos_of(row)}
+            strange = (photos[judged[place]] for place in odd_ones(memory.distances.tolist()))
+            odd += [{"id": photo.id, "label": row.label, "path": photo.path} for photo in strange]
+    advice = list(_inspection_advice([row for row in classes if not limits[row.label]], odd))
+    shown = {"backbone": inspector.backbone, "precision": inspector.precision, "patches": patches}
+    return shown | {"limits": limits, "odd": odd, "advice": advice}
+
+
+def _inspection_advice(idle: Sequence[ClassRow], odd: list[dict[str, Any]]) -> Iterator[str]:
+    if thin := [repr(row.label) for row in idle if row.photos < FEWEST_IMAGES]:
+        yield f"Parts of {listing(thin, 5)} are not inspected yet. {TOO_FEW_GOOD}"
+    if worn := [repr(row.label) for row in idle if row.photos >= FEWEST_IMAGES]:
+        yield (
+            f"Parts of {listing(worn, 5)} are not inspected, since too few photos there have all "
+            "their patches stored. Run `fewvit index rebuild` first."
+        )
+    if odd:
+        paths = listing([photo["path"] for photo in odd], 5)
+        yield f"Unlike the other good photos: {paths}. If faulty, drop it, or such faults pass."
+
+
 def warn_of_weaknesses(path: Path) -> None:
     """Say what whoever has just built an index must know before relying on it."""
     with reading(path) as reader:
@@ -183,9 +226,10 @@ def _holds_trained_photos(reader: Reader) -> bool:
 
 
 def _is_fast(reader: Reader) -> bool:
-    """Whether it has the small backbone, as it came."""
-    backbone = reader.manifest.build.encoders[0].backbone
-    return backbone == DEFAULT_BACKBONE and not read_exposure(reader).trained_on
+    """Whether it has the small backbone as it came, for which the accurate recipe is a cure."""
+    build = reader.manifest.build
+    is_small = build.encoders[0].backbone == DEFAULT_BACKBONE and not build.inspector
+    return is_small and not read_exposure(reader).trained_on
 
 
 def _next_step(reader: Reader, estimate: Estimate, confused: list[dict[str, Any]]) -> str:

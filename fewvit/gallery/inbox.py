@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fewvit.answering.inspecting import worst_of
+from fewvit.answering.inspecting import patch_distances, worst_of
 from fewvit.answering.live import Job, LiveIndex
 from fewvit.answering.nearest import distances
+from fewvit.calibration.limits import WORST
 from fewvit.encoders.ensemble import Embedded
+from fewvit.encoders.inspector import Patches, directions_of
 from fewvit.errors import FewvitError, MissingError, listing, log, plural
 from fewvit.gallery import edits
 from fewvit.gallery.changes import Change, make
@@ -30,6 +32,7 @@ from fewvit.store.schema import Photo, Role
 INBOX_LIMIT = 1000  # Photos. A full inbox takes no more.
 DOUBTFUL_BELOW = 0.7  # Confidence, where no error rate was promised.
 COMPARED = 8  # The collected photos that are closest to a new one.
+SAME_PATCH = 0.15  # A cosine distance.
 PATIENCE = 1.0  # Seconds to wait for another writer.
 
 _turn = threading.Lock()  # Threads queue here more fairly than at SQLite's lock.
@@ -93,9 +96,17 @@ def _twin_of(reader: Reader, result: Embedded) -> Photo | None:
     own = sketch(result.thumbnail)
     for photo in (photos[row] for row in gaps.argsort()[:COMPARED]):
         picture = reader.thumbnail(photo) or reader.copy(photo)
-        if picture and is_same_frame(own, sketch(picture)):
+        is_alike = picture and is_same_frame(own, sketch(picture))
+        if is_alike and not _has_another_fault(result.patches, reader.patches(photo)):
             return photo
     return None
+
+
+def _has_another_fault(new: Patches | None, kept: Patches | None) -> bool:
+    """A fault may be too small to show in a sketch."""
+    if not (new and kept):
+        return False
+    return bool(patch_distances(new.codes[:WORST], directions_of(kept.codes)).max() > SAME_PATCH)
 
 
 def groups(index: LiveIndex) -> list[dict[str, Any]]:

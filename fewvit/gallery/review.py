@@ -82,7 +82,13 @@ def _ranked(snapshot: Snapshot, pile: Sequence[Embedded]) -> list[Group]:
     gaps = np.concatenate([snapshot.gaps(vectors_of(block)) for block in blocks])
     points = locate(snapshot.search.memory, vectors_of(pile))
     threshold, groups = snapshot.manifest.calibration.threshold, {}
-    for rows in look_alikes(points, _distance_between_classes(snapshot)):
+    clusters = look_alikes(points, _distance_between_classes(snapshot))
+    if snapshot.manifest.build.inspector:  # A faulty part looks much like a good one.
+        is_faulty = np.array([bool(answer.prediction.unknown) for answer in answers])
+        clusters = [
+            rows[is_faulty[rows] == side] for rows in clusters for side in {*is_faulty[rows]}
+        ]
+    for rows in clusters:
         rows = typical_first(points, rows)
         own = [answers[row] for row in rows]
         if threshold is not None and _is_new(own, points[rows], gaps[rows], threshold):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fewvit.arrays import unit
+from fewvit.encoders.inspector import side_by_side, tiling
 from fewvit.heads.contract import Head
 from fewvit.heads.ranking import RIVALS, Gallery, certainty, familiarity
 from fewvit.tensors import trace
@@ -17,8 +18,13 @@ from fewvit_episodes.sampler import positions
 VERDICTS = ("familiarity", "unknown", "sure")  # An index's outputs, beside `probabilities`.
 
 
-def traced(last: nn.Module, inputs: Mapping[str, np.ndarray], outputs: Sequence[str]) -> bytes:
-    return trace(last, {k: torch.tensor(v) for k, v in inputs.items()}, list(outputs))
+def traced(
+    module: nn.Module,
+    inputs: Mapping[str, np.ndarray],
+    outputs: Sequence[str],
+    **free: dict[int, str],
+) -> bytes:
+    return trace(module, {k: torch.tensor(v) for k, v in inputs.items()}, list(outputs), free)
 
 
 class Limits(NamedTuple):
@@ -50,20 +56,31 @@ class MemoryScorer(nn.Module):
         self.table = nn.utils.rnn.pad_sequence(rows or [torch.zeros(1)], True, padding_value=-1)
 
     def forward(self, embedding: Tensor, logits: Tensor | None = None) -> tuple[Tensor, ...]:
+        logits = self.logits(embedding, logits)
+        if self.score != "image":
+            return self.verdicts(logits, familiarity(self._ranked(logits))[self.score])
+        is_own = self.owners == logits[:, : self.with_photos].argmax(1, keepdim=True)
+        cosines = (unit(embedding) @ self.photos.T).masked_fill(~is_own, -1)
+        return self.verdicts(logits, cosines.amax(1))
+
+    def logits(self, embedding: Tensor, logits: Tensor | None) -> Tensor:
         logits = self._by_rule(embedding) if logits is None else logits
         if self.names:
             logits = logits + self.names.logits(embedding)
-        if self.names_alone:
-            logits = self.names_alone.appended(logits, embedding)
-        ranked = logits.topk(min(1 + RIVALS, len(self.threshold))).values / self.memory.scale
-        if self.score == "image":
-            is_own = self.owners == logits[:, : self.with_photos].argmax(1, keepdim=True)
-            known = (unit(embedding) @ self.photos.T).masked_fill(~is_own, -1).amax(1)
-        else:
-            known = familiarity(ranked)[self.score]
+        return self.names_alone.appended(logits, embedding) if self.names_alone else logits
+
+    def _ranked(self, logits: Tensor) -> Tensor:
+        return logits.topk(min(1 + RIVALS, len(self.threshold))).values / self.memory.scale
+
+    def verdicts(self, logits: Tensor, known: Tensor) -> tuple[Tensor, ...]:
         unknown = known < self.threshold[winner := logits.argmax(1)]
-        sure = (certainty(ranked, known, self.score) > self.needed[winner]) & ~unknown
-        return (logits / self.temperature).softmax(-1)[:, None], known, unknown, sure
+        is_certain = certainty(self._ranked(logits), known, self.score) > self.needed[winner]
+        return (
+            (logits / self.temperature).softmax(-1)[:, None],
+            known,
+            unknown,
+            is_certain & ~unknown,
+        )
 
     def _by_rule(self, embedding: Tensor) -> Tensor:
         if not self.with_photos:
@@ -72,6 +89,59 @@ class MemoryScorer(nn.Module):
         scores = scores.masked_fill(self.table < 0, -1e30)
         peak = scores.amax(-1)
         return peak + (scores - peak[..., None]).exp().sum(-1).log()
+
+
+class Tiler(nn.Module):
+    """It cuts a picture of any size as an index does, and says how the tiles join again."""
+
+    def __init__(self, patch: int) -> None:
+        super().__init__()
+        self.patch = patch
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        sides = (torch.arange(pixels.shape[axis] // self.patch) for axis in (1, 2))
+        (tops, rows), (lefts, columns) = map(tiling, sides)
+        within = torch.arange(self.patch)
+        down, across = (
+            (self.patch * each[..., None] + within).flatten(1) for each in (tops, lefts)
+        )
+        tiles = pixels[0][down][:, :, across].permute(0, 2, 1, 3, 4).flatten(0, 1)
+        return pixels.clone(), tiles, rows, columns, lefts
+
+
+class GoodPatches(NamedTuple):
+    """An inspection, with a value for each class that may win."""
+
+    codes: Sequence[np.ndarray]
+    limits: Sequence[float]
+    weights: np.ndarray  # Of a picture's worst patches.
+
+
+class PartScorer(nn.Module):
+    """It names a part, and then holds its patches against that class's."""
+
+    def __init__(self, naming: MemoryScorer, good: GoodPatches) -> None:
+        super().__init__()
+        shape = max(map(len, good.codes)), good.codes[0].shape[1]  # A short memory is repeated.
+        self.codes = torch.tensor(np.stack([np.resize(each, shape) for each in good.codes]))
+        self.naming, self.limits = naming, torch.tensor(good.limits)
+        self.weights = torch.tensor(good.weights / good.weights.sum()).float()
+
+    def forward(
+        self,
+        patches: Tensor,
+        rows: Tensor,
+        columns: Tensor,
+        lefts: Tensor,
+        embedding: Tensor,
+        logits: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        grid = side_by_side(patches.float(), lefts.shape[0])[rows][:, columns]
+        logits = self.naming.logits(embedding, logits)
+        memory = unit(self.codes[winner := logits.argmax(1)][0].float())
+        heat = (1 - (unit(grid) @ memory.T).amax(2)).clamp(min=0)[None] / self.limits[winner]
+        worst = heat.flatten(1).topk(len(self.weights)).values
+        return *self.naming.verdicts(logits, 1 - worst @ self.weights), heat
 
 
 def _in_torch(record: Any) -> Any:

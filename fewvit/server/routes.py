@@ -57,10 +57,14 @@ async def predict(
     top: Annotated[int, Query(ge=1, le=1000)] = 5,
     neighbours: Annotated[int, Query(ge=0, le=100)] = 0,
     together: bool = False,
+    heat: bool = False,
 ) -> Json:
-    """Name each image. An unreadable one gets an `error`, and if all are, so does the request."""
+    """Name each image. An unreadable one gets an `error`, and if all are, so does the request.
+
+    If the index inspects, `heat` adds each image's heat map.
+    """
     answers = await service.predict(uploads, top, neighbours, together)
-    return {"results": [_for_client(answer.to_json(), request, service) for answer in answers]}
+    return {"results": [_for_client(answer.to_json(heat), request, service) for answer in answers]}
 
 
 @router.post("/v1/detect", openapi_extra=IMAGES_IN_OPENAPI, **giving(schemas.Detections))
@@ -288,6 +292,8 @@ async def health(service: Served) -> Json:
     """Give the accuracy to expect, with the most confused pairs."""
     facts = (await service.in_worker(_health_of)).value
     advice = facts["why_no_estimate"] or facts["estimate"]["next_step"]
+    if inspection := facts["inspection"]:
+        inspection["advice"] = list(map(service.worded, inspection["advice"]))
     return facts | {"advice": service.worded(advice)}
 
 
@@ -327,8 +333,9 @@ def stop_tuning(service: Served) -> schemas.TuningState:
 
 def _health_of(index: fewvit.Index) -> Json:
     facts = index.info()
-    if (backbone := PurePath(facts["backbone"])).is_absolute():
-        facts["backbone"] = backbone.name
+    for record in filter(None, (facts, facts["inspection"])):
+        if (backbone := PurePath(record["backbone"])).is_absolute():
+            record["backbone"] = backbone.name
     return {key: facts[key] for key in schemas.Health.model_fields if key in facts}
 
 

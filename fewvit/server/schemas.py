@@ -106,6 +106,10 @@ class Answer(BaseModel):
     shortlist: list[str] = []
     data: dict[str, str] = {}
     neighbours: list[Neighbour] = []
+    only_class: bool = Field(False, description="If so, `confidence` says nothing.")
+    worst_box: Edges | None = Field(None, description="The place least like the good parts.")
+    heat: list[list[float]] = Field([], description="Rows over the whole image. 1 is the limit.")
+    size: list[int] = Field([], description="With `heat`, the upright image's width and height.")
 
 
 class Unreadable(Error):
@@ -222,6 +226,7 @@ class Status(BaseModel):
     images: int
     scenes: int
     finder: dict[str, Any] | None = Field(description="As in `fewvit index info --json`.")
+    inspects: bool
     inbox: int
     inbox_limit: int
     last_edit: Edit | None
@@ -251,6 +256,7 @@ class Health(BaseModel):
     why_uncalibrated: str | None
     calibration: dict[str, Any]
     why_nothing_is_sure: str | None
+    inspection: dict[str, Any] | None
     unlabelled: dict[str, Any] | None
     tuning: dict[str, Any] | None
     advice: str = Field(description="`next_step` or `why_no_estimate`, in the page's words.")

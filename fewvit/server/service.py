@@ -36,7 +36,8 @@ class Service:
         self._editing, self._editor = ThreadPoolExecutor(1), Worker(settings)
         self._folders: dict[str, tuple[Folder, asyncio.TimerHandle]] = {}  # By upload.
         self._predicting_large = ThreadPoolExecutor(1)  # Their turns must hold up no other.
-        if self.index.status()["classes"]:  # So that the first client waits for no loading.
+        self._side = WHOLE if (status := self.index.status())["inspects"] else LARGEST_SIDE
+        if status["classes"]:  # So that the first client waits for no loading.
             self.index.predict(ONE_PIXEL)
 
     async def predict(
@@ -44,7 +45,7 @@ class Service:
     ) -> list[fewvit.Prediction]:
         how: dict[str, Any] = {"top": top, "neighbours": neighbours, "together": together}
         many = partial(self.index.predict_many, collect=self.settings.collect, **how)
-        return await self._answer(uploads, LARGEST_SIDE, many, fewvit.Prediction)
+        return await self._answer(uploads, self._side, many, fewvit.Prediction)
 
     async def detect(
         self, uploads: list[Upload], top: int, min_score: float | None
@@ -77,7 +78,8 @@ class Service:
 
     async def add(self, label: str | None, uploads: list[Upload], batch: str | None) -> Outcome:
         """With no `label`, they join the unlabelled photos."""
-        problems, usable, _ = await asyncio.to_thread(inspect, uploads, self.settings.limits)
+        limits = self.settings.limits
+        problems, usable, _ = await asyncio.to_thread(inspect, uploads, limits, self._side)
         if not usable:
             raise self._refusal(problems)
         done = await _done_by(self._editing, partial(self._add, label, [*usable.values()], batch))

@@ -2,10 +2,12 @@
 
 import threading
 import time
-from operator import methodcaller
+from functools import partial
+from typing import Any
 
 from fastapi import HTTPException
 
+import fewvit
 from fewvit import FewvitError
 from fewvit.server.schemas import TuningRequest, TuningState
 from fewvit.server.settings import Settings
@@ -45,11 +47,8 @@ class Tuner:
                 self._thread.join()
 
     def _run(self, request: TuningRequest) -> None:
-        recipe = "accurate" if request.accurate else None
-        how = {"detect": True} if request.finder else {"tune": True, "minutes": request.minutes}
-        rebuild = methodcaller("rebuild", recipe=recipe, strict=False, **how)
         try:
-            warnings = self._worker.call(rebuild, self._note).warnings
+            warnings = self._worker.call(partial(_rebuild, request), self._note).warnings
             ended = TuningState(state="done", warnings=warnings)
         except FewvitError as error:
             cause = for_client(str(error), self._settings.index)
@@ -67,3 +66,10 @@ class Tuner:
 
     def _timed(self) -> TuningState:
         return self._state.model_copy(update={"seconds": time.monotonic() - self._began})
+
+
+def _rebuild(request: TuningRequest, index: fewvit.Index) -> None:
+    how: dict[str, Any] = {"tune": True, "minutes": request.minutes}
+    how = {"detect": True} if request.finder else how
+    recipe, inspects = "accurate" if request.accurate else None, index.status()["inspects"]
+    index.rebuild(recipe=recipe, strict=False, inspect=inspects, **how)

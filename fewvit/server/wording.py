@@ -17,6 +17,8 @@ ON_THE_PAGE = {
     "Use `fewvit index build`": "Add photos in the Gallery.",
     "`fewvit index build`": f"{OWNER} to restore it.",
     "with --recipe accurate --tune": "Start a tuning under Health, with the more accurate model.",
+    "with --recipe accurate": f"{OWNER} to rebuild it, if you only want photos named.",
+    "faulty ones, with": "Try it on faulty ones, under Recognise.",
     "with --tune": "Start a tuning under Health.",
     "`fewvit index rebuild` first": f"{OWNER} to rebuild it.",
     "`fewvit index rebuild`": "Put them back, and start a tuning under Health.",

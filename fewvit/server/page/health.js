@@ -2,6 +2,7 @@
 import { useLoaded } from "./api.js";
 import { PickButton } from "./files.js";
 import { offerMerge } from "./gallery.js";
+import { Inspection } from "./inspection.js";
 import { EditButton, Empty, Loaded, Sample, Thumbnail } from "./parts.js";
 import { PhotoName, dropPhotos, movePhotos } from "./photos.js";
 import { canEdit, classLink, link, state } from "./store.js";
@@ -14,7 +15,7 @@ const ENOUGH_PHOTOS = 5;
 const LISTED = 10;
 
 export function Health() {
-  if (state.status.classes >= 2) return html`<${Findings} />`;
+  if (state.status.classes >= (state.status.inspects ? 1 : 2)) return html`<${Findings} />`;
   return html`<${Empty} title="Nothing to judge yet">
     <p>It takes two classes, with a few photos each, to say how well they are told apart.</p>
     <a class="button primary" href=${link({ view: "gallery" })}>Open the gallery</a>
@@ -30,7 +31,10 @@ function Findings() {
     </section>`;
   const withHealth = (View) =>
     html`<${Loaded} from=${health}>${(data) => html`<${View} ...${data} />`}<//>`;
-  return html`<h1 class="unseen">Health</h1>
+  const heading = html`<h1 class="unseen">Health</h1>
+    ${state.status.inspects && html`<div class="cards">${section("Inspection", withHealth(Inspection))}</div>`}`;
+  if (state.status.classes < 2) return heading;
+  return html`${heading}
     <div class="cards halves">
       ${section("Accuracy to expect", withHealth(Estimate))}
       ${section("Tuning", withHealth(Tuning))}

@@ -88,9 +88,10 @@ function Group({ ids: all, paths, seen, suggestion, confidence, unticked, setUnt
     <h2>
       ${
         suggestion === null
-          ? "Likely a new class"
-          : html`Probably <a href=${classLink(suggestion)}>${suggestion}</a>
-              <small>${percent(confidence)} likely</small>`
+          ? state.status.inspects ? "Unlike the good parts" : "Likely a new class"
+          : html`Probably
+              <a href=${classLink(suggestion)}>${suggestion}</a>
+              ${state.status.classes > 1 && html`<small>${percent(confidence)} likely</small>`}`
       }
     </h2>
     <ul class="tiles small">

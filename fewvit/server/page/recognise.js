@@ -5,6 +5,7 @@ import { Camera, hasLiveCamera } from "./camera.js";
 import { askClass } from "./dialogs.js";
 import { edit } from "./edits.js";
 import { PickButton, isPhoto, isVisible, useDropAndPaste } from "./files.js";
+import { HeatMap, PartVerdict } from "./inspection.js";
 import { Data, EditButton, Thumbnail } from "./parts.js";
 import { addScenes } from "./scenes.js";
 import { canEdit, classLink, link, showFailure, state, update } from "./store.js";
@@ -27,7 +28,7 @@ async function answer(card) {
     if (card.isScene) {
       return change(card, { found: (await call("POST", "detect", { files })).results[0] });
     }
-    const request = { query: { top: 3, neighbours: 4 }, files };
+    const request = { query: { top: 3, neighbours: 4, heat: true }, files };
     change(card, { answer: (await call("POST", "predict", request)).results[0] });
   } catch (error) {
     change(card, { error: error.message, isFinal: error.isFinal });
@@ -63,8 +64,11 @@ async function teach(card, label) {
   const news = ({ added }) =>
     added ? `Added the photo to ${label}.` : `${label} has this photo already.`;
   const request = { query: { label }, files: [card.file] };
-  const untaught = () => change(card, { taught: null });
-  if (await edit("POST", "photos", request, news, untaught)) change(card, { taught: label });
+  function noted(taught) {
+    change(card, { taught });
+    if (card.answer?.heat) answer(card); // Its alarm has gone, or is back.
+  }
+  if (await edit("POST", "photos", request, news, () => noted(null))) noted(label);
 }
 
 export function Recognise() {
@@ -93,7 +97,10 @@ export function Recognise() {
               onPhoto=${(file) => recognise([{ file, folders: [] }])}
               onClose=${() => setFilming(false)}
             />`
-          : html`<p>Drop or paste photos here to have them named.</p>
+          : html`<p>
+                Drop or paste photos here to have them
+                ${state.status.inspects ? "inspected" : "named"}.
+              </p>
               ${state.status.finder && html`<${Finding} />`}
               <div class="row">
                 <${PickButton} class="primary" onFiles=${recognise}>Choose photos<//>
@@ -103,10 +110,12 @@ export function Recognise() {
       }
     </section>
     <div class="cards">
-      ${state.cards.map((card) => html`<${card.found ? SceneCard : Card} key=${card.url} card=${card} />`)}
+      ${state.cards.map((card) => html`<${viewOf(card)} key=${card.url} card=${card} />`)}
     </div>
   `;
 }
+
+const viewOf = ({ found, answer }) => (found ? SceneCard : answer?.heat ? PartCard : Card);
 
 function Finding() {
   const changed = ({ target }) => update({ namesWhole: !target.checked });
@@ -141,6 +150,29 @@ function SceneCard({ card: { file, url, found } }) {
   </article>`;
 }
 
+function PartCard({ card }) {
+  const { file, url, answer: found } = card;
+  return html`<article class="card scene" aria-label=${file.name}>
+    <figure>
+      <${HeatMap} url=${!card.unshowable && url} ...${found} />
+      <figcaption title=${file.name}>${file.name}</figcaption>
+    </figure>
+    <div class="verdict" aria-live="polite">
+      <${PartVerdict} ...${found} />
+      <${Data} data=${found.data} />
+      ${card.taught && html`<p class="done">Added to <a href=${classLink(card.taught)}>${card.taught}</a>.</p>`}
+      ${
+        canEdit() &&
+        !card.taught &&
+        html`<div class="row">
+          ${found.unknown !== false && html`<${EditButton} class="primary" onClick=${() => teach(card, found.label)}>It is good<//>`}
+          <${EditButton} onClick=${() => teach(card)}>Add it to a class…<//>
+        </div>`
+      }
+    </div>
+  </article>`;
+}
+
 function Card({ card }) {
   const { file, url, error } = card;
   return html`<article class="card answer" aria-label=${file.name}>
@@ -164,19 +196,20 @@ function Card({ card }) {
   </article>`;
 }
 
-function Verdict({ label, confidence, unknown, sure, data, shortlist = [] }) {
+function Verdict({ label, confidence, unknown, sure, data, only_class, shortlist = [] }) {
   const name = html`<a href=${classLink(label)}>${label}</a>`;
   if (unknown) {
     return html`<h2 class="unknown">Unknown</h2>
       <p class="muted">
-        It is unlike any class. The closest is ${name}, at ${percent(confidence)}.
+        It is unlike any class. The closest is
+        ${name}${only_class ? "" : `, at ${percent(confidence)}`}.
       </p>`;
   }
   return html`<h2>${name}</h2>
-    <label class="muted"><progress value=${confidence} />${percent(confidence)} likely</label>
+    ${!only_class && html`<label class="muted"><progress value=${confidence} />${percent(confidence)} likely</label>`}
     ${sure === true && html`<p class="done">Sure: it may be accepted unseen.</p>`}
     ${sure === false && html`<p class="warning">Not sure: check it.</p>`}
-    ${unknown === null && html`<p class="muted">That figure is a guess until the classes have more photos.</p>`}
+    ${unknown === null && !only_class && html`<p class="muted">That figure is a guess until the classes have more photos.</p>`}
     ${shortlist.length > 1 && html`<p class="muted">Likely one of: ${shortlist.join(", ")}</p>`}
     <${Data} data=${data} />`;
 }
