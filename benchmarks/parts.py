@@ -8,6 +8,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ def drawn() -> None:
     """Each fifth of the good photos is held out, and judged as it is and with three faults."""
     faults = [*FAULTS.values()]
     for name, pattern in TRAINING.items():
-        photos, good, faulty = files(pattern), [], []
+        photos, good, faulty = files(pattern), list[fewvit.Prediction](), list[fewvit.Prediction]()
         for fold in range(FOLDS):
             index = built([file for n, file in enumerate(photos) if n % FOLDS != fold])
             good += index.predict_many(photos[fold::FOLDS])
@@ -131,7 +132,7 @@ def varied(photos: Sequence[Path], count: int, seed: int) -> Iterator[Image.Imag
     rng = np.random.default_rng(seed)
 
     def one() -> Image.Image:
-        photo = Image.open(photos[rng.integers(len(photos))])
+        photo = Image.open(photos[int(rng.integers(len(photos)))]).convert("L")
         photo = photo.rotate(180 * rng.integers(2) + rng.normal(0, 1), Image.Resampling.BICUBIC)
         photo = photo.crop(tuple(rng.uniform(0, 8, 4) * (1, 1, -1, -1) + (0, 0, *photo.size)))
         return ImageEnhance.Brightness(photo.resize((300, 300))).enhance(rng.uniform(0.8, 1.1))
@@ -153,7 +154,7 @@ def growth() -> None:
             "file_megabytes": index.path.stat().st_size / 1e6,
             "known_kept": fewvit.evaluate(index, {"good": later})["known_kept"],
         }
-        adding = seconds(lambda photo, index=index: index.add("good", [photo]), later[:3])
+        adding = seconds(partial(index.add, "good"), later[:3])
         show(f"{count} good photos", **figures, seconds_to_add=adding)
 
 

@@ -157,7 +157,7 @@ def describe_inspection(reader: Reader) -> dict[str, Any] | None:
         limits[row.label], patches = reader.manifest.limit_of(row.id), patches + len(memory.codes)
         if limits[row.label] and (judged := list(memory.judged)):
             photos = {photo.hash: photo for photo in reader.photos_of(row)}
-            strange = (photos[judged[place]] for place in odd_ones(memory.distances.tolist()))
+            strange = (photos[judged[place]] for place in odd_ones(memory.distances))
             odd += [{"id": photo.id, "label": row.label, "path": photo.path} for photo in strange]
     advice = list(_inspection_advice([row for row in classes if not limits[row.label]], odd))
     shown = {"backbone": inspector.backbone, "precision": inspector.precision, "patches": patches}
