@@ -4,15 +4,19 @@
 `pip install anomalib`.
 """
 
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageEnhance
 
 import fewvit
@@ -86,24 +90,35 @@ def real() -> None:
 
 
 def patchcore(photos: Sequence[Path]) -> Callable[[Path], float]:
-    """Return anomalib's familiarity of a file, with all its defaults."""
-    import torch
-    from anomalib.data.utils import read_image
+    """Return anomalib's familiarity of a file, with all its defaults.
+
+    Its coreset is chosen in another process, where malloc is kept from holding on to gigabytes.
+    """
+    from anomalib.models import Patchcore
+
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**20)
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        module = Patchcore().eval()
+        module.model.memory_bank = pool.submit(_memory_bank, photos).result()
+    return lambda file: -float(_through(module, file).pred_score)
+
+
+def _memory_bank(photos: Sequence[Path]) -> Any:
     from anomalib.models import Patchcore
 
     torch.manual_seed(0)
-    module = Patchcore()
-
-    @torch.no_grad()
-    def run(file: Path) -> Any:
-        return module.model(module.pre_processor.transform(read_image(file, as_tensor=True))[None])
-
-    module.model.train().feature_extractor.eval()
+    (module := Patchcore()).model.train().feature_extractor.eval()
     for photo in photos:
-        run(photo)
+        _through(module, photo)
     module.fit()
-    module.model.eval()
-    return lambda file: -float(run(file).pred_score)
+    return module.model.memory_bank
+
+
+@torch.no_grad()
+def _through(module: Any, file: Path) -> Any:
+    from anomalib.data.utils import read_image
+
+    return module.model(module.pre_processor.transform(read_image(file, as_tensor=True))[None])
 
 
 def seconds(answer: Callable[[Any], Any], photos: Sequence[Any]) -> float:

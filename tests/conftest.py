@@ -167,3 +167,17 @@ def saved_finder(boxed, tmp_path_factory):
 def finder(saved_finder, tmp_path):
     """An index of those scenes, which has learned to find their objects."""
     return fewvit.Index(shutil.copy(saved_finder, tmp_path), device="cpu")
+
+
+@pytest.fixture(scope="session")
+def saved_line(tmp_path_factory):
+    """An index of twelve good parts, which lie in the folder `good` beside it."""
+    from parts import write_parts
+
+    good = write_parts(tmp_path_factory.mktemp("line") / "good", range(12))
+    return fewvit.Index.build(good, good.with_name("line.fv"), device="cpu", **TINY).path
+
+
+@pytest.fixture
+def line(saved_line, tmp_path):
+    return fewvit.Index(shutil.copy(saved_line, tmp_path))

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from helpers import ROOT, process
+from parts import SPOT, write_parts
 from scenes import scene, write_video
 from serving import serving
 
@@ -94,6 +95,13 @@ def test_the_lite_install_detects_in_a_video(saved_finder, lite, tmp_path):
     frames = lite("detect", saved_finder, clip, *outputs, "--json")
     assert [frame["counts"] for frame in frames] == [{"a": 1, "b": 2}] * 2
     assert len(list(tmp_path.glob("drawn/*.jpg"))) == 2
+
+
+def test_the_lite_install_inspects_explains_and_mends(line, lite, tmp_path):
+    (odd,) = write_parts(tmp_path / "odd", [200], spot=SPOT).iterdir()
+    assert lite("explain", line.path, odd, "--out", tmp_path / "where.png", "--json")[0]["unknown"]
+    lite("index", "add", line.path, "good", odd)
+    assert lite("predict", line.path, odd, "--json")[0]["unknown"] is False
 
 
 @pytest.mark.parametrize(

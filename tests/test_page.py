@@ -12,6 +12,7 @@ import fewvit
 import layouts
 from fewvit.images.decoding import encoded
 from helpers import TINY, picture, write_classes
+from parts import SPOT, part
 from scenes import scene
 from serving import png, serving, until, uploads
 
@@ -97,6 +98,26 @@ def test_recognise_and_correct(page, server):
     stranger.get_by_role("link", name=MARKUP).click()
     expect(page.get_by_role("heading", level=1)).to_have_text(f"{MARKUP} 1 photo")
     assert server.counts() == dict.fromkeys("abcdef", 8) | {MARKUP: 1}
+
+
+def test_a_fault_is_shown_and_one_click_mends_a_false_alarm(page, line):
+    hottest = """(canvas) => Math.max(...canvas.getContext("2d")
+        .getImageData(0, 0, canvas.width, canvas.height).data.filter((_, n) => n % 4 === 3))"""
+    with serving(line.path) as server:
+        page.goto(server.url)
+        choose(page, "Choose photos", [file("odd.png", encoded(part(200, spot=SPOT), "PNG"))])
+        card = page.get_by_role("article", name="odd.png")
+        expect(card.get_by_role("heading", level=2)).to_have_text("Not like good")
+        expect(card.locator(".box")).to_be_visible()
+        expect(card).not_to_contain_text("%")
+        until(lambda: card.locator("canvas").evaluate(hottest) > 100)
+        click(card, "It is good")
+        expect(card.get_by_role("heading", level=2)).to_have_text("Like good")
+        until(lambda: card.locator("canvas").evaluate(hottest) == 0)
+        page.get_by_role("link", name="Health").click()
+        click(page.get_by_role("region", name="Inspection"), "Drop")
+        told(page, "Dropped")
+        assert server.counts() == {"good": 12}
 
 
 def test_drop_paste_and_the_camera(page, server):

@@ -55,7 +55,7 @@ def test_the_json_keys_are_pinned(index, photos, later, strangers, tmp_path, cli
         "classes images head backbone precision precision_reason approximate edits_since_refit "
         "calibration format estimate why_no_estimate extra_views names_weight tuning "
         "why_uncalibrated keep_photos data scoring encoders any_angle unlabelled "
-        "why_nothing_is_sure"
+        "why_nothing_is_sure inspection"
     )
     assert keys("index", "list", index.path) >= these("id label path group")
     assert keys("index", "sync", index.path, photos) >= these(

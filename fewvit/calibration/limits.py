@@ -10,7 +10,7 @@ WORST = 16  # Patches. It is no share of them, or a fault would vanish in a larg
 WEIGHTS = 1 / np.arange(1, WORST + 1)  # Of those, so that a speck shows, and a large fault more.
 LEAST_DISTANCE = 0.02  # Rounding and compression alone move a patch this far.
 LEAST_SPREAD = 0.04  # As a share of the distances. A few photos may agree by chance.
-ODD = 3.5  # Robust standard deviations, after Iglewicz and Hoaglin.
+ODD = 6  # Standard deviations of their logarithms, as estimated from the median deviation.
 MOST_ODD = 0.1  # Of the photos. More are a kind of good part.
 KEEPS_TRIED = 21
 

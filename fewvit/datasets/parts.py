@@ -9,7 +9,7 @@ from fewvit.datasets.examples import Dataset, clean_label
 from fewvit.datasets.folder_names import Split, is_container
 from fewvit.datasets.paths import absolute
 from fewvit.datasets.reading import Data, load_class, load_data, load_strangers
-from fewvit.errors import listing, log
+from fewvit.errors import log, plural
 from fewvit.images.sources import path_of
 
 GOOD = "good"
@@ -31,7 +31,9 @@ def load_parts(
     good, faulty = Dataset([], "nothing"), load_strangers(unknown, label_column)
     if kinds := _kinds_in(data, labels):
         folder, *faults = kinds
-        log.info(f"Taking {folder} as good, and {listing([f.name for f in faults], 5)} as faulty.")
+        log.info(
+            f"Taking {folder} for good parts, and {plural(len(faults), 'folder')} beside it for faulty ones."
+        )
         product = clean_label(absolute(folder).parents[1].name)
         good = load_class(product if product in labels else GOOD, folder)
         more = load_strangers(faults, None)

@@ -22,7 +22,8 @@ def heated(picture: Image.Image, answer: Prediction) -> Image.Image:
     values = _stretched(answer.heat, picture.size)
     channels = [np.interp(values, [*SCALE], each) for each in np.transpose([*SCALE.values()])]
     colours = Image.fromarray(np.dstack(channels).astype(np.uint8))
-    canvas = Image.alpha_composite(picture.convert("RGBA"), colours).convert("RGB")
+    grey = picture.convert("L").convert("RGBA")  # Or a yellow part would look hot.
+    canvas = Image.alpha_composite(grey, colours).convert("RGB")
     if answer.unknown and answer.worst_box:
         left, top = answer.box[:2] if answer.box else (0, 0)
         own = Box(*np.subtract(answer.worst_box, [left, top] * 2).tolist())

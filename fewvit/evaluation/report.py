@@ -150,14 +150,16 @@ def _map(test: Test, project: Callable[[np.ndarray], np.ndarray]) -> list[dict[s
 
 
 def headline(figures: dict[str, Any]) -> list[tuple[str, str]]:
-    low, high = figures["interval"]
+    (low, high), count = figures["interval"], f"{figures['images']:,}"
+    if inspects := "pixel_auroc" in figures:
+        count += f" good and {figures.get('unknown_images', 0):,} faulty"
     rows = [
         *(_of_scenes(figures["detection"]) if "detection" in figures else []),
-        ("True boxes named" if "detection" in figures else "Images", f"{figures['images']:,}"),
+        ("True boxes named" if "detection" in figures else "Images", count),
     ]
     if not (hidden := OF_NAMING if "only_class" in figures else ()):
         rows += [("Accuracy", f"{figures['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})")]
-    for key, (name, style) in (HEADLINE | (OF_PARTS if "pixel_auroc" in figures else {})).items():
+    for key, (name, style) in (HEADLINE | (OF_PARTS if inspects else {})).items():
         if figures.get(key) is not None and key not in hidden:
             rows.append((name, format(figures[key], style)))
     from_head = [key for key in figures if key not in SHOWN_ELSEWHERE | HEADLINE.keys()]
