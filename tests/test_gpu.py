@@ -9,6 +9,7 @@ from fewvit.building import tuning
 from fewvit.networks.devices import choose_device
 from fewvit.training import loop
 from helpers import HEADS, TINY, probabilities
+from parts import SPOT, overlaps, part
 from scenes import QUICK, is_right, scene
 
 pytestmark = pytest.mark.skipif(choose_device().type == "cpu", reason="there is no GPU")
@@ -88,3 +89,9 @@ def test_a_finder_learns_on_the_gpu_and_finds_on_the_cpu(boxed, tmp_path):
     fewvit.Index.build(boxed, tmp_path / "i.fv", **QUICK | {"finder_steps": 300})
     canvas, objects = scene("abcc", 101)
     assert is_right(fewvit.Index(tmp_path / "i.fv", device="cpu").detect(canvas), objects)
+
+
+def test_an_index_built_on_the_gpu_inspects(tmp_path):
+    index = fewvit.Index.build({"good": [part(n) for n in range(8)]}, tmp_path / "i.fv", **TINY)
+    answer = index.predict(part(100, spot=SPOT))
+    assert answer.unknown and overlaps(answer.worst_box, SPOT)

@@ -163,4 +163,4 @@ def _make_room(head: Head, prefix: str, tensors: Mapping[str, Tensor]) -> None:
     for key, saved in tensors.items():
         name = key.removeprefix(prefix)
         if key.startswith(prefix) and "." not in name and name not in dict(head.named_parameters()):
-            head.register_buffer(name, torch.empty_like(saved))
+            head.register_buffer(name, torch.empty_like(saved, device="cpu"))

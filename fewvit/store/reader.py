@@ -159,9 +159,9 @@ class Reader:
 
     def photos_with(self, content: str, role: Role = "enrolled") -> list[Photo]:
         """Find an image in every class that has it, by its own hash or its kept copy's."""
-        copied = "SELECT hash FROM pictures WHERE kind = 'alias' AND data = CAST(?1 AS BLOB)"
-        where = f"hash IN ({copied} UNION SELECT ?1) AND +role = ?2"
-        return list(self._select(Photo, "examples", where, content, role))
+        copied = "SELECT hash FROM pictures WHERE kind = 'alias' AND data = CAST(? AS BLOB)"
+        where = f"hash IN ({copied} UNION SELECT ?) AND +role = ?"
+        return list(self._select(Photo, "examples", where, content, content, role))
 
     def photos_numbered(self, ids: Collection[int]) -> list[Photo]:
         return self._numbered(Photo, "examples", ids)

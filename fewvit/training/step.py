@@ -33,11 +33,15 @@ class Step(nn.Module):
             model.backbone.fuse_attention(False)
         self.chunk = model.settings.chunk or self._chunk_that_fits(sample)
         self._batch_norm = any(isinstance(part, nn.BatchNorm2d) for part in model.modules())
-        self._embed = torch.compile(self.embed) if model.settings.compile else self.embed
+        self._compiled = torch.compile(self._network) if model.settings.compile else self._network
 
-    def embed(self, inputs: Tensor) -> Tensor:
+    def embed(self, inputs: Tensor, compiled: bool = False) -> Tensor:
+        """The autocast stays outside the compiled part, which would be compiled anew for each."""
         with autocast(inputs.device, self.model.settings.amp):
-            return calls.embed(self.model.head, self._feed.tokens(inputs), len(inputs)).float()
+            return (self._compiled if compiled else self._network)(inputs).float()
+
+    def _network(self, inputs: Tensor) -> Tensor:
+        return calls.embed(self.model.head, self._feed.tokens(inputs), len(inputs))
 
     @torch.no_grad()
     def embed_plain(self, numbers: np.ndarray) -> Tensor:
@@ -61,8 +65,9 @@ class Step(nn.Module):
     def _in_pieces(self, inputs: Tensor) -> Tensor:
         """On a CPU, pieces that fit its cache run a third faster than one large batch."""
         if inputs.device.type != "cpu" or self._batch_norm:
-            return self._embed(inputs)
-        return torch.cat([self._embed(piece) for piece in inputs.split(self.model.batch_size)])
+            return self.embed(inputs, compiled=True)
+        pieces = inputs.split(self.model.batch_size)
+        return torch.cat([self.embed(piece, compiled=True) for piece in pieces])
 
     def _chunk_that_fits(self, sample: Tensor) -> int:
         """Measure what one more image keeps for the backward pass."""

@@ -257,6 +257,6 @@ def _took_head_weights(model: Model, parent: Model) -> bool:
         with suppress(FewvitError):
             head = copy.deepcopy(model.head)
             load_weights(head, parent.head.state_dict(), model.spec)
-            model.head = head
+            model.head = head.to(model.device)
             return True
     return False
