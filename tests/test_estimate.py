@@ -50,7 +50,7 @@ def test_a_large_easy_class_does_not_hide_a_small_hard_one():
 )
 def test_it_is_null_where_the_photos_cannot_tell(sizes, why, tmp_path):
     data = noisy(dict(zip("abcde", sizes, strict=False)))
-    facts = fewvit.Index.build(data, tmp_path / "i.fv", **TINY).info()
+    facts = fewvit.Index.build(data, tmp_path / "i.fv", inspect=False, **TINY).info()
     assert facts["estimate"] is None and why in facts["why_no_estimate"]
 
 

@@ -276,9 +276,9 @@ def test_rename_data_merge_and_undo_by_keyboard(page, server):
 
     def type_in(text):
         expect(page.get_by_role("dialog")).to_be_visible()
-        for number, part in enumerate(text.split("\t")):
+        for number, piece in enumerate(text.split("\t")):
             page.keyboard.press("Tab" if number else "ControlOrMeta+a")
-            page.keyboard.type(part)
+            page.keyboard.type(piece)
         page.keyboard.press("Enter")
 
     heading = page.get_by_role("heading", level=1)

@@ -80,7 +80,7 @@ def test_faiss_takes_one_thread_on_macos(monkeypatch):
     monkeypatch.setitem(sys.modules, "faiss", SimpleNamespace(omp_set_num_threads=threads.append))
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(sys, "platform", "darwin")
-    codes._faiss()
+    codes.load_faiss()
     assert threads == [1] and os.environ == {"KMP_DUPLICATE_LIB_OK": "TRUE"}
 
 

@@ -34,7 +34,8 @@ def test_a_catalogue_says_unknown_but_gives_no_estimate(photos, later, tmp_path,
 
 @pytest.mark.parametrize(("views", "kind"), [(0, "none"), (3, "single")])
 def test_one_photo_in_all_needs_its_views(views, kind, tmp_path):
-    index = fewvit.Index.build({"a": picture("a")}, tmp_path / "i.fv", extra_views=views, **TINY)
+    how = TINY | {"extra_views": views, "inspect": False}
+    index = fewvit.Index.build({"a": picture("a")}, tmp_path / "i.fv", **how)
     assert index.info()["calibration"]["kind"] == kind
     assert index.predict(picture("a")).unknown is (False if views else None)
 

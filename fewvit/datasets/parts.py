@@ -31,9 +31,8 @@ def load_parts(
     good, faulty = Dataset([], "nothing"), load_strangers(unknown, label_column)
     if kinds := _kinds_in(data, labels):
         folder, *faults = kinds
-        log.info(
-            f"Taking {folder} for good parts, and {plural(len(faults), 'folder')} beside it for faulty ones."
-        )
+        others = plural(len(faults), "folder")
+        log.info(f"Taking {folder} for good parts, and {others} beside it for faulty ones.")
         product = clean_label(absolute(folder).parents[1].name)
         good = load_class(product if product in labels else GOOD, folder)
         more = load_strangers(faults, None)
