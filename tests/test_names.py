@@ -281,6 +281,14 @@ def test_a_list_of_names_needs_the_flag(tmp_path):
         fewvit.Index.build(tmp_path / "things.txt", tmp_path / "i.fv", **TINY)
 
 
+def test_labels_whose_images_are_missing_are_no_list_of_names(named, tmp_path):
+    (file := tmp_path / "things.txt").write_text("img001 cat\nimg002 cat\nimg003 dog\n")
+    with pytest.raises(FewvitError, match="img001"):
+        fewvit.Index.build(file, tmp_path / "i.fv", **named)
+    file.write_text("M8 bolt\nM10 bolt\n")
+    assert len(fewvit.Index.build(file, tmp_path / "i.fv", **named).info()["classes"]) == 2
+
+
 def test_episodes_with_no_shots_score_as_the_index_does(named, later, tmp_path, cli):
     index = fewvit.Index.build(list("abcdef"), tmp_path / "i.fv", **named)
     how = ["--backbone", named["backbone"], "-o", "size=32", "-o", "texture=0.5", "--episodes", 2]

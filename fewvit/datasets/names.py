@@ -1,5 +1,6 @@
 """Classes that data names, but gives no image."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +16,7 @@ from fewvit.errors import FewvitError
 from fewvit.images.sources import path_of
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".names", ".labels")
+STEM_AND_LABEL = re.compile(r"\S*\d{3}[\s,;]+(.+)")
 
 
 def listed_names(data: Any) -> list[str]:
@@ -23,10 +25,17 @@ def listed_names(data: Any) -> list[str]:
         with suppress(FewvitError):
             found = class_names.read_any(Path(path))
             data = list(found.names.values()) if found else []
+            data = [] if _label_images(data) else data
     if not isinstance(data, list | tuple) or not all(isinstance(each, str) for each in data):
         return []
     names = [name for name in data if name.strip()]
     return [] if any(map(is_image_name, names)) else list(dict.fromkeys(map(clean_label, names)))
+
+
+def _label_images(lines: list[str]) -> bool:
+    """Whether they are such as "img001 cat" and "img002 cat", whose images have gone missing."""
+    labels = [found[1] for line in lines if (found := STEM_AND_LABEL.fullmatch(line))]
+    return len(set(labels)) < len(labels) == len(lines)
 
 
 def with_empty_classes(found: Dataset, data: Any) -> Dataset:
