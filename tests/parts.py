@@ -7,7 +7,7 @@ COLOURS = {"good": (120, 130, 140), "brass": (190, 150, 40), "rubber": (30, 60, 
 SPOT = (60, 20, 72, 32)
 
 
-def part(number, product="good", spot=None, size=(104, 104), colour="magenta"):
+def part(number, product="good", spot=None, size=(96, 96), colour="magenta"):
     rng = np.random.default_rng([number, *COLOURS[product]])
     weave = 12 * np.sin(np.arange(size[0]) / 2 + rng.uniform(0, 7))[:, None]
     noise = rng.normal(0, 6, (size[1], size[0], 1))

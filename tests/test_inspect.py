@@ -53,7 +53,7 @@ def test_it_agrees_with_a_plain_search_of_all_the_patches(tmp_path):
     grids = [session.run(None, {"pixels": np.array([each])})[0] for each in (*goods, FAULTY[0])]
     *memory, own = [
         flat / np.linalg.norm(flat, axis=1, keepdims=True)
-        for flat in (grid.reshape(26 * 26, -1).astype(float) for grid in grids)
+        for flat in (grid.reshape(24 * 24, -1).astype(float) for grid in grids)
     ]
     distances, answer = 1 - (own @ np.vstack(memory).T).max(1), index.predict(FAULTY[0])
     limit = index.info()["inspection"]["limits"]["good"]
@@ -152,7 +152,7 @@ def test_many_photos_cost_little_more_and_alarms_are_still_mended(tmp_path, monk
     index = fewvit.Index.build({"good": list(map(part, range(12)))}, tmp_path / "i.fv", **TINY)
     size, before = stored_bytes(index), familiarities(index)
     index.add("good", list(map(part, range(12, 60))))
-    assert stored_bytes(index) < 1.2 * size and index.info()["inspection"]["patches"] <= 6 * 676
+    assert stored_bytes(index) < 1.2 * size and index.info()["inspection"]["patches"] <= 6 * 576
     index.add("good", FAULTY[0])
     assert alarms(index, [*FAULTY[:1], OTHER_FAULT, part(59)]) == [False, True, False]
     index.undo(), index.undo()
@@ -190,7 +190,7 @@ def test_the_box_is_in_the_pixels_of_the_upright_file(line, tmp_path):
     assert overlaps(line.predict(tmp_path / "turned.png").worst_box, SPOT)
     (tray := Image.new("RGB", (400, 300))).paste(FAULTY[0], (200, 100))
     tray.save(tmp_path / "tray.png")
-    (answer,) = line.predict_many([Crop(tmp_path / "tray.png", Box(200, 100, 304, 204))])
+    (answer,) = line.predict_many([Crop(tmp_path / "tray.png", Box(200, 100, 296, 196))])
     assert overlaps(answer.worst_box, np.add(SPOT, (200, 100) * 2))
 
 
@@ -239,7 +239,7 @@ def test_a_promise_needs_faulty_parts_and_keeps_them_from_being_sure(line, tmp_p
 
 def require_same_export(index, folder, images):
     config = fewvit.export(index, folder)
-    assert (config["height"], config["width"], config["patch"]) == (104, 104, 4)
+    assert (config["height"], config["width"], config["patch"]) == (96, 96, 4)
     session, answers = open_session((folder / "model.onnx").read_bytes()), []
     names = ["probabilities", "familiarity", "unknown", "sure", "heat"]
     for batch in ([part(7, spot=SPOT, size=(400, 64))], images):  # The first is cut into tiles.
@@ -259,7 +259,7 @@ def mvtec(tmp_path):
     write_parts(tmp_path / "tile/test/good", range(100, 103))
     for kind, number in (("spot", 200), ("stain", 201)):
         write_parts(tmp_path / "tile/test" / kind, [number], spot=SPOT)
-        ImageDraw.Draw(mask := Image.new("L", (104, 104))).rectangle((62, 20, 78, 30), 255)
+        ImageDraw.Draw(mask := Image.new("L", (96, 96))).rectangle((62, 20, 78, 30), 255)
         (tmp_path / "tile/ground_truth" / kind).mkdir(parents=True)
         mask.save(tmp_path / f"tile/ground_truth/{kind}/{number}_mask.png")
     return tmp_path / "tile"
@@ -271,8 +271,8 @@ def test_it_is_evaluated_on_mvtec_folders_as_scikit_learn_would(line, mvtec, tmp
     assert (figures["images"], figures["unknown_images"], figures["auroc"]) == (3, 2, 1)
     files = sorted(mvtec.glob("test/*/*"))
     grids = (Image.fromarray(answer.heat.grid) for answer in line.predict_many(files))
-    heat = [np.asarray(grid.resize((104, 104), Image.Resampling.BILINEAR)) for grid in grids]
-    masks = [np.zeros((104, 104))] * 3 + list(map(Image.open, sorted(mvtec.glob("gr*/*/*"))))
+    heat = [np.asarray(grid.resize((96, 96), Image.Resampling.BILINEAR)) for grid in grids]
+    masks = [np.zeros((96, 96))] * 3 + list(map(Image.open, sorted(mvtec.glob("gr*/*/*"))))
     expected = roc_auc_score(np.ravel(masks) > 0, np.ravel(heat))
     assert figures["pixel_auroc"] == pytest.approx(expected, abs=2e-3)
     assert fewvit.evaluate(line, mvtec / "test") == figures
@@ -319,7 +319,7 @@ def test_damaged_patches_are_noticed(line):
 def test_the_json_is_pinned(line):
     record = json.loads(json.dumps(line.predict(FAULTY[0]).to_json(heat=True)))
     assert record.keys() >= {"only_class", "worst_box", "heat", "size"}
-    assert np.shape(record["heat"]) == (26, 26) and "heat" not in line.predict(LATER[0]).to_json()
+    assert np.shape(record["heat"]) == (24, 24) and "heat" not in line.predict(LATER[0]).to_json()
 
 
 def test_it_finds_drawn_cracks_in_real_solar_cells(real_data, tmp_path):

@@ -20,11 +20,11 @@ def test_tiles_cover_every_place_and_keep_it_from_their_inner_edges():
 @pytest.mark.parametrize(
     ("size", "grid"),
     [
-        ((300, 300), (26, 26)),
+        ((300, 300), (24, 24)),
         ((4096, 256), (256, 16)),
         ((2048, 1536), (73, 55)),
         ((6000, 4000), (98, 65)),
-        ((1, 1), (26, 26)),
+        ((1, 1), (24, 24)),
     ],
 )
 def test_the_grid_grows_with_the_photo_up_to_a_limit(size, grid):

@@ -1,5 +1,6 @@
 """Inspecting a part: how far each of its patches lies from the nearest good one."""
 
+import math
 import os
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from fewvit.store.connection import LazyReader
 from fewvit.store.manifest import Manifest
 from fewvit.store.patches import read_patch_memory
 
-QUERIES_AT_ONCE = 336  # Or more. With fewer, FAISS takes no matrix product, and thrice as long.
+SHARD = 1024  # Patches of a memory, which one thread searches.
 REMEMBERED_CLASSES = 32
 SAME_PLACE = 0.6  # Of the way from a picture's usual distance to its worst.
 
@@ -30,14 +31,14 @@ class Finding(NamedTuple):
 
 def patch_distances(codes: np.ndarray, memory: np.ndarray) -> np.ndarray:
     """Return each patch's cosine distance from the nearest of the memory's directions."""
-    faiss = load_faiss()
+    faiss, directions = load_faiss(), directions_of(codes)
 
-    def closest(block: np.ndarray) -> np.ndarray:
-        return faiss.knn(directions_of(block), memory, 1, faiss.METRIC_INNER_PRODUCT)[0][:, 0]
+    def closest(shard: np.ndarray) -> np.ndarray:
+        return faiss.knn(directions, shard, 1, faiss.METRIC_INNER_PRODUCT)[0][:, 0]
 
-    blocks = np.array_split(codes, max(1, len(codes) // QUERIES_AT_ONCE))
-    cosines = scanners(os.getpid()).map(closest, blocks)
-    return (1 - np.concatenate(list(cosines))).clip(min=0)
+    shards = np.array_split(memory, math.ceil(len(memory) / SHARD))
+    cosines = np.max(list(scanners(os.getpid()).map(closest, shards)), 0)
+    return (1 - cosines).clip(min=0)
 
 
 class PatchMemories:

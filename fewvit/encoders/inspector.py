@@ -16,7 +16,7 @@ from fewvit.images.resizing import border_colour
 from fewvit.images.views import quarter_turns_of
 from fewvit.threads import cores, in_threads, once
 
-USUAL_PATCHES, MOST_PATCHES = 676, 6400  # Of one picture.
+USUAL_PATCHES, MOST_PATCHES = 576, 6400  # Of one picture.
 FEWEST_ACROSS = 16  # Patches, so that a strip keeps its detail.
 MOST_SHRINKING = 2  # Of a picture's sides, until it has the most patches.
 TILE, OVERLAP = 44, 4  # Patches along a side. Attention takes the square of a tile's area.

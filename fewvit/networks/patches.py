@@ -52,7 +52,7 @@ class PatchEncoder(nn.Module):
 class PatchCoder(PatchEncoder):
     """It adds those outputs up, and gives each patch's direction as signed bytes."""
 
-    depths = (0.41, 0.5, 0.58)  # Blocks 5, 6 and 7 of 12. Later ones overlook a surface's faults.
+    depths = (0.41, 0.58, 0.75)  # Blocks 5, 7 and 9 of 12. Later ones overlook a surface's faults.
 
     def forward(self, pixels: Tensor) -> Tensor:
         parts = super().forward(pixels).chunk(len(self.taken), -1)
