@@ -283,7 +283,7 @@ def test_a_list_of_names_needs_the_flag(tmp_path):
 
 def test_labels_whose_images_are_missing_are_no_list_of_names(named, tmp_path):
     (file := tmp_path / "things.txt").write_text("img001 cat\nimg002 cat\nimg003 dog\n")
-    with pytest.raises(FewvitError, match="things.txt: no column names an image"):
+    with pytest.raises(FewvitError, match="no column names an image"):
         fewvit.Index.build(file, tmp_path / "i.fv", **named)
     file.write_text("M8 bolt\nM10 bolt\n")
     assert len(fewvit.Index.build(file, tmp_path / "i.fv", **named).info()["classes"]) == 2

@@ -188,37 +188,42 @@ def _reduced(surplus: Mapping[Photo, Good], memory: PatchMemory) -> Iterator[Goo
 
 
 def _fitted(goods: Sequence[Good], source: np.ndarray) -> PatchMemory:
-    """Each half of the groups gets a coreset of its own.
-
-    In a single one, some photo would stand for what all of them share. Held out, it would then
-    seem far stranger than a new photo does.
-    """
-    goods = sorted(goods, key=lambda good: good.photo.hash)
-    groups = list(positions(good.group for good in goods).values())
-    if len(groups) == 1:  # Parts before a fixed camera may all pass for one burst.
-        groups = [[row] for row in range(len(goods))]
-    groups.sort(key=lambda rows: -sum(len(goods[row].patches.codes) for row in rows))
+    groups = _groups_of(goods)
     usual = np.median([math.prod(good.patches.grid) for good in goods])
-    each = int(min(MEMORY_PHOTOS * usual, LARGEST_MEMORY)) // 2
-    chosen, owners, radius = [], [], 0.0
-    for half in range(min(2, len(groups))):
-        members = [
-            (n, goods[row].patches.codes) for n in range(half, len(groups), 2) for row in groups[n]
-        ]
-        codes = np.concatenate([own for _, own in members])
-        rows, reach = coreset(codes, each, LEAST_DISTANCE / 2)
-        chosen.append(codes[rows])
-        owners.append(np.concatenate([np.full(len(own), n) for n, own in members])[rows])
-        radius = max(radius, reach)
-    codes, owned_by = np.concatenate(chosen), np.concatenate(owners)
+    codes, owners, radius = _coresets(groups, int(min(MEMORY_PHOTOS * usual, LARGEST_MEMORY)))
     directions, distances = directions_of(codes), {}
-    for number, members_of in enumerate(groups):
-        whole = [goods[row] for row in members_of if goods[row].patches.is_whole]
-        if whole and len(others := directions[owned_by != number]):
+    for number, group in enumerate(groups):
+        whole = [good for good in group if good.patches.is_whole]
+        if whole and len(others := directions[owners != number]):
             for photo, _, patches in whole:
                 distances[photo.hash] = distance_of(patch_distances(patches.upright, others))
     hashes = _bytes_of("".join(distances)).reshape(-1, 32)
     return PatchMemory(codes, np.array(radius), np.array([*distances.values()]), hashes, source)
+
+
+def _groups_of(goods: Sequence[Good]) -> list[list[Good]]:
+    """Return the photos that are held out together, those with the most patches first."""
+    goods = sorted(goods, key=lambda good: good.photo.hash)
+    groups = [[goods[row] for row in rows] for rows in positions(g.group for g in goods).values()]
+    if len(groups) == 1:  # Parts before a fixed camera may all pass for one burst.
+        groups = [[good] for good in goods]
+    return sorted(groups, key=lambda group: -sum(len(good.patches.codes) for good in group))
+
+
+def _coresets(groups: Sequence[list[Good]], most: int) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return the chosen patches, the number of each one's group, and the radius that they cover.
+
+    Each half of the groups gets a coreset of its own. In a single one, some photo would stand for
+    what all of them share. Held out, it would then seem far stranger than a new photo does.
+    """
+    members = [(n, good.patches.codes) for n, group in enumerate(groups) for good in group]
+    codes = np.concatenate([own for _, own in members])
+    owners = np.concatenate([np.full(len(own), number) for number, own in members])
+    chosen, radius = list[int](), 0.0
+    for half in (np.flatnonzero(owners % 2 == parity) for parity in (0, 1)):
+        rows, reach = coreset(codes[half], most // 2, LEAST_DISTANCE / 2)
+        chosen, radius = chosen + half[rows].tolist(), max(radius, reach)
+    return codes[chosen], owners[chosen], radius
 
 
 def _bytes_of(hexadecimal: str) -> np.ndarray:

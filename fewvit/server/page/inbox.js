@@ -88,7 +88,9 @@ function Group({ ids: all, paths, seen, suggestion, confidence, unticked, setUnt
     <h2>
       ${
         suggestion === null
-          ? state.status.inspects ? "Unlike the good parts" : "Likely a new class"
+          ? state.status.inspects
+            ? "Unlike the good parts"
+            : "Likely a new class"
           : html`Probably
               <a href=${classLink(suggestion)}>${suggestion}</a>
               ${state.status.classes > 1 && html`<small>${percent(confidence)} likely</small>`}`
