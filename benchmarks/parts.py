@@ -69,7 +69,9 @@ def drawn() -> None:
             )
         show(
             f"{name}, drawn faults",
-            auroc=auroc(*([each.familiarity for each in side] for side in (good, faulty))),
+            auroc=auroc(
+                *(np.array([each.familiarity for each in side]) for side in (good, faulty))
+            ),
             known_kept=np.mean([not each.unknown for each in good]),
             unknown_rejected=np.mean([each.unknown for each in faulty]),
         )
