@@ -133,7 +133,7 @@ def calibration(state: dict[str, Any]) -> str:
     if state["kind"] == "separate" and not inspects:
         text += f" and cover {state['coverage']:.0%}"
     if (rejected := state["unknown_rejected"]) is not None:
-        others = "faulty parts" if inspects else "strangers"
+        others = "faulty parts that it was given" if inspects else "strangers"
         return f"{text}; that rejects {rejected:.0%} of the {others}"
     return text + " (`index calibrate` on other photos is more exact)" * (
         state["kind"] == "enrolled"
