@@ -1,12 +1,12 @@
 """Inspecting a part: how far each of its patches lies from the nearest good one."""
 
-import math
 import os
 from typing import NamedTuple
 
 import numpy as np
 
 from fewvit.answering.codes import load_faiss, scanners
+from fewvit.arrays import in_blocks
 from fewvit.calibration.limits import WORST, distance_of
 from fewvit.encoders.ensemble import Embedded
 from fewvit.encoders.inspector import directions_of
@@ -16,7 +16,7 @@ from fewvit.store.connection import LazyReader
 from fewvit.store.manifest import Manifest
 from fewvit.store.patches import read_patch_memory
 
-SHARD = 1024  # Patches of a memory, which one thread searches.
+SHARD = 512  # Patches of a memory, which one thread searches.
 REMEMBERED_CLASSES = 32
 SAME_PLACE = 0.6  # Of the way from a picture's usual distance to its worst.
 
@@ -36,9 +36,8 @@ def patch_distances(codes: np.ndarray, memory: np.ndarray) -> np.ndarray:
     def closest(shard: np.ndarray) -> np.ndarray:
         return faiss.knn(directions, shard, 1, faiss.METRIC_INNER_PRODUCT)[0][:, 0]
 
-    shards = np.array_split(memory, math.ceil(len(memory) / SHARD))
-    cosines = np.max(list(scanners(os.getpid()).map(closest, shards)), 0)
-    return (1 - cosines).clip(min=0)
+    cosines = scanners(os.getpid()).map(closest, in_blocks(memory, SHARD))
+    return (1 - np.max(list(cosines), 0)).clip(min=0)
 
 
 class PatchMemories:
