@@ -289,6 +289,15 @@ def test_labels_whose_images_are_missing_are_no_list_of_names(named, tmp_path):
     assert len(fewvit.Index.build(file, tmp_path / "i.fv", **named).info()["classes"]) == 2
 
 
+def test_names_that_look_like_labelled_images_can_be_given_as_json(named, tmp_path):
+    (lines := tmp_path / "sizes.txt").write_text("100 ml\n250 ml\n")
+    with pytest.raises(FewvitError, match="as a JSON list"):
+        fewvit.Index.build(lines, tmp_path / "i.fv", **named)
+    (listed := tmp_path / "sizes.json").write_text('["100 ml", "250 ml"]')
+    index = fewvit.Index.build(listed, tmp_path / "i.fv", **named)
+    assert index.info()["classes"] == {"100 ml": 0, "250 ml": 0}
+
+
 def test_episodes_with_no_shots_score_as_the_index_does(named, later, tmp_path, cli):
     index = fewvit.Index.build(list("abcdef"), tmp_path / "i.fv", **named)
     how = ["--backbone", named["backbone"], "-o", "size=32", "-o", "texture=0.5", "--episodes", 2]

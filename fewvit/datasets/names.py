@@ -25,17 +25,17 @@ def listed_names(data: Any) -> list[str]:
         with suppress(FewvitError):
             found = class_names.read_any(Path(path))
             data = list(found.names.values()) if found else []
-            data = [] if _label_images(data) else data
     if not isinstance(data, list | tuple) or not all(isinstance(each, str) for each in data):
         return []
     names = [name for name in data if name.strip()]
     return [] if any(map(is_image_name, names)) else list(dict.fromkeys(map(clean_label, names)))
 
 
-def _label_images(lines: list[str]) -> bool:
-    """Whether they are such as "img001 cat" and "img002 cat", whose images have gone missing."""
-    labels = [found[1] for line in lines if (found := STEM_AND_LABEL.fullmatch(line))]
-    return len(set(labels)) < len(labels) == len(lines)
+def may_label_images(data: Any, names: list[str]) -> bool:
+    """Whether they are a file's lines such as "img001 cat", whose images may have gone missing."""
+    labels = [found[1] for name in names if (found := STEM_AND_LABEL.fullmatch(name))]
+    has_lines = (path := path_of(data)) and not path.lower().endswith(".json")
+    return bool(has_lines) and len(set(labels)) < len(labels) == len(names)
 
 
 def with_empty_classes(found: Dataset, data: Any) -> Dataset:

@@ -15,7 +15,7 @@ from fewvit.datasets.formats import class_names, yolo
 from fewvit.datasets.formats.reading import explaining, read_labels
 from fewvit.datasets.formats.source import SUFFIXES, YAML_SUFFIXES, Request, Source
 from fewvit.datasets.inputs import Images, gather
-from fewvit.datasets.names import listed_names, with_empty_classes
+from fewvit.datasets.names import listed_names, may_label_images, with_empty_classes
 from fewvit.datasets.objects import read_object
 from fewvit.datasets.problems import Grade, Problem, judge, refusal, worst
 from fewvit.datasets.vetting import examine, vetted, with_sound_backgrounds
@@ -51,6 +51,9 @@ def load_classes(data: Data, label_column: str | None, by_name: bool) -> Dataset
     except FewvitError as error:
         if not (names := listed_names(data)):
             raise
+        if may_label_images(data, names):
+            remedy = "If its lines are class names, give them as a JSON list, with --names."
+            raise FewvitError(f"{error}\n{remedy}") from None
         if not by_name:
             raise FewvitError(f"{error}\nIs {name} a list of class names? Add --names.") from None
     log.info(f"Read {name} as a list of {plural(len(names), 'name')} ({listing(names, 4)}).")
