@@ -19,7 +19,7 @@ from common import GROCERY, main, show
 from fewvit.building.recipe import Recipe
 from fewvit.building.recogniser import Recogniser
 from fewvit.datasets.examples import Example
-from fewvit.encoders.engine import load_onnxruntime, open_session
+from fewvit.encoders.onnx_runtime import load_onnxruntime, open_session
 from fewvit.networks.model import Model
 from fewvit.networks.network import Network
 from fewvit.networks.pairing import pair

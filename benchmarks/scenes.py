@@ -17,8 +17,8 @@ from PIL import Image, ImageDraw
 import fewvit as api
 from common import DATA, FAST, FEWVIT, GROCERY, WORK, fewvit, main, run, show
 from fewvit.building.finder import BACKBONE
-from fewvit.encoders.engine import open_session
 from fewvit.encoders.finder import Run
+from fewvit.encoders.onnx_runtime import open_session
 from fewvit.encoders.quantization import SCHEMES
 from fewvit.heads.registry import PLAIN
 from fewvit.images.boxes import Found

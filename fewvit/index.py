@@ -505,7 +505,10 @@ class Index:
 
     def info(self) -> dict[str, Any]:
         with reading(self._live.path) as reader:
-            return browsing.facts(reader)
+            facts = browsing.facts(reader)
+        engines = {name: choice._asdict() for name, choice in self._live.choices().items()}
+        main = {"engine": engines[MAIN]["engine"], "engine_reason": engines[MAIN]["reason"]}
+        return facts | main | {"engines": engines}
 
     def status(self) -> dict[str, Any]:
         """Return the counts, the revision and the last edit. Unlike `info`, it is always quick."""

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import fewvit
-from fewvit.encoders.engine import open_session
+from fewvit.encoders.onnx_runtime import open_session
 from fewvit.networks.sources import create_backbone, empty_backbone
 from fewvit.settings import Settings, resolve
 from fewvit.tensors import trace

@@ -13,7 +13,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import fewvit
-from fewvit.encoders.engine import open_session
+from fewvit.encoders.onnx_runtime import open_session
 from fewvit.evaluation import pictures
 from fewvit.images.boxes import overlaps
 from fewvit.images.sources import Box

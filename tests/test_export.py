@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import fewvit
-from fewvit.encoders.engine import open_session
+from fewvit.encoders.onnx_runtime import open_session
 from helpers import TINY, picture
 
 QUERIES = [picture(label, 30 + n, noise=20 * n) for label in "abcwxy" for n in range(4)]

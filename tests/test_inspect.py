@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from sklearn.metrics import roc_auc_score
 
 import fewvit
-from fewvit.encoders.engine import open_session
+from fewvit.encoders.onnx_runtime import open_session
 from fewvit.gallery import inspecting
 from fewvit.images.sources import Box, Crop
 from helpers import TINY, TINY_FLAGS

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fewvit.encoders import engine, precision
-from fewvit.encoders.engine import open_session
+from fewvit.encoders.onnx_runtime import open_session
 from fewvit.encoders.quantization import SCHEMES, quantize
 from fewvit.images.resizing import Preprocess
 from fewvit.networks.sources import create_backbone

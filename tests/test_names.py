@@ -6,7 +6,7 @@ from PIL import Image
 
 import fewvit
 from fewvit import FewvitError, Memory
-from fewvit.encoders.engine import open_session
+from fewvit.encoders.onnx_runtime import open_session
 from fewvit.encoders.text import TextTower, embed_names, prompts
 from fewvit.heads.names import weigh_names
 from fewvit.heads.ranking import Gallery, lead_of

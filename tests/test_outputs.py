@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import fewvit
-from fewvit.encoders.engine import load_onnxruntime, open_session
+from fewvit.encoders.onnx_runtime import load_onnxruntime, open_session
 from helpers import HEADS, TINY
 
 

@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from fewvit.answering.snapshot import Snapshot, rebuilt
 from fewvit.encoders.encoder import Encoder, by_graph
-from fewvit.encoders.engine import Engine, graph_engine
+from fewvit.encoders.engine import TORCH, Choice, Engine, Graph, Runner
 from fewvit.encoders.ensemble import Embedded, Ensemble
-from fewvit.encoders.finder import Finder, Run, Scanner, graph_run
-from fewvit.encoders.inspector import PatchEngine
+from fewvit.encoders.finder import Finder, Scanner, graph_run
+from fewvit.encoders.inspector import Inspector, PatchEngine, patch_threads
 from fewvit.errors import StateError, log
 from fewvit.heads.fitter import Saved
 from fewvit.images.sources import ImageLike
@@ -35,15 +35,20 @@ GATHER_SECONDS = 0.05  # Answers are cheaper together, and nobody minds waiting 
 class LiveIndex:
     """Threads may share it. Its locks only keep two of them from loading the same thing."""
 
-    def __init__(self, path: Path, device: str, in_torch: TorchEngine) -> None:
-        self.path, self.device, self._in_torch = path, device, in_torch
+    def __init__(
+        self, path: Path, device: str, in_torch: TorchEngine, portable: bool = False
+    ) -> None:
+        self.path, self.device, self._in_torch, self._portable = path, device, in_torch, portable
         self._snapshot: Snapshot | None = None
         self._ensemble: Ensemble | None = None
-        self._finding: tuple[str, Run] | None = None  # With its graph's hash.
+        self._runners: dict[str, tuple[str, Runner]] = {}  # Each graph's newest, with its version.
         self._commits_seen = 0  # When the snapshot was last known to be the newest.
         self._is_locked_out = False  # Since the last try. Another wait would be in vain too.
         self._loading_snapshot, self._loading_ensemble = threading.Lock(), threading.Lock()
-        self._loading_finder = threading.Lock()
+
+    def as_exported(self) -> "LiveIndex":
+        """Return the same file, with its graphs run as their export would be."""
+        return LiveIndex(self.path, "cpu", self._in_torch, portable=True)
 
     def manifest(self) -> Manifest:
         with reading(self.path) as reader:
@@ -83,8 +88,7 @@ class LiveIndex:
             if self._ensemble is None or self._ensemble.build != build.id:
                 groups = by_graph(build.encoders)
                 engines = {name: self._engine(build, group) for name, group in groups.items()}
-                read_graph = partial(self._graph, build, "inspector")
-                patches = PatchEngine(build.inspector, read_graph) if build.inspector else None
+                patches = build.inspector and PatchEngine(build.inspector, self._inspector(build))
                 self._ensemble = Ensemble(
                     build.encoders, engines, build.id, 0, build.any_angle, patches
                 )
@@ -92,22 +96,72 @@ class LiveIndex:
 
     def finder(self) -> tuple[Finder, Scanner]:
         """Return the newest finder's record, and what runs it."""
-        with self._loading_finder, reading(self.path) as reader:
+        with reading(self.path) as reader:
             build, finder = reader.manifest.build, reader.manifest.finder
             if finder is None:
                 raise StateError(f"{self.path} cannot find objects. {why_no_finder(reader)}")
-            if self._finding is None or self._finding[0] != finder.graph:
-                self._finding = finder.graph, graph_run(reader.blob("finder/graph"))
-            side = max(encoder.preprocess.least_side for encoder in build.encoders)
-            side *= not build.inspector  # It needs a crop's every pixel.
-            return finder, Scanner(finder.framing, self._finding[1], build.levels, side)
+            run = graph_run(self._finder(reader, finder))
+        side = max(encoder.preprocess.least_side for encoder in build.encoders)
+        side *= not build.inspector  # It needs a crop's every pixel.
+        return finder, Scanner(finder.framing, run, build.levels, side)
+
+    def choices(self) -> dict[str, Choice]:
+        """Say what runs each graph here, and why. To know that, it compiles any that are new."""
+        with reading(self.path) as reader:
+            build, finder = reader.manifest.build, reader.manifest.finder
+            others = {"finder": self._finder(reader, finder)} if finder else {}
+        if build.inspector:
+            others["inspector"] = self._inspector(build)
+        choices = {}
+        for name, (encoder, *_) in by_graph(build.encoders).items():
+            if why := self._why_torch(encoder):
+                choices[name] = Choice(
+                    TORCH, "fp32" if encoder.precision == "fp32" else "16 bits", why
+                )
+            else:
+                choices[name] = self._runner(build, name, encoder).choice()
+        return choices | {name: runner.choice() for name, runner in others.items()}
+
+    def _why_torch(self, encoder: Encoder) -> str:
+        if not encoder.graph:
+            return "the model is not an ONNX graph"
+        return "" if self.device in ("auto", "cpu") else f"the device is {self.device}"
 
     def _engine(self, build: Build, encoders: list[Encoder]) -> Engine:
-        if encoders[0].graph and self.device in ("auto", "cpu"):
-            return graph_engine(encoders, partial(self._graph, build, encoders[0].name))
+        if not self._why_torch(encoders[0]):
+            return self._runner(build, encoders[0].name, encoders[0]).engine(encoders)
         with self.reading(build) as reader:
             saved = [reader.saved(encoder.name) for encoder in encoders]
         return self._in_torch(saved, encoders[0].precision, self.device)
+
+    def _runner(
+        self, build: Build, name: str, record: Encoder | Inspector, threads: int = 1
+    ) -> Runner:
+        def make() -> Runner:
+            with self.reading(build) as reader:
+                size = reader.blob_size(f"{name}/graph")
+            graph = Graph(record.graph, record.precision, size, partial(self._graph, build, name))
+            return Runner(graph, threads, self._portable)
+
+        return self._remembered(name, build.id, make)
+
+    def _inspector(self, build: Build) -> Runner:
+        assert build.inspector
+        return self._runner(build, "inspector", build.inspector, patch_threads())
+
+    def _finder(self, reader: Reader, finder: Finder) -> Runner:
+        """Its graph is read at once, since an edit may replace it."""
+
+        def make() -> Runner:
+            return Runner(Graph.of(reader.blob("finder/graph"), finder.precision))
+
+        return self._remembered("finder", finder.graph, make)
+
+    def _remembered(self, name: str, version: str, make: Callable[[], Runner]) -> Runner:
+        known, runner = self._runners.get(name, ("", None))
+        if runner is None or known != version:
+            self._runners[name] = version, (runner := make())
+        return runner
 
     def _graph(self, build: Build, name: str) -> bytes:
         with self.reading(build) as reader:

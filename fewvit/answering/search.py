@@ -11,7 +11,7 @@ import numpy as np
 
 from fewvit.answering.codes import Codes, could_miss
 from fewvit.arrays import squared_lengths
-from fewvit.encoders.engine import score_runner
+from fewvit.encoders.onnx_runtime import score_runner
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.ranking import Gallery, Ranking, locate, searchable
 from fewvit.store.connection import LazyReader

@@ -2,8 +2,8 @@
 
 import hashlib
 
+from fewvit.encoders.engine import SMALL_GRAPH
 from fewvit.encoders.inspector import Inspector
-from fewvit.encoders.precision import SMALL_GRAPH
 from fewvit.encoders.quantization import SCHEMES
 from fewvit.heads.registry import PLAIN
 from fewvit.networks.model import Model, untrained

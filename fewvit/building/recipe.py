@@ -22,7 +22,7 @@ from fewvit.store.memories import read_exposure
 from fewvit.training.tuner import TUNING_SETTINGS
 
 DEFAULT_RECIPE, FOR_ONE_CLASS = "accurate", "inspect"
-PRECISIONS = ("auto", "fp32", "int8")
+PRECISIONS = ("auto", "fp32", "bf16", "int8")
 SECOND_WEIGHT = 0.25
 FEWEST_STEPS = 30
 

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,9 +16,9 @@ from fewvit.datasets.examples import Example, Scene
 from fewvit.datasets.vetting import extents_of
 from fewvit.encoders.cache import digest
 from fewvit.encoders.encoder import MAIN, SECOND, TUNED, Encoder, by_graph
-from fewvit.encoders.engine import Engine, graph_engine
+from fewvit.encoders.engine import Engine, Graph, Runner
 from fewvit.encoders.ensemble import Ensemble
-from fewvit.encoders.inspector import PatchEngine
+from fewvit.encoders.inspector import PatchEngine, patch_threads
 from fewvit.encoders.text import embed_names
 from fewvit.errors import FewvitError, log
 from fewvit.gallery.changes import Write
@@ -65,7 +64,8 @@ class Recogniser:
         self._patch_graph = b""
         if recipe.inspect:
             inspector, self._patch_graph = make_inspector(self._models[MAIN], recipe.precision)
-            self._patches = PatchEngine(inspector, lambda: self._patch_graph)
+            graph = Graph.of(self._patch_graph, inspector.precision)
+            self._patches = PatchEngine(inspector, Runner(graph, patch_threads()))
 
     @property
     def ensemble(self) -> Ensemble:
@@ -197,9 +197,8 @@ class Recogniser:
         network = Network(*(self._models[encoder.name] for encoder in group))
         if self._ranks.leads:
             images = [example.image for example in self._examples]
-            timed = all(self._encoders[done].precision != "int8" for done in self._graphs)
             compiler = network.compiler([encoder.output for encoder in group])
-            compiled = compiler.choose(self._recipe.precision, images, timed)
+            compiled = compiler.choose(self._recipe.precision, images)
         compiled = self._ranks.gather(compiled)[0]
         assert compiled
         graph, precision, reason = compiled
@@ -208,7 +207,7 @@ class Recogniser:
         self._encoders |= {encoder.name: encoder for encoder in group}
         self._graphs[name] = graph
         if graph and network.model.device.type == "cpu":
-            self._engines[name] = graph_engine(group, partial(self._graphs.__getitem__, name))
+            self._engines[name] = Runner(Graph.of(graph, precision)).engine(group)
         else:
             self._engines[name] = network.engine(precision)
 

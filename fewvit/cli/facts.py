@@ -12,6 +12,7 @@ SCORING = {
     "torch": ", whose score needs torch and the head to predict",
     "together": ", which is transductive under `predict --together`",
 }
+ENGINES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "torch": "torch"}
 LISTED = 200
 CONFUSED_SHOWN = 3
 
@@ -35,6 +36,7 @@ def show(facts: dict[str, Any]) -> None:
         ("Holds", _holds(facts["images"], len(labels))),
         ("Head", facts["head"] + SCORING[facts["scoring"]]),
         *map(_encoder, facts["encoders"]),
+        *_engines(facts["engines"]),
         ("Search", stale if facts["approximate"] else "exact"),
         ("Calibration", f"none. {missing}" if missing else calibration(facts["calibration"])),
         ("Photos", "kept in the index" if facts["keep_photos"] else "not kept"),
@@ -109,6 +111,17 @@ def _finder(found: dict[str, Any]) -> str:
 def _encoder(encoder: dict[str, Any]) -> tuple[str, str]:
     title = f"{encoder['name'].capitalize()} encoder"
     return title, "{backbone} in {precision} ({reason})".format_map(encoder)
+
+
+def _engines(engines: dict[str, dict[str, str]]) -> list[tuple[str, str]]:
+    """Graphs that run alike share a row."""
+    names: dict[str, list[str]] = {}
+    for name, each in engines.items():
+        how = f"{ENGINES[each['engine']]} in {each['precision']} ({each['reason']})"
+        names.setdefault(how, []).append(name)
+    return [
+        ("Engine", f"{', '.join(own)}: " * (len(names) > 1) + how) for how, own in names.items()
+    ]
 
 
 def _holds(images: int, classes: int) -> str:

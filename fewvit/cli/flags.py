@@ -71,8 +71,8 @@ tune = option("--tune", "Train on these photos, and keep the result if it helps.
 minutes = option("--minutes M", "The time limit of --tune.  [default: 5]", type=float)
 precision = option(
     "--precision",
-    "The number format of the network. auto picks int8 if that is accurate and faster.",
-    type=click.Choice(["auto", "fp32", "int8"]),
+    "The least exact number format that the network may run in. auto tries them on your photos.",
+    type=click.Choice(["auto", "fp32", "bf16", "int8"]),
 )
 unlabelled = option(
     "--unlabelled PHOTOS", "Also learn from this folder or zip of photos that have no labels."

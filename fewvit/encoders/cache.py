@@ -69,6 +69,10 @@ class Cache:
         return self._folder / key[: self._digits] / key
 
 
+def graph_cache() -> Cache:
+    return Cache("graphs", 4 * GIGABYTE, shard_digits=0)
+
+
 def _prune(shard: Path, limit: int) -> None:
     """Drop the entries that were used least recently. A user's own files may lie among them."""
     named = []
@@ -89,10 +93,10 @@ def _is_ours(path: Path) -> bool:
 
 def _read_entry(path: Path, key: str) -> bytes | None:
     try:
-        stored = path.read_bytes()
+        with path.open("rb", buffering=0) as file:
+            checksum, data = file.read(4), file.read()
     except OSError:
         return None
-    checksum, data = stored[:4], stored[4:]
     return data if checksum == _checksum(key, data) else None
 
 

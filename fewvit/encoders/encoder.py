@@ -21,7 +21,7 @@ class Encoder:
     weight: float | None = None  # The length that its vectors are given, if any.
     base: str | None = None  # The encoder in whose graph it runs, so as to share early blocks.
     graph: str = ""  # Its SHA-256. Without one, it runs in torch.
-    precision: str = "fp32"
+    precision: str = "fp32"  # The least that it may run in. For bf16, the graph is fp32.
     reason: str = ""  # For the precision.
 
     @property

@@ -1,23 +1,24 @@
-"""What runs an encoder. For a graph, that is ONNX Runtime."""
+"""What runs an encoder, and the choice of it for a graph on this machine."""
 
+import hashlib
 import os
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from importlib.util import find_spec
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from fewvit.encoders.compiled import CompiledGraph, compiled_key
 from fewvit.encoders.encoder import Encoder
+from fewvit.encoders.onnx_runtime import open_session
+from fewvit.encoders.open_vino import this_cpu
+from fewvit.errors import FewvitError
 from fewvit.threads import once
 
-# The graph c = MatMulInteger(a, b), for 4 x 4 bytes. Importing onnx to write it would take longer
-# than a prediction.
-BYTE_PRODUCT = bytes.fromhex(
-    "08073a5c0a180a01610a0162120163220d4d61744d756c496e74656765721201705a"
-    "130a0161120e0a0c080212080a0208040a0208045a130a0162120e0a0c080312080a"
-    "0208040a02080462130a0163120e0a0c080612080a0208040a02080442040a00100d"
-)
+SMALL_GRAPH = 4 * 2**20  # Bytes. Below this, decoding costs more than the network.
+ONNX_RUNTIME, OPENVINO, TORCH = "onnxruntime", "openvino", "torch"
 
 
 @dataclass(frozen=True)
@@ -32,50 +33,79 @@ class Engine:
     batch: int = 1
 
 
-def graph_engine(encoders: Sequence[Encoder], read_graph: Callable[[], bytes]) -> Engine:
-    """The graph is read when the first image needs it."""
-    session, outputs = once(lambda: open_session(read_graph())), [e.output for e in encoders]
-    return Engine(lambda pixels: session().run(outputs, {"pixels": pixels}), encoders[0].graph)
+class Graph(NamedTuple):
+    """An ONNX graph from one picture's `pixels`. A compiled copy may save reading it at all."""
+
+    sha256: str
+    precision: str  # The least that it may run in.
+    size: int
+    read: Callable[[], bytes]
+
+    @classmethod
+    def of(cls, data: bytes, precision: str) -> Self:
+        return cls(hashlib.sha256(data).hexdigest(), precision, len(data), lambda: data)
 
 
-def load_onnxruntime() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    return onnxruntime
+class Choice(NamedTuple):
+    engine: str
+    precision: str
+    reason: str
 
 
-def open_session(graph: bytes, threads: int = 1) -> Any:
-    """For many images, one a thread beats many threads for each."""
-    return _open(graph, int8_overflows(), threads)
+class Runner:
+    """A graph on the engine that suits this CPU, loaded when the first image needs it.
+
+    The size of a job plays no part in the choice, so that it changes no answer.
+    """
+
+    def __init__(self, graph: Graph, threads: int = 1, portable: bool = False) -> None:
+        """So many `threads` share an image. If `portable`, it runs as an export of it would."""
+        self._graph, self._threads = graph, threads
+        self._obstacle = "an export runs there" if portable else _obstacle_to_openvino(graph)
+        self._session = once(lambda: open_session(graph.read(), threads))
+        self._compiled = once(lambda: CompiledGraph(graph.sha256, graph.read, threads))
+
+    @property
+    def key(self) -> str:
+        """The same only for runners that give the same numbers."""
+        sha256 = self._graph.sha256
+        return sha256 if self._obstacle else compiled_key(sha256, self._threads)
+
+    def choice(self) -> Choice:
+        stored = "int8" if self._graph.precision == "int8" else "fp32"
+        if refusal := self._refusal():
+            return Choice(ONNX_RUNTIME, stored, refusal)
+        cpu = this_cpu()
+        precision = f"int8 and {cpu.floats}" if stored == "int8" else cpu.floats
+        return Choice(OPENVINO, precision, f"this x86 CPU has {cpu.units}")
+
+    def run(self, outputs: Sequence[str], pixels: np.ndarray) -> list[np.ndarray]:
+        if self._refusal():
+            return self._session().run(outputs, {"pixels": pixels})
+        return self._compiled().run(outputs, pixels)
+
+    def engine(self, encoders: Sequence[Encoder]) -> Engine:
+        outputs = [encoder.output for encoder in encoders]
+        return Engine(lambda pixels: self.run(outputs, pixels), self.key)
+
+    def _refusal(self) -> str:
+        return self._obstacle or self._compiled().failure
 
 
-@cache
-def int8_overflows() -> bool:
-    """Without VNNI, x86 adds byte products in 16 bits. The cure halves the speed, so ask first."""
-    inputs = {"a": np.full((4, 4), 255, np.uint8), "b": np.full((4, 4), 127, np.int8)}
-    (product,) = _open(BYTE_PRODUCT, careful_int8=False).run(None, inputs)
-    return bool((product != 4 * 255 * 127).any())
-
-
-def _open(graph: bytes, careful_int8: bool, threads: int = 1) -> Any:
-    runtime = load_onnxruntime()
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.log_severity_level = 3
-    options.add_session_config_entry("session.x64quantprecision", str(int(careful_int8)))
-    session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    session._model_bytes = None  # This copy doubles its size, and only serves to change providers.
-    return session
-
-
-def score_runner(graph: bytes) -> Callable[[np.ndarray], np.ndarray]:
-    """Return (queries, width) -> (queries, classes), for a graph that takes one query."""
-    session = open_session(graph)
-
-    def run(vectors: np.ndarray) -> np.ndarray:
-        return np.concatenate([session.run(None, {"query": each[None]})[0] for each in vectors])
-
-    return run
+def _obstacle_to_openvino(graph: Graph) -> str:
+    """Say why OpenVINO would gain nothing, as far as that is known without compiling."""
+    if (asked := os.environ.get("FEWVIT_ENGINE") or "auto") not in ("auto", ONNX_RUNTIME):
+        raise FewvitError(f"FEWVIT_ENGINE is {asked!r}. Choose auto or {ONNX_RUNTIME}.")
+    if asked == ONNX_RUNTIME:
+        return "FEWVIT_ENGINE asks for it"
+    if graph.size < SMALL_GRAPH:
+        return "it starts sooner, and the network is small"
+    if graph.precision == "fp32":
+        return "it starts sooner, and is about as fast in fp32"
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return "this is not an x86 CPU"
+    if not find_spec("openvino"):
+        return "OpenVINO is not installed"
+    if graph.precision == "bf16" and this_cpu().floats != "bf16":
+        return "this CPU has no fast bf16"
+    return ""

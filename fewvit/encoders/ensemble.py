@@ -169,7 +169,7 @@ class _Stream:
         assert engine
         levels = ensemble.encoders[0].preprocess.levels
         turned = ensemble.any_angle and bool(ensemble.views)
-        key = digest(engine.inspector.graph, levels, DECODER_VERSION, turned, result.hash)
+        key = digest(engine.runner.key, levels, DECODER_VERSION, turned, result.hash)
         if self._cache and (entry := self._cache.get(key)):
             result.patches = Patches.from_bytes(entry)
             return

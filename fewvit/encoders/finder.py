@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from fewvit.encoders.engine import open_session
+from fewvit.encoders.engine import Runner
 from fewvit.images.boxes import Found, areas, centres, one_per_object
 from fewvit.images.budget import room_for
 from fewvit.images.decoding import open_image, upright_size
@@ -179,6 +179,5 @@ def _whole_pixels(edges: np.ndarray, size: tuple[int, int]) -> Box:
     return Box(left, top, max(left + 1, round(edges[2])), max(top + 1, round(edges[3])))
 
 
-def graph_run(graph: bytes) -> Run:
-    session = open_session(graph)
-    return lambda pixels: Found(*session.run(["boxes", "scores"], {"pixels": pixels[None]}))
+def graph_run(runner: Runner) -> Run:
+    return lambda pixels: Found(*runner.run(["boxes", "scores"], pixels[None]))

@@ -1,6 +1,6 @@
-"""Joining ONNX graphs."""
+"""Writing and joining ONNX graphs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +9,46 @@ import onnx
 from onnx import compose, helper
 
 from fewvit.encoders.encoder import Encoder
+
+
+class Draft:
+    """The nodes and constants of a new graph. The names that it makes up begin with `prefix`."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+
+    def apply(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        """As `add`, for one output, whose name it returns."""
+        self.add(operator, inputs, [output := f"{self.prefix}{len(self.nodes)}"], **attributes)
+        return output
+
+    def add(
+        self, operator: str, inputs: Sequence[Any], outputs: list[str], **attributes: Any
+    ) -> None:
+        """Add a node that takes names or arrays."""
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        self.nodes.append(helper.make_node(operator, names, outputs, **attributes))
+
+    def in_place_of(self, model: onnx.ModelProto) -> bytes:
+        """Return the graph, with those of the model's constants that it still reads."""
+        used = set(_inputs(self.nodes))
+        kept = [tensor for tensor in model.graph.initializer if tensor.name in used]
+        return remade(model, self.nodes, kept + self.constants)
+
+    def _constant(self, value: Any) -> str:
+        name = f"{self.prefix}constant{len(self.constants)}"
+        self.constants.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+
+def _inputs(nodes: Iterable[Any]) -> Iterator[str]:
+    """Yield what the nodes read, in the bodies of their branches and loops too."""
+    for node in nodes:
+        yield from node.input
+        for attribute in node.attribute:
+            yield from _inputs(attribute.g.node)
 
 
 def side_by_side(encoders: Sequence[Encoder], graphs: Mapping[str, bytes]) -> bytes:

@@ -1,7 +1,7 @@
 """An inspector: a graph from pixels to patches, and how a picture of any size goes through it."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -11,10 +11,10 @@ import safetensors.numpy
 from PIL import Image
 
 from fewvit.arrays import Array, unit
-from fewvit.encoders.engine import open_session
+from fewvit.encoders.engine import Runner
 from fewvit.images.resizing import border_colour
 from fewvit.images.views import quarter_turns_of
-from fewvit.threads import cores, in_threads, once
+from fewvit.threads import cores, in_threads
 
 USUAL_PATCHES, MOST_PATCHES = 576, 6400  # Of one picture.
 FEWEST_ACROSS = 16  # Patches, so that a strip keeps its detail.
@@ -75,13 +75,15 @@ class Inspector:
         return max(1, round(width * density)), max(1, round(height * density))
 
 
-class PatchEngine:
-    """The graph is read when the first image needs it."""
+def patch_threads() -> int:
+    """One image is a long job, and a line waits for it, so its threads share it."""
+    return min(cores(), MOST_THREADS)
 
-    def __init__(self, inspector: Inspector, read_graph: Callable[[], bytes]) -> None:
-        self.inspector = inspector
-        # One image is a long job, and a line waits for it, so its threads share it.
-        self._session = once(lambda: open_session(read_graph(), min(cores(), MOST_THREADS)))
+
+@dataclass(frozen=True)
+class PatchEngine:
+    inspector: Inspector
+    runner: Runner
 
     def least_side(self, size: Pair) -> int:
         return min(self.inspector.grid_for(size)) * self.inspector.patch * 3 // 2
@@ -105,7 +107,7 @@ class PatchEngine:
 
         def run(tile: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
             down, across = (slice(side[0] * patch, (side[-1] + 1) * patch) for side in tile)
-            return self._session().run(None, {"pixels": pixels[None, down, across]})[0][0]
+            return self.runner.run(["patches"], pixels[None, down, across])[0][0]
 
         tiles = np.stack(list(in_threads(run, list(product(tops, lefts)))))
         return side_by_side(tiles, len(lefts))[rows][:, columns]

@@ -4,16 +4,20 @@ Weights get a scale for each output channel. Activations are scaled as they arri
 image is clipped, however unlike the others it is.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
-from fewvit.encoders.graphs import remade
+from fewvit.encoders.graphs import Draft
 
 GELU_FLOOR = -0.17  # The least that it gives.
 GELU_ZERO = 16  # So many of the 255 steps lie below zero.
+# Without VNNI, x86 adds the products of two neighbouring weights in 16 bits. If no two add up to
+# more than this, three quarters of a byte's range are safe. Few columns come near it.
+MOST_IN_A_PAIR = 171
+OWN = "int8/"  # How the names that the rewriter adds begin.
 
 
 class Scheme(NamedTuple):
@@ -48,9 +52,45 @@ def quantize(graph: bytes, scheme: Scheme) -> bytes:
         else:
             left_to_spare -= sizes.get(output, 0)
             rewriter.nodes.append(node)
-    used = set(_inputs(rewriter.nodes))
-    constants = [tensor for name, tensor in stored.items() if name in used] + rewriter.constants
-    return remade(model, rewriter.nodes, constants)
+    return rewriter.in_place_of(model)
+
+
+class Linear(NamedTuple):
+    """An int8 layer: `output` is `source @ (whole * steps)`."""
+
+    source: str
+    whole: np.ndarray
+    steps: np.ndarray
+    output: str
+
+
+def layers_of(graph: Any) -> Iterator[Any]:
+    """Yield a graph's nodes, with one `Linear` for each run of them that `quantize` wrote."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    run: list[Any] = []
+    for node in graph.node:
+        if node.output[0].startswith(OWN) or node.output[0].endswith("/bytes"):
+            run.append(node)
+        elif run:
+            (product,) = (each for each in run if each.op_type == "MatMulInteger")
+            values, whole = product.input[:2]
+            source = run[0].input[0] if values.startswith(OWN) else values.removesuffix("/bytes")
+            factors = (stored.get(each.input[1]) for each in run if each.op_type == "Mul")
+            (steps,) = (tensor for tensor in factors if tensor and tensor.dims)
+            arrays = map(onnx.numpy_helper.to_array, (stored[whole], steps))
+            yield Linear(source, *arrays, node.output[0])
+            run = []
+        elif node.op_type == "MatMulInteger":
+            raise ValueError("its int8 layers come from an early release. Rebuild the index")
+        else:
+            yield node
+
+
+def pair_sums(weight: np.ndarray) -> np.ndarray:
+    """Return each column's largest sum of rows 0 and 1, 2 and 3, and so on, without its sign."""
+    even = len(weight) // 2 * 2
+    sums = np.add(weight[:even:2], weight[1::2], dtype=np.float32)
+    return np.abs(sums).max(0, initial=0)
 
 
 def with_unsigned_weights(graph: bytes) -> bytes:
@@ -65,68 +105,45 @@ def with_unsigned_weights(graph: bytes) -> bytes:
     return model.SerializeToString()
 
 
-def _inputs(nodes: Iterable[Any]) -> Iterator[str]:
-    """Yield what the nodes read, in the bodies of their branches and loops too."""
-    for node in nodes:
-        yield from node.input
-        for attribute in node.attribute:
-            yield from _inputs(attribute.g.node)
-
-
 def _is_matrix(tensor: Any) -> bool:
     return tensor is not None and len(tensor.dims) == 2 and tensor.data_type == tensor.FLOAT
 
 
-class Rewriter:
-    """Collects the new graph. ONNX Runtime fuses each product with the scaling around it."""
+class Rewriter(Draft):
+    """ONNX Runtime fuses each product with the scaling around it."""
 
     def __init__(self) -> None:
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+        super().__init__(OWN)
         self._quantized: dict[str, list[str]] = {}  # Queries, keys and values share their input.
 
     def by_image(self, source: str, weight: np.ndarray, output: str) -> None:
         """Write `source @ weight`, with one scale for all of an image's tokens."""
         if source not in self._quantized:
             self._quantized[source] = [f"{source}/{part}" for part in ("bytes", "step", "zero")]
-            self._add("DynamicQuantizeLinear", [source], self._quantized[source])
+            self.add("DynamicQuantizeLinear", [source], self._quantized[source])
         values, step, zero = self._quantized[source]
         product, weight_steps = self._product(values, zero, weight)
-        self._add("Mul", [product, self._apply("Mul", step, weight_steps)], [output])
+        self.add("Mul", [product, self.apply("Mul", step, weight_steps)], [output])
 
     def by_token(self, source: str, weight: np.ndarray, output: str) -> None:
         """After a GELU, a few tokens hold values a thousand times the rest. Each gets a scale."""
-        rows = self._apply("Reshape", source, np.array([-1, len(weight)]))
-        peaks = self._apply("ReduceMax", rows, np.array([1]), keepdims=0)
-        steps = self._apply("Mul", peaks, np.float32(1 / (255 - GELU_ZERO)))
-        steps = self._apply("Max", steps, np.float32(-GELU_FLOOR / GELU_ZERO))
-        zeros = self._apply("Expand", np.uint8(GELU_ZERO), self._apply("Shape", steps))
-        values = self._apply("QuantizeLinear", rows, steps, zeros, axis=0)
+        rows = self.apply("Reshape", source, np.array([-1, len(weight)]))
+        peaks = self.apply("ReduceMax", rows, np.array([1]), keepdims=0)
+        steps = self.apply("Mul", peaks, np.float32(1 / (255 - GELU_ZERO)))
+        steps = self.apply("Max", steps, np.float32(-GELU_FLOOR / GELU_ZERO))
+        zeros = self.apply("Expand", np.uint8(GELU_ZERO), self.apply("Shape", steps))
+        values = self.apply("QuantizeLinear", rows, steps, zeros, axis=0)
         product, weight_steps = self._product(values, np.uint8(GELU_ZERO), weight)
-        product = self._apply("Mul", product, weight_steps)
-        product = self._apply("Mul", product, self._apply("Unsqueeze", steps, np.array([1])))
-        leading = self._apply("Shape", source, end=-1)
-        shape = self._apply("Concat", leading, np.array([-1]), axis=0)
-        self._add("Reshape", [product, shape], [output])
+        product = self.apply("Mul", product, weight_steps)
+        product = self.apply("Mul", product, self.apply("Unsqueeze", steps, np.array([1])))
+        leading = self.apply("Shape", source, end=-1)
+        shape = self.apply("Concat", leading, np.array([-1]), axis=0)
+        self.add("Reshape", [product, shape], [output])
 
     def _product(self, values: str, zero: Any, weight: np.ndarray) -> tuple[str, np.ndarray]:
         """Return the integer product as floats, and the step of each of its columns."""
-        steps = np.abs(weight).max(0).clip(min=1e-20) / 127
+        steps = np.maximum(np.abs(weight).max(0) / 127, pair_sums(weight) / (MOST_IN_A_PAIR - 1))
+        steps = steps.clip(min=1e-20)
         whole = np.rint(weight / steps).astype(np.int8)
-        product = self._apply("MatMulInteger", values, whole, zero, np.zeros(len(steps), np.int8))
-        return self._apply("Cast", product, to=onnx.TensorProto.FLOAT), steps
-
-    def _apply(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node that takes names or arrays, and return the name of its output."""
-        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        output = f"int8/{len(self.nodes)}"
-        self._add(operator, names, [output], **attributes)
-        return output
-
-    def _add(self, operator: str, inputs: list[str], outputs: list[str], **attributes: Any) -> None:
-        self.nodes.append(onnx.helper.make_node(operator, inputs, outputs, **attributes))
-
-    def _constant(self, value: Any) -> str:
-        name = f"int8/constant{len(self.constants)}"
-        self.constants.append(onnx.numpy_helper.from_array(np.asarray(value), name))
-        return name
+        product = self.apply("MatMulInteger", values, whole, zero, np.zeros(len(steps), np.int8))
+        return self.apply("Cast", product, to=onnx.TensorProto.FLOAT), steps

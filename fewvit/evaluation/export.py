@@ -14,10 +14,10 @@ from fewvit.answering.live import LiveIndex
 from fewvit.answering.search import read_scoring_gallery
 from fewvit.arrays import log_softmax
 from fewvit.encoders.encoder import Encoder, by_graph
-from fewvit.encoders.engine import open_session, score_runner
 from fewvit.encoders.ensemble import Embedded, Ensemble
 from fewvit.encoders.finder import MOST_PATCHES, TILE, Finder
 from fewvit.encoders.graphs import chained, image_by_image, over_quarter_turns, side_by_side
+from fewvit.encoders.onnx_runtime import open_session, score_runner
 from fewvit.encoders.precision import MOST_BYTES
 from fewvit.encoders.quantization import with_unsigned_weights
 from fewvit.errors import FewvitError
@@ -71,7 +71,7 @@ def export(
     with claim_folder(out, force, _is_export) as output:
         opened = open_either(source, head, "cpu")
         if isinstance(opened, Index):
-            made = _of_index(Index(opened._live.path, device="cpu")._live)
+            made = _of_index(opened._live.as_exported())
         else:
             made = _of_model(copy.deepcopy(opened).cpu())
         main, made.graph = made.ensemble.encoders[0], image_by_image(made.graph, AXES)
@@ -84,7 +84,7 @@ def export(
             "fit": main.preprocess.fit,
             "padding": PADDING,
             "levels": levels[:2] if isinstance(levels, Levels) else None,
-            "precision": main.precision,
+            "precision": "int8" if main.precision == "int8" else "fp32",
             "largest_difference": _verify(made, main),
             "own_score": made.own_score,
             "finder": made.finder and _finder_config(made.finder),

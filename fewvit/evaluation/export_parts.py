@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fewvit.calibration.limits import WEIGHTS
-from fewvit.encoders.engine import open_session
 from fewvit.encoders.graphs import chained, image_by_image, taking_any_size
 from fewvit.encoders.inspector import TILE, Inspector
+from fewvit.encoders.onnx_runtime import open_session
 from fewvit.encoders.quantization import with_unsigned_weights
 from fewvit.errors import FewvitError
 from fewvit.networks.exporting import VERDICTS, GoodPatches, MemoryScorer, PartScorer, Tiler, traced

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fewvit.encoders.engine import score_runner
+from fewvit.encoders.onnx_runtime import score_runner
 from fewvit.errors import first_line, log
 from fewvit.heads import calls
 from fewvit.heads.contract import Head

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fewvit.encoders.cache import digest
-from fewvit.encoders.engine import Engine, open_session
+from fewvit.encoders.engine import Engine
+from fewvit.encoders.onnx_runtime import open_session
 from fewvit.encoders.precision import Compiler, NotExportableError
 from fewvit.errors import FewvitError, first_line
 from fewvit.heads import calls
@@ -36,8 +37,8 @@ class Network(nn.Module):
         return digest([model.fingerprint() for model in (self.model, *self.branches)])
 
     def engine(self, precision: str) -> Engine:
-        """It takes 16 bits only where the graph has 8, so that it never errs by more than that."""
-        device, half = self.model.device, precision == "int8"
+        """It takes 16 bits only where the index allows as few."""
+        device, half = self.model.device, precision != "fp32"
         return torch_engine(self, device, half, self.fingerprint, self.model.batch_size)
 
     def compiler(self, outputs: Sequence[str]) -> Compiler:

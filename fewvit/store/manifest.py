@@ -70,7 +70,7 @@ class Build:
     @property
     def slack(self) -> float:
         """What "unknown" allows for. Beside an fp32 graph, engines differ only by rounding."""
-        return ENGINE_SLACK * any(encoder.precision == "int8" for encoder in self.encoders)
+        return ENGINE_SLACK * any(encoder.precision != "fp32" for encoder in self.encoders)
 
     @cached_property
     def columns(self) -> dict[str, slice]:

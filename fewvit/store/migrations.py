@@ -14,7 +14,7 @@ import safetensors.numpy
 from fewvit.calibration.calibration import SCORES
 from fewvit.datasets.paths import shown_name
 from fewvit.encoders.encoder import MAIN, TUNED, Encoder
-from fewvit.encoders.engine import open_session
+from fewvit.encoders.onnx_runtime import open_session
 from fewvit.errors import MALFORMED
 from fewvit.heads.fitter import Saved
 from fewvit.heads.registry import PLAIN

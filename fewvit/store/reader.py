@@ -295,6 +295,9 @@ class Reader:
             raise DamageError(f"its {name} does not match its checksum")
         return b"".join(data for _, data in parts)
 
+    def blob_size(self, name: str) -> int:
+        return int(self._one("SELECT total(length(data)) FROM blobs WHERE name = ?", name))
+
     def description(self, name: str) -> dict[str, Any]:
         return json.loads(self.blob(f"{name}.json"))
 

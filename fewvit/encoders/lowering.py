@@ -1,0 +1,74 @@
+"""Rewriting a stored graph into the form that OpenVINO runs fastest."""
+
+import numpy as np
+import onnx
+
+from fewvit.encoders.graphs import Draft
+from fewvit.encoders.quantization import GELU_FLOOR, Linear, layers_of, pair_sums
+
+# The normal distribution function, less a half, as a polynomial in x, x**3, x**5 and so on. It is a
+# half at GELU_REACH. GELU by it takes less than half the time, and is off by at most 0.0006.
+GELU_TERMS = (0.39609549, -0.062141511, 0.007683118, -0.00059123723, 2.5027296e-05, -4.4150292e-07)
+GELU_REACH = 3.8
+
+
+def lowered(graph: bytes, overflows: bool) -> bytes:
+    """Return much the same function, still in standard ONNX.
+
+    If the CPU `overflows`, activations keep to bytes so small that these weights cannot make it.
+    """
+    model = onnx.load_from_string(graph)
+    layers, top = list(layers_of(model.graph)), 255
+    if overflows:
+        pairs = (int(pair_sums(each.whole).max()) for each in layers if isinstance(each, Linear))
+        top = min(top, (2**15 - 1) // max([1, *pairs]))
+    draft = Lowering(top)
+    for layer in layers:
+        if isinstance(layer, Linear):
+            draft.linear(layer)
+        elif layer.op_type == "Gelu":
+            draft.gelu(layer.input[0], layer.output[0])
+        elif layer.op_type == "Transpose" and [a.ints for a in layer.attribute] == [[1, 2, 0]]:
+            # Attention's keys. In two steps, the product takes over the second, which is slow.
+            by_head = draft.apply("Transpose", layer.input[0], perm=[1, 0, 2])
+            draft.add("Transpose", [by_head], layer.output, perm=[0, 2, 1])
+        else:
+            draft.nodes.append(layer)
+    return draft.in_place_of(model)
+
+
+class Lowering(Draft):
+    """OpenVINO's int8 needs a fixed range. Each token is scaled to fill it, and back afterwards."""
+
+    def __init__(self, top: int) -> None:
+        super().__init__("lowered/")
+        self._top, self._after_gelu = top, set[str]()
+        self._quantized: dict[str, tuple[str, str]] = {}  # Queries, keys and values share one.
+
+    def linear(self, layer: Linear) -> None:
+        if layer.source not in self._quantized:
+            self._quantized[layer.source] = self._quantize(layer.source)
+        values, peaks = self._quantized[layer.source]
+        weight = self.apply("DequantizeLinear", layer.whole, layer.steps, axis=1)
+        self.add("Mul", [self.apply("MatMul", values, weight), peaks], [layer.output])
+
+    def gelu(self, source: str, output: str) -> None:
+        near = self.apply("Clip", source, np.float32(-GELU_REACH), np.float32(GELU_REACH))
+        squared, (total, *terms) = self.apply("Mul", near, near), np.float32(GELU_TERMS[::-1])
+        for term in terms:
+            total = self.apply("Add", self.apply("Mul", squared, total), term)
+        share = self.apply("Add", self.apply("Mul", total, near), np.float32(0.5))
+        self.add("Mul", [share, source], [output])
+        self._after_gelu.add(output)
+
+    def _quantize(self, source: str) -> tuple[str, str]:
+        """Return the rounded tokens, which peak at 1, and the peaks that they had."""
+        if source in self._after_gelu:
+            zero, sizes = (self._top + 1) // 16, source
+            least = -GELU_FLOOR * (self._top - zero) / zero
+        else:
+            zero, sizes, least = (self._top + 1) // 2, self.apply("Abs", source), 1e-6
+        peaks = self.apply("Max", self.apply("ReduceMax", sizes, np.array([-1])), np.float32(least))
+        scale = np.float32(1 / (self._top - zero)), np.uint8(zero)
+        rounded = self.apply("QuantizeLinear", self.apply("Div", source, peaks), *scale)
+        return self.apply("DequantizeLinear", rounded, *scale), peaks
