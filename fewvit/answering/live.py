@@ -88,7 +88,8 @@ class LiveIndex:
             if self._ensemble is None or self._ensemble.build != build.id:
                 groups = by_graph(build.encoders)
                 engines = {name: self._engine(build, group) for name, group in groups.items()}
-                patches = build.inspector and PatchEngine(build.inspector, self._inspector(build))
+                inspector = build.inspector
+                patches = PatchEngine(inspector, self._inspector(build)) if inspector else None
                 self._ensemble = Ensemble(
                     build.encoders, engines, build.id, 0, build.any_angle, patches
                 )

@@ -23,7 +23,7 @@ from fewvit.datasets.examples import Scene
 from fewvit.encoders.ensemble import Ensemble, vectors_of
 from fewvit.encoders.finder import Finder, Run, Scanner
 from fewvit.encoders.graphs import chained
-from fewvit.encoders.onnx_runtime import open_session
+from fewvit.encoders.engine import Graph, Runner
 from fewvit.encoders.quantization import SCHEMES
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.registry import PLAIN
@@ -104,10 +104,11 @@ def learn(
     assert isinstance(model.backbone, ViT)
     precision, levels = ensemble.encoders[0].precision, ensemble.encoders[0].preprocess.levels
     encoder = patch_compiler(model).graph(SCHEMES[1] if precision == "int8" else None)
-    session, framing = open_session(encoder), framing_of(ordered, patch_of(model.backbone))
+    runner = Runner(Graph.of(encoder, precision))
+    framing = framing_of(ordered, patch_of(model.backbone))
 
     def encode(pixels: np.ndarray) -> np.ndarray:
-        return session.run(None, {"pixels": pixels[None]})[0][0]
+        return runner.run(["patches"], pixels[None])[0][0]
 
     count = min(MOST_VIEWS, round(VIEWS_A_STEP * steps))
     views, folds = views_of(ordered, count, framing, levels, encode), _folds(ordered)

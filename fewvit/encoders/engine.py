@@ -5,7 +5,6 @@ import os
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from fewvit.encoders.compiled import CompiledGraph, compiled_key
 from fewvit.encoders.encoder import Encoder
 from fewvit.encoders.onnx_runtime import open_session
 from fewvit.encoders.open_vino import this_cpu
-from fewvit.errors import FewvitError
+from fewvit.errors import FewvitError, first_line
 from fewvit.threads import once
 
 SMALL_GRAPH = 4 * 2**20  # Bytes. Below this, decoding costs more than the network.
@@ -104,8 +103,8 @@ def _obstacle_to_openvino(graph: Graph) -> str:
         return "it starts sooner, and is about as fast in fp32"
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return "this is not an x86 CPU"
-    if not find_spec("openvino"):
-        return "OpenVINO is not installed"
-    if graph.precision == "bf16" and this_cpu().floats != "bf16":
-        return "this CPU has no fast bf16"
-    return ""
+    try:
+        floats = this_cpu().floats
+    except (ImportError, RuntimeError) as error:
+        return f"OpenVINO does not work here: {first_line(error)}"
+    return "this CPU has no fast bf16" if (graph.precision, floats) == ("bf16", "fp32") else ""

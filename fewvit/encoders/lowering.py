@@ -22,7 +22,7 @@ def lowered(graph: bytes, overflows: bool) -> bytes:
     if overflows:
         pairs = (int(pair_sums(each.whole).max()) for each in layers if isinstance(each, Linear))
         top = min(top, (2**15 - 1) // max([1, *pairs]))
-    draft = Lowering(top)
+    draft = Lowering(top, by_convolution=overflows)
     for layer in layers:
         if isinstance(layer, Linear):
             draft.linear(layer)
@@ -40,26 +40,41 @@ def lowered(graph: bytes, overflows: bool) -> bytes:
 class Lowering(Draft):
     """OpenVINO's int8 needs a fixed range. Each token is scaled to fill it, and back afterwards."""
 
-    def __init__(self, top: int) -> None:
+    def __init__(self, top: int, by_convolution: bool) -> None:
         super().__init__("lowered/")
         self._top, self._after_gelu = top, set[str]()
+        self._product = self._convolution if by_convolution else self._matrix_product
         self._quantized: dict[str, tuple[str, str]] = {}  # Queries, keys and values share one.
 
     def linear(self, layer: Linear) -> None:
         if layer.source not in self._quantized:
             self._quantized[layer.source] = self._quantize(layer.source)
         values, peaks = self._quantized[layer.source]
-        weight = self.apply("DequantizeLinear", layer.whole, layer.steps, axis=1)
-        self.add("Mul", [self.apply("MatMul", values, weight), peaks], [layer.output])
+        self.add("Mul", [self._product(values, layer), peaks], [layer.output])
 
     def gelu(self, source: str, output: str) -> None:
         near = self.apply("Clip", source, np.float32(-GELU_REACH), np.float32(GELU_REACH))
-        squared, (total, *terms) = self.apply("Mul", near, near), np.float32(GELU_TERMS[::-1])
+        squared = self.apply("Mul", near, near)
+        total, *terms = np.array(GELU_TERMS[::-1], np.float32)
         for term in terms:
             total = self.apply("Add", self.apply("Mul", squared, total), term)
         share = self.apply("Add", self.apply("Mul", total, near), np.float32(0.5))
         self.add("Mul", [share, source], [output])
         self._after_gelu.add(output)
+
+    def _matrix_product(self, values: str, layer: Linear) -> str:
+        weight = self.apply("DequantizeLinear", layer.whole, layer.steps, axis=1)
+        return self.apply("MatMul", values, weight)
+
+    def _convolution(self, values: str, layer: Linear) -> str:
+        """Return the same, for tokens as a row of pixels. On plain AVX2 that is twice as fast."""
+        inputs, outputs = layer.whole.shape
+        row = self.apply("Reshape", values, np.array([1, 1, -1, inputs]))
+        kernel = self.apply("DequantizeLinear", layer.whole.T[..., None, None], layer.steps, axis=0)
+        maps = self.apply("Conv", self.apply("Transpose", row, perm=[0, 3, 1, 2]), kernel)
+        leading = self.apply("Shape", layer.source, end=-1)
+        shape = self.apply("Concat", leading, np.array([outputs]), axis=0)
+        return self.apply("Reshape", self.apply("Transpose", maps, perm=[0, 2, 3, 1]), shape)
 
     def _quantize(self, source: str) -> tuple[str, str]:
         """Return the rounded tokens, which peak at 1, and the peaks that they had."""

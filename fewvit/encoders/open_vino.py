@@ -9,6 +9,8 @@ import numpy as np
 
 from fewvit.threads import in_threads, once
 
+KERNELS_KEPT = 100  # Each size of scene brings its own, and by default thousands stay.
+
 Values = dict[str, np.ndarray]
 
 
@@ -60,9 +62,8 @@ def this_cpu() -> Cpu:
     # Intel's bf16 is slower than its fp32, until AMX.
     by_amd = "AMD" in core.get_property("CPU", "FULL_DEVICE_NAME")
     fast = "AMX" in instructions or (by_amd and "bfloat16" in instructions)
-    return Cpu(
-        instructions, bool((found != 2 * 127 * 255 * width).any()), "bf16" if fast else "fp32"
-    )
+    overflows = bool((found != 2 * 127 * 255 * width).any())
+    return Cpu(instructions, overflows, "bf16" if fast else "fp32")
 
 
 def compile_model(model: Any, floats: str, threads: int) -> np.ndarray:
@@ -84,6 +85,7 @@ def _threading(streams: int, threads: int) -> dict[str, Any]:
         "INFERENCE_NUM_THREADS": streams * threads,
         "ENABLE_CPU_PINNING": False,
         "ENABLE_HYPER_THREADING": True,
+        "CPU_RUNTIME_CACHE_CAPACITY": KERNELS_KEPT,
     }
 
 

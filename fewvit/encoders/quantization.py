@@ -77,8 +77,8 @@ def layers_of(graph: Any) -> Iterator[Any]:
             source = run[0].input[0] if values.startswith(OWN) else values.removesuffix("/bytes")
             factors = (stored.get(each.input[1]) for each in run if each.op_type == "Mul")
             (steps,) = (tensor for tensor in factors if tensor and tensor.dims)
-            arrays = map(onnx.numpy_helper.to_array, (stored[whole], steps))
-            yield Linear(source, *arrays, node.output[0])
+            whole, steps = map(onnx.numpy_helper.to_array, (stored[whole], steps))
+            yield Linear(source, whole, steps, node.output[0])
             run = []
         elif node.op_type == "MatMulInteger":
             raise ValueError("its int8 layers come from an early release. Rebuild the index")
