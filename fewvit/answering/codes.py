@@ -4,7 +4,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import safetensors.numpy
@@ -19,6 +19,24 @@ VECTORS_AT_ONCE = 2**15
 DIMENSIONS_A_CODE = 4
 STANDARD_ERRORS = 4
 SHARD = 2**18  # Vectors. One core cannot read a long scan as fast as the memory can give it.
+
+
+class Estimates(NamedTuple):
+    """Some references' squared distances from a query, as codes have them, closest first."""
+
+    rows: np.ndarray
+    distances: np.ndarray
+
+    @classmethod
+    def in_order(cls, rows: np.ndarray, distances: np.ndarray) -> Self:
+        order = np.argsort(distances, kind="stable")
+        return cls(rows[order], distances[order])
+
+    def closest(self, count: int) -> "Estimates":
+        return Estimates(self.rows[:count], self.distances[:count])
+
+    def by_row(self) -> dict[int, float]:
+        return dict(zip(self.rows.tolist(), self.distances.tolist(), strict=True))
 
 
 class Codes:
@@ -62,17 +80,14 @@ class Codes:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def search(self, query: np.ndarray, count: int) -> dict[int, float]:
-        """Return the rows that seem closest, with estimates of their squared distances."""
-
+    def search(self, query: np.ndarray, count: int) -> Estimates:
         def scan(shard: Any, start: int) -> tuple[np.ndarray, np.ndarray]:
             (distances,), (rows,) = shard.search(query[None], min(count, shard.ntotal))
             return distances[rows >= 0], rows[rows >= 0] + start
 
         found = scanners(os.getpid()).map(scan, self._shards, self._starts)
         distances, rows = map(np.concatenate, zip(*found, strict=True))
-        closest = np.argsort(distances, kind="stable")[:count]
-        return dict(zip(rows[closest].tolist(), distances[closest].tolist(), strict=True))
+        return Estimates.in_order(rows, distances).closest(count)
 
 
 def could_miss(estimates: dict[int, float], exact: dict[int, float]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
@@ -9,11 +10,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fewvit.answering.codes import Codes, could_miss
+from fewvit.answering.codes import Codes, Estimates, could_miss
+from fewvit.answering.fine_codes import FineCodes
 from fewvit.arrays import squared_lengths
 from fewvit.encoders.onnx_runtime import score_runner
 from fewvit.heads.fitter import Fitter
-from fewvit.heads.ranking import Gallery, Ranking, locate, searchable
+from fewvit.heads.ranking import Gallery, Ranking, locate, logits_at, searchable
 from fewvit.store.connection import LazyReader
 from fewvit.store.memories import gallery_of, read_gallery, read_template, read_whole_memory
 from fewvit.store.reader import Reader
@@ -39,6 +41,34 @@ class ExactSearch:
         return self._classes
 
 
+class StoredCodes:
+    """One fit's codes. The fine ones are read when a query first needs them."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.coarse = Codes.from_bytes(reader.blob("codes"))
+        self._fine: FineCodes | None = None
+        self._loading = threading.Lock()
+
+    def proposals(
+        self, reader: Reader, query: np.ndarray, count: int
+    ) -> Iterator[tuple[int, Estimates]]:
+        """Yield ever larger numbers of rows to read, with estimates for at least so many."""
+        yield count, self.coarse.search(query, count)
+        if count < MOST_CANDIDATES and (fine := self._fine_codes(reader)):
+            pool = fine.estimate(query, self.coarse.search(query, MOST_CANDIDATES).rows)
+            while count < MOST_CANDIDATES:
+                yield (count := min(3 * count, MOST_CANDIDATES)), pool
+        while True:
+            yield (count := 5 * count), self.coarse.search(query, count)
+
+    def _fine_codes(self, reader: Reader) -> FineCodes | None:
+        """An index of format 2 has none, until it is fitted again."""
+        with self._loading:
+            if self._fine is None and (data := reader.blob("fine codes")):
+                self._fine = FineCodes.from_bytes(data)
+            return self._fine
+
+
 class CompressedSearch:
     """It scores at least so many `classes`, and `read`s their rows as it needs them."""
 
@@ -48,11 +78,11 @@ class CompressedSearch:
         assert fit
         self.memory, self._fit = read_template(reader), fit
         if isinstance(previous, CompressedSearch) and previous._fit.id == fit.id:
-            self._codes: Codes = previous._codes
+            self._codes: StoredCodes = previous._codes
         else:
-            self._codes = Codes.from_bytes(reader.blob("codes"))
+            self._codes = StoredCodes(reader)
         # References added since the codes were made are searched exactly.
-        late = reader.references_from(len(self._codes))
+        late = reader.references_from(len(self._codes.coarse))
         self._late_ids = np.array([reference.id for reference in late], dtype=int)
         self._late = searchable(self.memory, from_blobs((r.vector for r in late), fit.width))
         self._late_squares = squared_lengths(self._late)
@@ -60,37 +90,42 @@ class CompressedSearch:
     def rankings(self, read: LazyReader, vectors: np.ndarray, classes: int) -> Iterator[Ranking]:
         for row, query in enumerate(locate(self.memory, vectors)):
             rows = slice(row, row + 1)
-            (ranking,) = self._candidates(read(), query, classes).rankings(vectors[rows])
-            yield replace(ranking, rows=rows)
+            gallery, others = self._candidates(read(), query, classes)
+            (ranking,) = gallery.rankings(vectors[rows])
+            yield replace(ranking, rows=rows, unscored=logits_at(self.memory, others)[None])
 
     def classes(self, read: LazyReader, class_ids: Collection[int]) -> Mapping[int, ClassRow]:
         return {row.id: row for row in read().classes_numbered(class_ids)}
 
-    def _candidates(self, reader: Reader, query: np.ndarray, classes: int) -> Gallery:
-        """Take more and more candidates, until the best class is unlikely to be left out."""
+    def _candidates(
+        self, reader: Reader, query: np.ndarray, classes: int
+    ) -> tuple[Gallery, np.ndarray]:
+        """Take more and more candidates, until the best class is unlikely to be left out.
+
+        Also return the squared distances that were only estimated.
+        """
         closest_late = np.argsort(self._late_squares - 2 * self._late @ query)[:CANDIDATES]
         late = self._late_ids[closest_late].tolist()
-        count = max(CANDIDATES, classes)
-        while True:
-            estimates = self._codes.search(query, count)
+        for count, pool in self._codes.proposals(reader, query, max(CANDIDATES, classes)):
+            estimates = pool.closest(count).by_row()
             # A retired reference keeps its code, but drops out here.
             references = reader.references_numbered([*estimates, *late])
             proposed = sum(reference.id in estimates for reference in references)
-            exhausted = count >= len(self._codes)
-            if exhausted or proposed >= CANDIDATES // 2:
-                if self._fit.rule == "each":
-                    owners = {r.class_id for r in references if r.class_id}
-                    references = reader.references_of(reader.classes_numbered(owners))
-                gallery = gallery_of(self.memory, references)
-                if exhausted:
-                    return gallery
-                offsets = searchable(self.memory, gallery.memory.references) - query
-                ids = (reference.id for reference in references)
-                exact = dict(zip(ids, squared_lengths(offsets).tolist(), strict=True))
-                settled = count >= MOST_CANDIDATES or not could_miss(estimates, exact)
-                if settled and len(gallery.ids) >= classes:
-                    return gallery
-            count *= 5
+            exhausted = count >= len(self._codes.coarse)
+            if not exhausted and proposed < CANDIDATES // 2:
+                continue
+            if self._fit.rule == "each":
+                owners = {r.class_id for r in references if r.class_id}
+                references = reader.references_of(reader.classes_numbered(owners))
+            gallery, ids = gallery_of(self.memory, references), [r.id for r in references]
+            if exhausted:
+                break
+            offsets = searchable(self.memory, gallery.memory.references) - query
+            exact = dict(zip(ids, squared_lengths(offsets).tolist(), strict=True))
+            settled = count >= MOST_CANDIDATES or not could_miss(estimates, exact)
+            if settled and len(gallery.ids) >= classes:
+                break
+        return gallery, pool.distances[count:][~np.isin(pool.rows[count:], ids)]
 
 
 def read_scoring_gallery(reader: Reader) -> tuple[Gallery, dict[int, ClassRow]]:

@@ -17,7 +17,7 @@ from fewvit.answering.search import (
     read_scoring_gallery,
     stored_scorer,
 )
-from fewvit.arrays import log_softmax, unit
+from fewvit.arrays import unit
 from fewvit.calibration.calibration import Outcome, outcomes
 from fewvit.encoders.ensemble import Embedded, vectors_of
 from fewvit.errors import FewvitError, StaleError, StateError, log, plural
@@ -166,7 +166,7 @@ class Snapshot:
         top: int,
     ) -> Iterator[Answer]:
         calibration = self.manifest.calibration
-        logs = log_softmax(ranking.logits / calibration.temperature)
+        logs = ranking.log_probabilities(calibration.temperature)
         listed = np.ones(len(images), int)  # The length of each shortlist.
         if calibration.cutoff is not None:
             listed = np.maximum(1, (np.exp(logs) >= calibration.cutoff).sum(1))

@@ -20,10 +20,10 @@ from fewvit.calibration.precision import (
     miscount,
 )
 from fewvit.datasets.examples import Scene
+from fewvit.encoders.engine import Graph, Runner
 from fewvit.encoders.ensemble import Ensemble, vectors_of
 from fewvit.encoders.finder import Finder, Run, Scanner
 from fewvit.encoders.graphs import chained
-from fewvit.encoders.engine import Graph, Runner
 from fewvit.encoders.quantization import SCHEMES
 from fewvit.heads.fitter import Fitter
 from fewvit.heads.registry import PLAIN

@@ -12,7 +12,6 @@ import numpy as np
 
 from fewvit.answering.live import LiveIndex
 from fewvit.answering.search import read_scoring_gallery
-from fewvit.arrays import log_softmax
 from fewvit.encoders.encoder import Encoder, by_graph
 from fewvit.encoders.ensemble import Embedded, Ensemble
 from fewvit.encoders.finder import MOST_PATCHES, TILE, Finder
@@ -141,7 +140,7 @@ def _of_index(index: LiveIndex) -> Export:
 
     def finish(image: Embedded) -> dict[str, Any]:
         (ranking,) = gallery.rankings(image.vectors[:1])
-        probabilities = np.exp(log_softmax(ranking.logits / calibration.temperature))
+        probabilities = np.exp(ranking.log_probabilities(calibration.temperature))
         (answer,) = snapshot.answers([image], top=1)
         return {"probabilities": probabilities, "familiarity": answer.prediction.familiarity}
 

@@ -214,7 +214,7 @@ def _after(
 
 def _clear(writer: Writer) -> None:
     writer.replace_references(None, [])
-    for name in ("codes", "names", "names alone", "memory", "score"):
+    for name in ("codes", "fine codes", "names", "names alone", "memory", "score"):
         writer.put_blob(name, b"")
     clear_patch_memories(writer)
     keep = rates.keep if (rates := writer.manifest.rates) else DEFAULT_KEEP

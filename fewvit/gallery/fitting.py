@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fewvit.answering.codes import Codes
+from fewvit.answering.fine_codes import FineCodes
 from fewvit.calibration.calibration import (
     DEFAULT_KEEP,
     FEWEST_IMAGES,
@@ -55,7 +56,7 @@ Vectors = Mapping[Photo, np.ndarray]
 class Fitted:
     fit: Fit
     gallery: Gallery
-    codes: bytes
+    codes: tuple[bytes, bytes]  # Coarse and fine, if it is large.
     calibration: Calibration
     estimate: Estimate | None
     memory: Memory  # As the head made it.
@@ -68,7 +69,8 @@ class Fitted:
         write_memory(writer, self.fit, self.gallery)
         if self.fit.scoring != "memory":
             write_whole_memory(writer, self.memory, self.gallery.ids, self.graph)
-        writer.put_blob("codes", self.codes)
+        for name, codes in zip(("codes", "fine codes"), self.codes, strict=True):
+            writer.put_blob(name, codes)
         writer.update(calibration=self.calibration, estimate=self.estimate, estimated=True)
         writer.update(near_copies=self.support.near_copies, given_away=self.support.given_away)
         writer.update(pile=self.pile)
@@ -132,7 +134,9 @@ def fit(
         names_weight=gallery.names.weight if gallery.names else 0.0,
         scoring=scoring,
     )
-    codes = Codes.build(memory).to_bytes() if rule else b""
+    codes = b"", b""
+    if rule:
+        codes = Codes.build(memory).to_bytes(), FineCodes.build(memory).to_bytes()
     return Fitted(
         fitted, gallery, codes, calibration, estimate, whole, graph, support, pile, inspection
     )

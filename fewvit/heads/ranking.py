@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fewvit.arrays import Array, all_finite, squared_lengths, unit
+from fewvit.arrays import Array, all_finite, log_softmax, squared_lengths, unit
 from fewvit.heads.memory import InvalidMemoryError, Memory, project
 from fewvit.heads.names import Names, NamesAlone
 from fewvit.heads.support import Support
@@ -30,6 +30,11 @@ class Ranking:
     logits: np.ndarray  # (queries, classes)
     scale: float
     names_only: int = 0  # So many of the last classes have no photos.
+    unscored: np.ndarray | None = None  # A large index's estimates of further classes' logits.
+
+    def log_probabilities(self, temperature: float) -> np.ndarray:
+        logits = self.logits if self.unscored is None else np.hstack([self.logits, self.unscored])
+        return log_softmax(logits / temperature)[:, : len(self.ids)]
 
     def of_photos(self) -> "Ranking":
         """Leave out the classes that have no photos."""
@@ -158,6 +163,11 @@ def lead_of(gallery: Gallery, support: Support) -> float:
 def locate(memory: Memory, embeddings: np.ndarray) -> np.ndarray:
     """Map embeddings, each by itself, to where they lie among the `searchable` references."""
     return searchable(memory, project(memory, embeddings[:, None])[:, 0])
+
+
+def logits_at(memory: Memory, squares: np.ndarray) -> np.ndarray:
+    """Return the logits of `searchable` references at these squared distances from a query."""
+    return memory.scale * (1 - squares / 2 if memory.metric == "cosine" else -squares)
 
 
 def searchable(memory: Memory, projected: np.ndarray) -> np.ndarray:
