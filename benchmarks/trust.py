@@ -1,6 +1,7 @@
 """Unknowns, calibration, shortlists and engines: python benchmarks/trust.py [PART...]"""
 
 import csv
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import fewvit as api
-from common import DATA, FAST, GROCERY, WORK, fewvit, indexed, main, show
-from fewvit.answering.live import Job
+from common import DATA, DOMAINS, FAST, GROCERY, WORK, fewvit, indexed, main, show
+from fewvit.answering.live import Job, LiveIndex
 from fewvit.calibration.metrics import auroc
 from fewvit.encoders.ensemble import vectors_of
 from fewvit.results import Answer
@@ -66,24 +67,42 @@ def calibration() -> None:
 
 
 def engines() -> None:
-    """Enrol in one precision, and ask in either. fp32 stands for a GPU's 16 bits."""
-    for domain in ("coffee", "hands", "clothing"):
-        photos = sorted((DATA / domain / "test").glob("*/*"))
-        jobs, asked = {}, {}
-        for precision in ("auto", "fp32"):
-            how: dict[str, Any] = {"shots": 5, "precision": precision, "force": True}
-            index = api.Index.build(DATA / domain / "train", WORK / f"{precision}.fv", **how)
-            jobs[precision] = job = Job(index._live, len(photos))
-            asked[precision] = list(job.ensemble.embed(photos))
-        for enrolled, job in jobs.items():
-            own, other = (
-                job.answers([replace(each, build=job.ensemble.build) for each in asked[name]], 1)
-                for name in sorted(asked, key=lambda name: name != enrolled)
-            )
-            show(f"{domain}, enrolled in {enrolled}", **differences(photos, own, other))
+    """Enrol and ask in `auto` and in fp32, and ask the first index in ONNX Runtime too."""
+    for recipe in ("fast", "accurate"):
+        rows = [row for domain in DOMAINS for row in _across_engines(domain, recipe)]
+        for pairing in dict.fromkeys(name for name, _ in rows):
+            own = [figures for name, figures in rows if name == pairing]
+            means = {key: np.mean([each[key] for each in own], 0).tolist() for key in own[0]}
+            show(f"{recipe}, {pairing}, mean", **means)
 
 
-def differences(photos: list[Path], own: list[Answer], other: list[Answer]) -> dict[str, Any]:
+def _across_engines(domain: str, recipe: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Both indexes are asked through the cache of embeddings, so the second size costs little."""
+    examples = api.load_data(DATA / domain / "test").examples
+    photos, truths = [each.image for each in examples], [each.label for each in examples]
+
+    def asked(enrolled: LiveIndex, asking: LiveIndex) -> list[Answer]:
+        job, images = Job(enrolled, len(photos)), Job(asking, len(photos)).ensemble.embed(photos)
+        return job.answers([replace(each, build=job.ensemble.build) for each in images], 1)
+
+    for shots in (5, 1):
+        how: dict[str, Any] = {"recipe": recipe, "shots": shots, "force": True}
+        auto, fp32 = (
+            api.Index.build(DATA / domain / "train", WORK / f"{p}.fv", precision=p, **how)._live
+            for p in ("auto", "fp32")
+        )
+        own = asked(auto, auto)
+        pairs = {"auto against fp32": (asked(fp32, fp32), own)}
+        if shots == 5:
+            pairs["auto, asked in fp32"] = own, asked(auto, fp32)
+            pairs["auto, asked in ONNX Runtime"] = own, asked(auto, auto.as_exported())
+        for pairing, (first, second) in pairs.items():
+            figures = differences(truths, first, second)
+            show(f"{recipe}, {domain} at {shots}, {pairing}", **figures)
+            yield pairing, figures
+
+
+def differences(truths: list[str], own: list[Answer], other: list[Answer]) -> dict[str, Any]:
     def column(key: str) -> np.ndarray:
         return np.array([[getattr(a.prediction, key) for a in side] for side in (own, other)])
 
@@ -91,11 +110,11 @@ def differences(photos: list[Path], own: list[Answer], other: list[Answer]) -> d
     familiarity = column("familiarity")
     changed, shift = labels[0] != labels[1], familiarity[1] - familiarity[0]
     return {
-        "accuracy": (labels == [photo.parent.name for photo in photos]).mean(1).tolist(),
+        "accuracy": (labels == truths).mean(1).tolist(),
         "labels_changed": changed.mean(),
         "surest_changed": confidences[:, changed].max(initial=0),
         "confidence_change": np.abs(confidences[0] - confidences[1]).mean(),
-        "known_kept": (1 - unknown.mean(1)).tolist(),
+        "known_kept": (1 - unknown.astype(bool).mean(1)).tolist(),
         "unknown_changed": (unknown[0] != unknown[1]).mean(),
         "familiarity_shift": shift.mean() / familiarity[0].std(),
         "familiarity_noise": shift.std() / familiarity[0].std(),

@@ -35,9 +35,14 @@ def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
 
 
 def batches_in_threads(
-    work: Callable[[Item], Result], items: Iterable[Item], live: bool = False, ahead: int = 4
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    live: bool = False,
+    ahead: int = 4,
+    per_core: float = 1,
 ) -> Iterator[list[Result]]:
     """As `in_threads`, with the results that are ready together. Each core gets so many `ahead`.
+    Work that waits for other threads needs more than one thread `per_core`.
 
     A `live` source, such as a camera, may keep us waiting. Once it has, and at its first item, the
     results go out before the next item is asked for. They also go out before its error does.
@@ -45,7 +50,6 @@ def batches_in_threads(
     if isinstance(items, list) and len(items) == 1:  # Starting a thread would only delay it.
         yield [work(items[0])]
         return
-    workers = cores()
     pending: deque[Future[Result]] = deque()
 
     def take_ready() -> list[Result]:
@@ -58,7 +62,7 @@ def batches_in_threads(
         while pending:
             yield take_ready()
 
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(math.ceil(per_core * cores())) as pool:
         source, asked = iter(items), -math.inf
         while True:
             try:
@@ -71,7 +75,7 @@ def batches_in_threads(
             pending.append(pool.submit(work, item))
             if live and _idle_seconds() - asked > WAIT_SECONDS:
                 yield from take_all()
-            elif pending[0].done() or len(pending) > ahead * workers:
+            elif pending[0].done() or len(pending) > ahead * cores():
                 yield take_ready()
             asked = _idle_seconds()
         yield from take_all()

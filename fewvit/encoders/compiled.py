@@ -23,7 +23,7 @@ from fewvit.errors import FewvitError, first_line
 from fewvit.images.drawings import drawing
 from fewvit.threads import cores, in_threads
 
-LOWERING_VERSION = 5  # Raise it when the same graph would compile differently.
+LOWERING_VERSION = 1  # Raise it when the same graph would compile differently.
 STAGES = 4
 FEW_IMAGES = 8
 MOST_DIFFERENCE = 0.5  # From ONNX Runtime, relative. It catches a wrong compilation, not noise.

@@ -36,6 +36,7 @@ from fewvit.progress import counted
 from fewvit.threads import batches_in_threads, cores, in_threads
 
 DECODER_VERSION = 3  # Raise it when the same file would give other pixels.
+THREADS_A_CORE = 1.25  # The spare ones decode, so that an engine never waits for an image.
 FILES = (str, os.PathLike, FileContent)
 
 Outputs = Sequence[np.ndarray]  # Of one engine: (an image and its views, width) for each encoder.
@@ -109,7 +110,8 @@ class Ensemble:
         """As `embed`, with the results that are ready together. It reads only a little ahead."""
         count = length_hint(images)
         stream = _Stream(self, keep, spread=0 < count < cores())
-        batches = batches_in_threads(stream.start, counted("Embedding", images), live=not count)
+        source = counted("Embedding", images)
+        batches = batches_in_threads(stream.start, source, not count, per_core=THREADS_A_CORE)
         if sizes := [engine.batch for engine in self.engines.values() if engine.batch > 1]:
             started, size = chain.from_iterable(batches), max(1, min(sizes) // self.passes)
             batches = iter(lambda: list(islice(started, size)), [])
