@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fewvit.threads import cores
+
 DATA = Path(os.environ.get("FEWVIT_DATA", "../shared/data")).absolute()
 GROCERY = DATA / "grocery"
 DOMAINS = ("grocery", "coffee", "hands", "clothing")
@@ -60,6 +62,13 @@ def indexed(data: Path, *arguments: object) -> Path:
 def show(work: str, **figures: Any) -> None:
     rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 4))
     print(json.dumps({"work": work, **rounded}), flush=True)
+
+
+def show_cpu() -> None:
+    from fewvit.encoders.open_vino import library, this_cpu
+
+    name = library().core.get_property("CPU", "FULL_DEVICE_NAME")
+    show("cpu", name=name, cores=cores(), **this_cpu()._asdict())
 
 
 def main(*parts: Any) -> None:

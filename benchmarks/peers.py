@@ -1,36 +1,41 @@
-"""Images a second beside other runtimes, on the same weights and cores: python benchmarks/peers.py
+"""Images a second beside other runtimes, with the same weights and cores.
 
-Every side gets decoded pixels. A peer is tried both ways: one image on each thread, and batches
-on all threads. It runs timm's own graph and fewvit's streamlined one, and its best way counts.
+    python benchmarks/peers.py [PART...]
+
+Each peer tries its stock settings on each network, on timm's graph and on fewvit's streamlined one.
+The fastest that is exact enough then takes turns with fewvit, for ROUNDS rounds.
 """
 
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from common import GROCERY, main, show
-from fewvit.building.recipe import Recipe
-from fewvit.building.recogniser import Recogniser
-from fewvit.datasets.examples import Example
+import fewvit as api
+from common import GROCERY, WORK, main, run, show, show_cpu
 from fewvit.encoders.onnx_runtime import load_onnxruntime, open_session
-from fewvit.networks.model import Model
+from fewvit.encoders.open_vino import library, this_cpu
+from fewvit.encoders.precision import MOST_NOISE, noise_of
+from fewvit.networks.model import Model, unpack
 from fewvit.networks.network import Network
-from fewvit.networks.pairing import pair
+from fewvit.store.connection import reading
 from fewvit.tensors import trace
 from fewvit.threads import cores, in_threads
 
-ROUNDS = int(os.environ.get("ROUNDS", 3))
-IMAGES, BATCH = 32, 8
-HAS_BF16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+ROUNDS = int(os.environ.get("ROUNDS", 7))
+IMAGES, BATCH, FOLDER = 32, 8, 200
+CAPS = ("AVX512_CORE_VNNI", "AVX512_CORE", "AVX2_VNNI", "AVX2")
+CAP = os.environ.get("ONEDNN_MAX_CPU_ISA")
 
-Embed = Callable[[np.ndarray], Any]  # Takes all the images.
+Embed = Callable[[np.ndarray], np.ndarray]  # Takes all the images.
 Ways = Iterator[tuple[str, Embed]]
 
 
@@ -45,109 +50,165 @@ class Timm(torch.nn.Module):
         return self.backbone.network(self.backbone.normalize(pixels))
 
 
+class Forms(NamedTuple):
+    """One network, in each form that a peer may take."""
+
+    module: Timm
+    single: list[bytes]  # timm's graph for one image, and fewvit's.
+    batched: bytes
+
+
 def one_on_each_thread(run: Callable[[np.ndarray], Any]) -> Embed:
-    return lambda images: list(in_threads(run, images[:, None]))
+    return lambda images: np.concatenate([out[0] for out in in_threads(run, images[:, None])])
 
 
 def in_batches(run: Callable[[np.ndarray], Any]) -> Embed:
-    return lambda images: [run(batch) for batch in np.split(images, len(images) // BATCH)]
+    return lambda images: np.concatenate(
+        [run(batch)[0] for batch in np.split(images, len(images) // BATCH)]
+    )
 
 
-def timm_ways(network: Timm) -> Ways:
-    for precision in ("fp32", "bf16")[: 1 + HAS_BF16]:
+def floats() -> list[str]:
+    return ["fp32", "bf16"] if "BF16" in this_cpu().instructions else ["fp32"]
 
-        @torch.inference_mode()
-        def run(pixels: np.ndarray, half: bool = precision == "bf16") -> Any:
-            with torch.autocast("cpu", enabled=half):
-                return network(torch.from_numpy(pixels))
 
-        yield f"timm {precision}", in_batches(run)
+def timm_ways(forms: Forms) -> Ways:
+    compiled = torch.compile(forms.module, options={"freezing": True})
+    for name, module in (("eager", forms.module), ("compiled", compiled)):
+        for precision in floats():
+
+            @torch.no_grad()
+            def run(pixels: np.ndarray, module: Any = module, how: str = precision) -> Any:
+                with torch.autocast("cpu", enabled=how == "bf16"):
+                    return [module(torch.from_numpy(pixels)).float().numpy()]
+
+            yield f"{precision}, {name}", in_batches(run)
 
 
 def _run(session: Any, pixels: np.ndarray) -> Any:
     return session.run(None, {"pixels": pixels})
 
 
-def onnx_runtime_ways(single: list[bytes], batched: bytes) -> Ways:
-    for graph in single:
-        yield "ONNX Runtime fp32", one_on_each_thread(partial(_run, open_session(graph)))
+def onnx_runtime_ways(forms: Forms) -> Ways:
     runtime = load_onnxruntime()
+    from onnxruntime.quantization import quantize_dynamic
+
+    for graph in forms.single:
+        yield "fp32, an image a thread", one_on_each_thread(partial(_run, open_session(graph)))
     options = runtime.SessionOptions()
     options.intra_op_num_threads = cores()
-    session = runtime.InferenceSession(batched, options)
-    yield "ONNX Runtime fp32", in_batches(partial(_run, session))
+    session = runtime.InferenceSession(forms.batched, options)
+    yield "fp32, batches", in_batches(partial(_run, session))
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(forms.single[0])
+        quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], per_channel=True)
+        session = open_session(path.read_bytes())
+    yield "its own int8, an image a thread", one_on_each_thread(partial(_run, session))
 
 
-def openvino_ways(single: list[bytes], batched: bytes) -> Ways:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # Or importing reports it.
-    import openvino
+def _queued(queue: Any, images: np.ndarray) -> np.ndarray:
+    found = {}
+    queue.set_callback(lambda request, n: found.update({n: request.get_output_tensor().data.copy()}))
+    for number, pixels in enumerate(images):
+        queue.start_async([pixels[None]], number)
+    queue.wait_all()
+    return np.concatenate([found[number] for number in sorted(found)])
 
-    core = openvino.Core()
-    for name, hint in (("fp32", "f32"), ("bf16", "bf16"))[: 1 + HAS_BF16]:
+
+def openvino_ways(forms: Forms) -> Ways:
+    ov, core, _ = library()
+    for precision in floats():
+        hint = precision.replace("fp32", "f32")
         config = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": cores()}
-        for graph in single:
-            streams = config | {"NUM_STREAMS": cores()}
-            queue = openvino.AsyncInferQueue(
-                core.compile_model(core.read_model(graph), "CPU", streams)
+        for graph in forms.single:
+            streams = core.compile_model(
+                core.read_model(graph), "CPU", config | {"NUM_STREAMS": cores()}
             )
-
-            def embed(images: np.ndarray, queue: Any = queue) -> None:
-                for pixels in images:
-                    queue.start_async([pixels[None]])
-                queue.wait_all()
-
-            yield f"OpenVINO {name}", embed
-        yield (
-            f"OpenVINO {name}",
-            in_batches(core.compile_model(core.read_model(batched), "CPU", config)),
-        )
+            yield f"{precision}, streams", partial(_queued, ov.AsyncInferQueue(streams, 2 * cores()))
+        batches = core.compile_model(core.read_model(forms.batched), "CPU", config)
+        yield f"{precision}, batches", in_batches(batches)
 
 
-def rate(embed: Embed, images: np.ndarray) -> float:
+def seconds(work: Callable[[], Any]) -> float:
     began = time.perf_counter()
-    embed(images)
-    return len(images) / (time.perf_counter() - began)
+    work()
+    return time.perf_counter() - began
 
 
-def compare(**options: Any) -> None:
-    photos = sorted(GROCERY.glob("train/*/*/01.jpg"))
-    examples = [Example(photo, "") for photo in photos]
-    model, _ = pair(None, None, options, "cpu")
-    ensemble = Recogniser(Recipe(model, device="cpu"), examples).ensemble
-    ours = one_on_each_thread(ensemble.engines["main"].run)
-    preprocess, network = model.preprocess, Timm(model)
-    images = np.stack([preprocess.pixels(preprocess.open(photo)) for photo in photos[:IMAGES]])
+def fastest(label: str, ways: Ways, images: np.ndarray, exact: np.ndarray) -> tuple[str, Embed]:
+    """A way must keep to the noise that fewvit allows itself."""
+    best: tuple[float, str, Embed] | None = None
+    for name, embed in ways:
+        noise = noise_of(embed(images)[:, : exact.shape[1]], exact)
+        taken = min(seconds(partial(embed, images)) for _ in range(2))
+        show(f"trying {label}, {name}", images_a_second=len(images) / taken, noise=noise)
+        if noise <= MOST_NOISE and not (best and best[0] < taken):
+            best = taken, name, embed
+    assert best
+    return best[1:]
+
+
+def best_peers(model: Model, images: np.ndarray) -> dict[str, tuple[str, Embed]]:
+    """Only OpenVINO obeys a cap throughout."""
+    module, sample = Timm(model), images[: 2 * BATCH]
     plain, batched = (
-        trace(network, {"pixels": torch.from_numpy(images[:count])}, ["embedding"])
+        trace(module, {"pixels": torch.from_numpy(images[:count])}, ["embedding"])
         for count in (1, BATCH)
     )
-    single = [plain, Network(model).compiler(["embedding"]).graph()]
-    best: dict[str, tuple[float, float]] = {}  # fewvit's ratio to each peer, and the peer's rate.
-    own_rates = []
-    for ways in (
-        timm_ways(network),
-        onnx_runtime_ways(single, batched),
-        openvino_ways(single, batched),
-    ):
-        for name, theirs in ways:
-            theirs(images[:BATCH])
-            pairs = [(rate(theirs, images), rate(ours, images)) for _ in range(ROUNDS)]
-            found = median(b / a for a, b in pairs), median(a for a, _ in pairs)
-            best[name] = min(found, best.get(name, found))
-            own_rates += [b for _, b in pairs]
-    backbone = model.settings.backbone
-    for name, (ratio, theirs_a_second) in best.items():
-        show(f"{backbone}, {name}", images_a_second=theirs_a_second, fewvit_times_as_fast=ratio)
-    show(f"{backbone}, fewvit", images_a_second=median(own_rates), why=ensemble.encoders[0].reason)
+    forms = Forms(module, [plain, Network(model).compiler(["embedding"]).graph()], batched)
+    exact = one_on_each_thread(partial(_run, open_session(plain)))(sample)
+    peers = {"OpenVINO": openvino_ways}
+    peers |= {} if CAP else {"ONNX Runtime": onnx_runtime_ways, "timm": timm_ways}
+    return {
+        peer: fastest(f"{model.settings.backbone} in {peer}", ways(forms), sample, exact)
+        for peer, ways in peers.items()
+    }
 
 
-def dinov2() -> None:
-    compare()
+def compare(recipe: str) -> None:
+    show_cpu()
+    index = api.Index.build(GROCERY / "train", WORK / "peers.fv", recipe=recipe, shots=1, force=True)
+    ensemble, photos = index._live.ensemble(index._live.manifest().build), GROCERY / "test"
+    folder, preprocess = sorted(photos.rglob("*.jpg"))[::4][:FOLDER], ensemble.encoders[0].preprocess
+    images = np.stack([preprocess.pixels(preprocess.open(photo)) for photo in folder[::6][:IMAGES]])
+    with reading(index.path) as reader:
+        saved = [reader.saved(encoder.name) for encoder in ensemble.encoders]
+    peers = [best_peers(unpack(each), images) for each in saved]
+    sides = {peer: [each[peer][1] for each in peers] for peer in peers[0]}
+    sides["fewvit"] = [one_on_each_thread(engine.run) for engine in ensemble.engines.values()]
+
+    def turns() -> dict[str, float]:
+        rates = {
+            side: len(images) / sum(seconds(partial(embed, images)) for embed in networks)
+            for side, networks in sides.items()
+        }
+        return rates | {"predict": len(folder) / seconds(lambda: list(index.predict_many(folder)))}
+
+    _, *rounds = (turns() for _ in range(1 + ROUNDS))
+    for side in rounds[0]:
+        figures: dict[str, Any] = {"images_a_second": median(each[side] for each in rounds)}
+        if side in peers[0]:
+            figures["settings"] = [each[side][0] for each in peers]
+            for ours in ("fewvit", "predict"):
+                figures[f"{ours}_times_as_fast"] = median(r[ours] / r[side] for r in rounds)
+        show(f"{recipe}, {side}", **figures)
+    show(f"{recipe}, engines", **index.info()["engines"])
 
 
-def siglip() -> None:
-    compare(backbone="google/siglip2-base-patch16-224", texture=0.5)
+def fast() -> None:
+    compare("fast")
+
+
+def accurate() -> None:
+    compare("accurate")
+
+
+def caps() -> None:
+    """Both recipes again, on this CPU with its newer instructions forbidden."""
+    for cap in CAPS:
+        capped = {"ONEDNN_MAX_CPU_ISA": cap, "OV_CPU_MAX_ISA": cap, "ROUNDS": 3}
+        print(run(sys.executable, __file__, "fast", "accurate", **capped).output, end="", flush=True)
 
 
 if __name__ == "__main__":
-    main(dinov2, siglip)
+    main(fast, accurate, caps)

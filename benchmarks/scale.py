@@ -61,7 +61,7 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
     queries = [
         photo("", rng.choice(centres(family))) for family in rng.integers(families, size=QUERIES)
     ]
-    strangers = [photo("", centres(families + number)[0]) for number in range(QUERIES // 10)]
+    strangers = [photo("", centres(families + number)[0]) for number in range(QUERIES // 3)]
     projected = locate(memory, np.vstack([query.vectors for query in queries]))
     exact = flat.search(projected, 1)[1][:, 0]
     answer, ours, theirs, agree = synthetic.answerer(path), [], [], 0
@@ -73,15 +73,17 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
         began = time.perf_counter()
         agree += answer(query.vectors).label == rows[gallery.ids[exact[number]]].label
         ours.append(time.perf_counter() - began)
-    doubts = []
-    for stranger in strangers:
+    doubts, strangers_agree = [], 0
+    closest = flat.search(locate(memory, np.vstack([each.vectors for each in strangers])), 1)[1]
+    for stranger, (row,) in zip(strangers, closest, strict=True):
         began = time.perf_counter()
-        answer(stranger.vectors)
+        strangers_agree += answer(stranger.vectors).label == rows[gallery.ids[row]].label
         doubts.append(time.perf_counter() - began)
     figures |= {
         "open_seconds": ours[0],
         "query_ms": 1000 * median(ours),
         "stranger_ms": 1000 * median(doubts),
+        "slowest_answer_ms": 1000 * max(*ours[1:], *doubts),
         "flat_ms": 1000 * median(theirs),
     }
     new = replace(photo("new", centres(classes)[0]), build=manifest.build.id)
@@ -93,6 +95,7 @@ def measure(classes: int, members: int = 100, spread: float = 0.7) -> None:
         f"{classes:,} classes in families of {members:,}",
         approximate=manifest.rule is not None,
         recall=agree / QUERIES,
+        stranger_recall=strangers_agree / len(strangers),
         **figures,
     )
     path.unlink()

@@ -18,7 +18,7 @@ import fewvit as api
 from common import DATA, FAST, FEWVIT, GROCERY, WORK, fewvit, main, run, show
 from fewvit.building.finder import BACKBONE
 from fewvit.encoders.finder import Run
-from fewvit.encoders.onnx_runtime import open_session
+from fewvit.encoders.engine import Graph, Runner
 from fewvit.encoders.quantization import SCHEMES
 from fewvit.heads.registry import PLAIN
 from fewvit.images.boxes import Found
@@ -87,7 +87,8 @@ def speed() -> None:
     for name in ("cards", "chess"):
         finder, scanner = api.Index(built(name, SCENES / name / "train"))._live.finder()
         scheme = SCHEMES[1] if finder.precision == "int8" else None
-        encoder = open_session(patch_compiler(untrained(BACKBONE, PLAIN)).graph(scheme))
+        graph = patch_compiler(untrained(BACKBONE, PLAIN)).graph(scheme)
+        encoder = Runner(Graph.of(graph, finder.precision))
         finding, encoding = [], []
         for scene in api.load_data(SCENES / name / "train").scenes:
             picture, given = open_image(scene.file), list[np.ndarray]()
@@ -97,7 +98,7 @@ def speed() -> None:
             finding.append(time.perf_counter() - began)
             began = time.perf_counter()
             for pixels in given:
-                encoder.run(None, {"pixels": pixels[None]})
+                encoder.run(["patches"], pixels[None])
             encoding.append(time.perf_counter() - began)
         ratio = median(np.divide(finding, encoding))
         show(f"{name}, finding", seconds=median(finding), against_the_encoder=ratio)

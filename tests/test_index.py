@@ -74,19 +74,14 @@ def test_mistaken_edits_change_nothing(index, tmp_path):
     assert index.path.read_bytes() == before
 
 
-def test_int8_is_chosen_only_if_it_agrees_and_is_faster(photos, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("noise", "expected"), [(0.01, "int8"), (0.2, "bf16"), (0.9, "fp32")])
+def test_the_precision_goes_by_the_noise(noise, expected, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(precision, "SMALL_GRAPH", 0)
-    for number, (measured, expected) in enumerate(
-        [((0.01, 2), "int8"), ((0.2, 2), "fp32"), ((0.01, 1), "fp32")]
-    ):
-        monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path / str(number)))
-        monkeypatch.setattr(
-            precision.Compiler, "_try", lambda *_, measured=measured: ((), *measured)
-        )
-        assert (
-            fewvit.Index.build(photos, tmp_path / f"{number}.fv", **TINY).info()["precision"]
-            == expected
-        )
+    monkeypatch.setattr(precision, "MOST_LEFT", 9)
+    monkeypatch.setattr(precision.Compiler, "_try", lambda *_: ((), noise))
+    index = fewvit.Index.build(photos, tmp_path / "i.fv", **TINY)
+    assert index.info()["precision"] == expected and index.predict(picture("a")).label == "a"
 
 
 def test_int8_answers_do_not_depend_on_batch_neighbours(index, photos, later, tmp_path):
@@ -102,7 +97,7 @@ def test_predicting_imports_no_torch_and_asking_imports_nothing_heavy(index, pho
         from fewvit.cli import main
         main(["--help"], standalone_mode=False)
         main(["index", "info", sys.argv[1]], standalone_mode=False)
-        assert not {"torch", "faiss", "onnxruntime"} & set(sys.modules)
+        assert not {"torch", "faiss", "onnxruntime", "openvino"} & set(sys.modules)
         main(["predict", *sys.argv[1:], "--device", "cpu"], standalone_mode=False)
         assert not {"torch", "timm", "fewvit_heads", "tqdm"} & set(sys.modules)
     """

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fewvit.encoders import engine, precision
+from fewvit.encoders import onnx_runtime, precision
 from fewvit.encoders.onnx_runtime import open_session
 from fewvit.encoders.quantization import SCHEMES, quantize
 from fewvit.images.resizing import Preprocess
@@ -77,37 +77,36 @@ def test_smoothing_changes_no_output_and_rescues_int8_from_a_huge_channel():
 
 
 @pytest.mark.parametrize(
-    ("noises", "chosen"),
-    [((0.01, 0, 0), 0), ((0.9, 0.01, 0), 1), ((0.9, 0.2, 0.01), 2), ((0.9, 0.2, 0.1), None)],
+    ("noises", "graph", "chosen"),
+    [
+        ((0.01, 0, 0), b"0", "int8"),
+        ((0.9, 0.01, 0), b"1", "int8"),
+        ((0.9, 0.2, 0.01), b"2", "int8"),
+        ((0.9, 0.2, 0.1), b"fp32", "bf16"),
+        ((0.9, 0.8, 0.7), b"fp32", "fp32"),
+    ],
 )
-def test_auto_takes_the_fastest_graph_that_agrees(noises, chosen, tmp_path, monkeypatch):
-    exact = np.eye(3)
-
+def test_auto_takes_the_least_precision_that_agrees(noises, graph, chosen, tmp_path, monkeypatch):
     def run(graph, _):
-        if graph == b"fp32":
-            return [exact], 2.0
-        return [exact + (noises[int(graph)] / 3) ** 0.5], 1.0
+        return [np.eye(3) + (0 if graph == b"fp32" else (noises[int(graph)] / 3) ** 0.5)]
 
     monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
     monkeypatch.setattr(precision, "_run", run)
     monkeypatch.setattr(precision, "quantize", lambda _, s: b"%d" % SCHEMES.index(s))
     compiler = precision.Compiler("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
-    compiled = compiler.choose("auto", [picture(name) for name in "abc"])
-    assert compiled.graph == (b"fp32" if chosen is None else b"%d" % chosen)
+    assert compiler.choose("auto", [picture(name) for name in "abc"])[:2] == (graph, chosen)
 
 
-def test_int8_that_is_known_to_be_faster_need_not_win_the_timing(tmp_path, monkeypatch):
+def test_a_network_of_convolutions_stays_in_fp32(tmp_path, monkeypatch):
     monkeypatch.setenv("FEWVIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(precision, "_run", lambda *_: ([np.eye(3)], 1.0))
-    monkeypatch.setattr(precision, "quantize", lambda *_: b"int8")
-    compiler = precision.Compiler("x", Preprocess(Size(8, 8), "stretch"), 10**8, lambda: b"fp32")
-    images = [picture(name) for name in "abc"]
-    assert compiler.choose("auto", images).graph == b"fp32"
-    assert compiler.choose("auto", images, timed=False).graph == b"int8"
+    graph = trace(nn.Conv2d(512, 512, 3), {"pixels": torch.ones(1, 512, 3, 3)}, ["embedding"])
+    size = 9 * 512**2
+    compiler = precision.Compiler("x", Preprocess(Size(8, 8), "stretch"), size, lambda: graph)
+    assert compiler.choose("auto", [])[1:] == ("fp32", "too few of its layers are linear for int8")
 
 
 def test_the_overflow_probe_is_the_graph_that_it_claims_to_be():
-    (node,) = onnx.load_from_string(engine.BYTE_PRODUCT).graph.node
+    (node,) = onnx.load_from_string(onnx_runtime.BYTE_PRODUCT).graph.node
     assert (node.op_type, node.input, node.output) == ("MatMulInteger", ["a", "b"], ["c"])
 
 

@@ -10,9 +10,11 @@ from scipy.spatial.distance import cdist
 import fewvit
 from fewvit.answering import search
 from fewvit.answering.codes import Codes
+from fewvit.answering.fine_codes import FineCodes
 from fewvit.answering.nearest import Points, closest_among
 from fewvit.gallery import fitting
 from fewvit.heads.ranking import Ranking
+from fewvit.store.reader import Reader
 from helpers import TINY, picture
 from vectors import answers, index_of
 
@@ -91,13 +93,48 @@ def test_look_alikes_that_the_codes_cannot_tell_apart_get_more_candidates(tmp_pa
     assert recall() < 0.8
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("width", [1, 63, 64])
+def test_fine_codes_estimate_distances_without_bias(metric, width):
+    rng = np.random.default_rng(width)
+    points = 5 + rng.standard_normal((2001, width), np.float32)
+    codes = FineCodes.from_bytes(
+        FineCodes.build(fewvit.Memory(points[1:], metric=metric)).to_bytes()
+    )
+    points /= np.linalg.norm(points, axis=1, keepdims=True) if metric == "cosine" else 1
+    rows, found = codes.estimate(points[0], rng.permutation(2000)[:1500])
+    exact = cdist(points[:1], points[1:][rows], "sqeuclidean")[0]
+    assert len(set(rows)) == 1500 and np.array_equal(found, np.sort(found))
+    assert (found - exact).std() <= 0.15 * exact.std() + 1e-6
+    assert abs((found - exact).mean()) <= 0.02 * exact.std() + 1e-6
+
+
+@pytest.mark.parametrize("head", ["protonet", "whitened"])
+def test_a_stranger_gets_the_exact_answer_from_few_rows(head, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    classes, strangers = np.split(0.1 * rng.standard_normal((4020, 128), np.float32), [4000])
+    expected = answers(index_of(tmp_path / "exact.fv", classes, range(4000), head), strangers)
+    monkeypatch.setattr(fitting, "LARGE", 1000)
+    monkeypatch.setattr(search, "CANDIDATES", 10)  # As few of these as fifty are of many more.
+    index, read, real = (
+        index_of(tmp_path / "i.fv", classes, range(4000), head),
+        [],
+        Reader._numbered,
+    )
+    monkeypatch.setattr(Reader, "_numbered", lambda *given: read.extend(given[3]) or real(*given))
+    for answer, exact in zip(answers(index, strangers), expected, strict=True):
+        assert (answer.label, answer.unknown) == (exact.label, exact.unknown)
+        assert answer.confidence == pytest.approx(exact.confidence, rel=0.05)
+    assert len(read) < 100 * len(strangers)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_a_forked_process_can_search_its_parents_codes():
     vectors = np.random.default_rng(0).standard_normal((500, 16), np.float32)
     codes = Codes.build(fewvit.Memory(vectors))
-    found = codes.search(vectors[7], 5)
+    found = codes.search(vectors[7], 5).by_row()
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(codes.search(vectors[7], 5) != found), daemon=True
+        target=lambda: sys.exit(codes.search(vectors[7], 5).by_row() != found), daemon=True
     )
     child.start()
     child.join(60)

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 import fewvit
-from fewvit.building import recogniser, tuning
 from fewvit.building import trials as choosing
+from fewvit.building import tuning
 from fewvit.calibration import holdout
 from fewvit.calibration.folds import Exposure
 from fewvit.datasets.examples import Example
@@ -209,13 +209,13 @@ def test_beside_another_backbone_no_untuned_vector_is_computed_twice(
 ):
     uncached, widths = cast(tmp_path / "photos", "abcd", 4, seed=7), []
 
-    def noting(encoders, read_graph):
-        real = engine.graph_engine(encoders, read_graph)
+    def noting(runner, encoders, make=engine.Runner.engine):
+        real = make(runner, encoders)
         return replace(
             real, run=lambda pixels: widths.append(encoders[0].width) or real.run(pixels)
         )
 
-    monkeypatch.setattr(recogniser, "graph_engine", noting)
+    monkeypatch.setattr(engine.Runner, "engine", noting)
     how = siglip | {"recipe": "accurate", "tune_backbone": "scratch-vit", "precision": "fp32"}
     index = fewvit.Index.build(uncached, tmp_path / "i.fv", tune=True, **how)
     assert sorted(widths) == [74] * 16 * 4 + [128] * 16 * 4

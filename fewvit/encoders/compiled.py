@@ -17,9 +17,9 @@ import safetensors.numpy
 
 from fewvit.encoders.cache import digest, graph_cache
 from fewvit.encoders.onnx_runtime import open_session
-from fewvit.encoders.open_vino import Pipeline, compile_model, library, this_cpu
+from fewvit.encoders.open_vino import Pipeline, compile_model, gist_of, library, this_cpu
 from fewvit.encoders.stages import in_stages
-from fewvit.errors import FewvitError, first_line
+from fewvit.errors import FewvitError
 from fewvit.images.drawings import drawing
 from fewvit.threads import cores, in_threads
 
@@ -87,7 +87,7 @@ class CompiledGraph:
         except MemoryError:  # Another time may have more.
             raise
         except Exception as error:
-            compilation = Compilation([], f"OpenVINO cannot run this graph: {first_line(error)}")
+            compilation = Compilation([], f"OpenVINO cannot run this graph: {gist_of(error)}")
         if hashlib.sha256(graph).hexdigest() == self._sha256:  # No index speaks for another's.
             cache.put(key, compilation.to_bytes())
         return compilation

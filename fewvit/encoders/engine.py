@@ -12,8 +12,8 @@ import numpy as np
 from fewvit.encoders.compiled import CompiledGraph, compiled_key
 from fewvit.encoders.encoder import Encoder
 from fewvit.encoders.onnx_runtime import open_session
-from fewvit.encoders.open_vino import this_cpu
-from fewvit.errors import FewvitError, first_line
+from fewvit.encoders.open_vino import gist_of, this_cpu
+from fewvit.errors import FewvitError
 from fewvit.threads import once
 
 SMALL_GRAPH = 4 * 2**20  # Bytes. Below this, decoding costs more than the network.
@@ -106,5 +106,5 @@ def _obstacle_to_openvino(graph: Graph) -> str:
     try:
         floats = this_cpu().floats
     except (ImportError, RuntimeError) as error:
-        return f"OpenVINO does not work here: {first_line(error)}"
+        return f"OpenVINO does not work here: {gist_of(error)}"
     return "this CPU has no fast bf16" if (graph.precision, floats) == ("bf16", "fp32") else ""

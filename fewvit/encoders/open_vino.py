@@ -1,5 +1,6 @@
 """OpenVINO: loading it, what it finds in this CPU, and running what it has compiled."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Sequence
@@ -44,7 +45,10 @@ def library() -> Library:
     finally:
         if blocked:
             del sys.modules[converter]
-    return Library(openvino, openvino.Core(), os.getpid())
+    core = openvino.Core()
+    if sys.platform != "win32":  # Freeing it in a child would join threads that are not there.
+        os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(core)))
+    return Library(openvino, core, os.getpid())
 
 
 @once
@@ -58,10 +62,11 @@ def this_cpu() -> Cpu:
     settings = _precision("fp32") | _threading(1, 1)
     probe = core.compile_model(ov.Model([product], [given]), "CPU", settings)
     found = probe(np.full((width, width), 255, np.float32))[0]
-    instructions = probe.get_property("RUNTIME_REQUIREMENTS")
+    formats = core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    instructions = " ".join([probe.get_property("RUNTIME_REQUIREMENTS"), *formats])
     # Intel's bf16 is slower than its fp32, until AMX.
     by_amd = "AMD" in core.get_property("CPU", "FULL_DEVICE_NAME")
-    fast = "AMX" in instructions or (by_amd and "bfloat16" in instructions)
+    fast = "BF16" in formats and ("AMX" in instructions or (by_amd and "bfloat16" in instructions))
     overflows = bool((found != 2 * 127 * 255 * width).any())
     return Cpu(instructions, overflows, "bf16" if fast else "fp32")
 
@@ -72,6 +77,11 @@ def compile_model(model: Any, floats: str, threads: int) -> np.ndarray:
         model, "CPU", _precision(floats) | _threading(1, threads)
     )
     return np.frombuffer(compiled.export_model().getbuffer(), np.uint8)
+
+
+def gist_of(error: Exception) -> str:
+    """OpenVINO's errors begin with the places in its source that they came through."""
+    return (str(error).strip() or type(error).__name__).splitlines()[-1]
 
 
 def _precision(floats: str) -> dict[str, Any]:
