@@ -108,7 +108,9 @@ def onnx_runtime_ways(forms: Forms) -> Ways:
 
 def _queued(queue: Any, images: np.ndarray) -> np.ndarray:
     found = {}
-    queue.set_callback(lambda request, n: found.update({n: request.get_output_tensor().data.copy()}))
+    queue.set_callback(
+        lambda request, n: found.update({n: request.get_output_tensor().data.copy()})
+    )
     for number, pixels in enumerate(images):
         queue.start_async([pixels[None]], number)
     queue.wait_all()
@@ -124,7 +126,10 @@ def openvino_ways(forms: Forms) -> Ways:
             streams = core.compile_model(
                 core.read_model(graph), "CPU", config | {"NUM_STREAMS": cores()}
             )
-            yield f"{precision}, streams", partial(_queued, ov.AsyncInferQueue(streams, 2 * cores()))
+            yield (
+                f"{precision}, streams",
+                partial(_queued, ov.AsyncInferQueue(streams, 2 * cores())),
+            )
         batches = core.compile_model(core.read_model(forms.batched), "CPU", config)
         yield f"{precision}, batches", in_batches(batches)
 
@@ -167,9 +172,14 @@ def best_peers(model: Model, images: np.ndarray) -> dict[str, tuple[str, Embed]]
 
 def compare(recipe: str) -> None:
     show_cpu()
-    index = api.Index.build(GROCERY / "train", WORK / "peers.fv", recipe=recipe, shots=1, force=True)
+    index = api.Index.build(
+        GROCERY / "train", WORK / "peers.fv", recipe=recipe, shots=1, force=True
+    )
     ensemble, photos = index._live.ensemble(index._live.manifest().build), GROCERY / "test"
-    folder, preprocess = sorted(photos.rglob("*.jpg"))[::4][:FOLDER], ensemble.encoders[0].preprocess
+    folder, preprocess = (
+        sorted(photos.rglob("*.jpg"))[::4][:FOLDER],
+        ensemble.encoders[0].preprocess,
+    )
     images = np.stack([preprocess.pixels(preprocess.open(photo)) for photo in folder[::6][:IMAGES]])
     with reading(index.path) as reader:
         saved = [reader.saved(encoder.name) for encoder in ensemble.encoders]
@@ -207,7 +217,9 @@ def caps() -> None:
     """Both recipes again, on this CPU with its newer instructions forbidden."""
     for cap in CAPS:
         capped = {"ONEDNN_MAX_CPU_ISA": cap, "OV_CPU_MAX_ISA": cap, "ROUNDS": 3}
-        print(run(sys.executable, __file__, "fast", "accurate", **capped).output, end="", flush=True)
+        print(
+            run(sys.executable, __file__, "fast", "accurate", **capped).output, end="", flush=True
+        )
 
 
 if __name__ == "__main__":

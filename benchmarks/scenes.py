@@ -17,8 +17,8 @@ from PIL import Image, ImageDraw
 import fewvit as api
 from common import DATA, FAST, FEWVIT, GROCERY, WORK, fewvit, main, run, show
 from fewvit.building.finder import BACKBONE
-from fewvit.encoders.finder import Run
 from fewvit.encoders.engine import Graph, Runner
+from fewvit.encoders.finder import Run
 from fewvit.encoders.quantization import SCHEMES
 from fewvit.heads.registry import PLAIN
 from fewvit.images.boxes import Found

@@ -28,7 +28,8 @@ class FineCodes(NamedTuple):
     @classmethod
     def build(cls, memory: Memory) -> Self:
         blocks = in_blocks(memory.references, VECTORS_AT_ONCE)
-        centre = sum(searchable(memory, block).sum(0) for block in blocks) / len(memory.references)
+        sums = [searchable(memory, block).sum(0) for block in blocks]
+        centre = np.sum(sums, 0) / len(memory.references)
         parts = (_rounded(_even(searchable(memory, block) - centre)) for block in blocks)
         return cls(centre, *map(np.concatenate, zip(*parts, strict=True)))
 

@@ -23,15 +23,14 @@ def lowered(graph: bytes, overflows: bool) -> bytes:
         pairs = (int(pair_sums(each.whole).max()) for each in layers if isinstance(each, Linear))
         top = min(top, (2**15 - 1) // max([1, *pairs]))
     draft = Lowering(top, by_convolution=overflows)
+    right_factors = {node.input[1] for node in model.graph.node if node.op_type == "MatMul"}
     for layer in layers:
         if isinstance(layer, Linear):
             draft.linear(layer)
         elif layer.op_type == "Gelu":
             draft.gelu(layer.input[0], layer.output[0])
-        elif layer.op_type == "Transpose" and [a.ints for a in layer.attribute] == [[1, 2, 0]]:
-            # Attention's keys. In two steps, the product takes over the second, which is slow.
-            by_head = draft.apply("Transpose", layer.input[0], perm=[1, 0, 2])
-            draft.add("Transpose", [by_head], layer.output, perm=[0, 2, 1])
+        elif layer.op_type == "Transpose" and layer.output[0] in right_factors:
+            draft.transpose(layer.input[0], list(layer.attribute[0].ints), layer.output[0])
         else:
             draft.nodes.append(layer)
     return draft.in_place_of(model)
@@ -61,6 +60,14 @@ class Lowering(Draft):
         share = self.apply("Add", self.apply("Mul", total, near), np.float32(0.5))
         self.add("Mul", [share, source], [output])
         self._after_gelu.add(output)
+
+    def transpose(self, source: str, order: list[int], output: str) -> None:
+        """Moving the last axis, as for keys, is slow. A product takes over that step if it can."""
+        *outer, rows, columns = order
+        if rows == len(order) - 1:
+            source = self.apply("Transpose", source, perm=[*outer, columns, rows])
+            order = [*range(len(outer)), rows, rows - 1]
+        self.add("Transpose", [source], [output], perm=order)
 
     def _matrix_product(self, values: str, layer: Linear) -> str:
         weight = self.apply("DequantizeLinear", layer.whole, layer.steps, axis=1)

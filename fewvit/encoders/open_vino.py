@@ -47,7 +47,9 @@ def library() -> Library:
             del sys.modules[converter]
     core = openvino.Core()
     if sys.platform != "win32":  # Freeing it in a child would join threads that are not there.
-        os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(core)))
+        os.register_at_fork(
+            after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(core))
+        )
     return Library(openvino, core, os.getpid())
 
 

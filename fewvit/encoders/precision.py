@@ -28,7 +28,7 @@ MOST_BYTES = 2 * 10**9  # Protobuf's limit on one graph.
 SAMPLE = 16
 MOST_NOISE = 0.04  # The squared error, as a share of the variance between the user's images.
 BF16_NOISE = 1 / 8  # Of int8's, at most. It is reckoned, since this CPU may have no bf16.
-MOST_LEFT = 0.6  # Of a graph's size in int8. With more left, most of its work is in other layers.
+MOST_LEFT = 0.8  # Of a graph's size in int8. With more left, most of its work is in other layers.
 
 
 class NotExportableError(FewvitError):

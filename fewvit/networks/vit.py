@@ -191,14 +191,18 @@ class ViTTokens(Tokens):
         return self._class_token(torch.cat([state[:, :1], chosen], dim=1))
 
     def _class_token(self, state: Tensor) -> Tensor:
-        """Run the last block for the class token alone."""
+        """Run the last block for the class token alone.
+
+        Without an axis of tokens, its layers export as Gemm, which int8 leaves alone. They take
+        next to no time, and would bring a fifth of the noise.
+        """
         layer = self._network.blocks[-1]
         if isinstance(layer.attn.k_norm, nn.Identity):
-            state = state[:, :1] + layer.ls1(for_first_token(layer.attn, layer.norm1(state)))
-            state = state + layer.ls2(layer.mlp(layer.norm2(state)))
+            token = state[:, 0] + layer.ls1(for_first_token(layer.attn, layer.norm1(state)))
+            token = token + layer.ls2(layer.mlp(layer.norm2(token)))
         else:
-            state = layer(state)
-        return self._network.fc_norm(self._network.norm(state[:, 0]))
+            token = layer(state)[:, 0]
+        return self._network.fc_norm(self._network.norm(token))
 
 
 def shares(attention: Any, state: Tensor) -> Tensor:
@@ -210,7 +214,8 @@ def shares(attention: Any, state: Tensor) -> Tensor:
 
 def for_first_token(attention: Any, state: Tensor) -> Tensor:
     """Return the output for token 0, without projecting any other token."""
-    query = attention.q_norm(_project(attention, state[:, :1], 0))[:, 0] * attention.scale
+    shape = (-1, attention.num_heads, attention.head_dim)
+    query = attention.q_norm(_linear(attention, state[:, 0], 0).reshape(shape)) * attention.scale
     return attention.proj(attention.norm(_for_one_query(query, attention.qkv, state)[0]))
 
 
@@ -219,11 +224,11 @@ def pool(layer: Any, state: Tensor) -> tuple[Tensor, Tensor]:
     query = layer.q(layer.latent).reshape(1, layer.num_heads, layer.head_dim) * layer.scale
     mixed, weights = _for_one_query(query, layer.kv, state)
     token = layer.proj(mixed)
-    return (token + layer.mlp(layer.norm(token)))[:, 0], weights
+    return token + layer.mlp(layer.norm(token)), weights
 
 
 def _for_one_query(query: Tensor, linear: nn.Linear, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the mixed values as (images, 1, width), and their weights.
+    """Return the mixed values as (images, width), and their weights.
 
     The layer's last outputs are keys and values. Both are linear, so the key map moves onto the one
     query, and the value map comes after the mixing. The key bias shifts all scores alike, and
@@ -232,19 +237,19 @@ def _for_one_query(query: Tensor, linear: nn.Linear, state: Tensor) -> tuple[Ten
     _, heads, width = query.shape
     *_, keys, values = linear.weight.reshape(-1, heads, width, linear.in_features)
     weights = (torch.einsum("ihd,hdw->ihw", query, keys) @ state.transpose(1, 2)).softmax(-1)
-    mixed = torch.einsum("ihw,hdw->ihd", weights @ state, values).flatten(1)[:, None]
+    mixed = torch.einsum("ihw,hdw->ihd", weights @ state, values).flatten(1)
     if linear.bias is not None:
         mixed = mixed + linear.bias[-heads * width :]
     return mixed, weights
 
 
 def for_one_image(attention: Any, state: Tensor, **_: Any) -> Tensor:
-    """Return the whole output. In three dimensions, ONNX Runtime needs no copy to transpose."""
-    shape = (-1, attention.num_heads, attention.head_dim)
+    """Return the whole output, in the pattern that OpenVINO fuses into one kernel."""
+    shape = (1, -1, attention.num_heads, attention.head_dim)
     query, key, value = (_linear(attention, state, part).reshape(shape) for part in range(3))
-    scores = attention.q_norm(query).transpose(0, 1) @ attention.k_norm(key).permute(1, 2, 0)
-    mixed = (scores * attention.scale).softmax(-1) @ value.transpose(0, 1)
-    joined = mixed.transpose(0, 1).reshape(1, -1, attention.num_heads * attention.head_dim)
+    scores = attention.q_norm(query).transpose(1, 2) @ attention.k_norm(key).permute(0, 2, 3, 1)
+    mixed = (scores * attention.scale).softmax(-1) @ value.transpose(1, 2)
+    joined = mixed.transpose(1, 2).reshape(1, -1, attention.num_heads * attention.head_dim)
     return attention.proj(attention.norm(joined))
 
 
