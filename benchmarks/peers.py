@@ -32,7 +32,7 @@ from fewvit.threads import cores, in_threads
 
 ROUNDS = int(os.environ.get("ROUNDS", 7))
 IMAGES, BATCH, FOLDER = 32, 8, 200
-CAPS = ("AVX512_CORE_VNNI", "AVX512_CORE", "AVX2_VNNI", "AVX2")
+CAPS = ("AVX512_CORE_VNNI", "AVX2")
 CAP = os.environ.get("ONEDNN_MAX_CPU_ISA")
 
 Embed = Callable[[np.ndarray], np.ndarray]  # Takes all the images.

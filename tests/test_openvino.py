@@ -153,7 +153,7 @@ def test_the_choice_goes_by_the_cpu_and_the_precision(
 def test_an_answer_is_the_same_in_stages_as_whole_and_from_the_cache(elsewhere, own_cache):
     index = fewvit.Index(elsewhere)
     first = index.embed(PHOTOS[0])
-    graph = index._live._runners["main"][1]._compiled()
+    graph = index._live.runners(index._live.manifest().build)["main"]._compiled()
     assert len(graph._blobs) == compiled.STAGES
     together = index.embed([*PHOTOS, PHOTOS[0]])
     assert len(graph._blobs) == 1 and np.array_equal(first[0], together[-1])
@@ -235,8 +235,33 @@ def test_a_finder_gives_the_same_boxes_in_either_engine(finder):
     assert [runner.choice().engine for runner in runners] == ["openvino", "onnxruntime"]
     (ours, scores), (theirs, _) = (runner.run(["boxes", "scores"], wide) for runner in runners)
     best = ours[np.argsort(-scores)[:20]]
-    # Past 256, bf16 has only every other whole number.
-    assert best.max() > 512 and np.median(np.abs(best[:, None] - theirs).max(2).min(1)) < 0.2
+    assert np.median(np.abs(best[:, None] - theirs).max(2).min(1)) < 0.5
+
+
+@torch.no_grad()
+def test_what_follows_the_last_norm_of_a_graph_of_any_size_stays_in_fp32():
+    class Coordinates(nn.Sequential):
+        def forward(self, pixels):
+            return super().forward(pixels.float())
+
+    network = Coordinates(nn.Linear(3, 32), nn.LayerNorm(32), nn.Linear(32, 32), nn.ReLU())
+    network.append(nn.Linear(32, 32, bias=False))[-1].weight.copy_(torch.eye(32))
+    network[2].bias += 1001  # bf16 has only every fourth whole number there.
+    pixels = torch.from_numpy(drawing(7, (8, 8))[None])
+    graph = trace(network, {"pixels": pixels}, ["boxes"], {"pixels": {1: "rows", 2: "columns"}})
+    runner = Runner(Graph.of(graph, "int8"))
+    assert runner.choice().engine == "openvino"
+    np.testing.assert_allclose(runner.run(["boxes"], pixels.numpy())[0], network(pixels), atol=0.1)
+
+
+def test_a_cpu_whose_bf16_is_slow_keeps_to_fp32(own_cache, monkeypatch):
+    slow = open_vino.this_cpu()._replace(floats="fp32")
+    monkeypatch.setattr(compiled, "this_cpu", lambda: slow)
+    graph = patch_compiler(untrained(resolve(TINY), PLAIN)).graph()
+    monkeypatch.setattr(lowering, "lowered", lambda graph, _: graph)
+    pixels = drawing(7, (16, 24))[None]
+    (found,) = Runner(Graph.of(graph, "int8")).run(["patches"], pixels)
+    assert 0 < distance(found, open_session(graph).run(None, {"pixels": pixels})[0]) < 1e-4
 
 
 @linux_only

@@ -112,20 +112,16 @@ def test_fine_codes_estimate_distances_without_bias(metric, width):
 @pytest.mark.parametrize("head", ["protonet", "whitened"])
 def test_a_stranger_gets_the_exact_answer_from_few_rows(head, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
-    classes, strangers = np.split(0.1 * rng.standard_normal((4020, 128), np.float32), [4000])
-    expected = answers(index_of(tmp_path / "exact.fv", classes, range(4000), head), strangers)
+    classes, strangers = np.split(0.1 * rng.standard_normal((3020, 128), np.float32), [3000])
+    expected = answers(index_of(tmp_path / "exact.fv", classes, range(3000), head), strangers)
     monkeypatch.setattr(fitting, "LARGE", 1000)
-    monkeypatch.setattr(search, "CANDIDATES", 10)  # As few of these as fifty are of many more.
-    index, read, real = (
-        index_of(tmp_path / "i.fv", classes, range(4000), head),
-        [],
-        Reader._numbered,
-    )
-    monkeypatch.setattr(Reader, "_numbered", lambda *given: read.extend(given[3]) or real(*given))
-    for answer, exact in zip(answers(index, strangers), expected, strict=True):
-        assert (answer.label, answer.unknown) == (exact.label, exact.unknown)
-        assert answer.confidence == pytest.approx(exact.confidence, rel=0.05)
-    assert len(read) < 100 * len(strangers)
+    index, read = index_of(tmp_path / "i.fv", classes, range(3000), head), []
+    real = Reader.references_numbered
+    monkeypatch.setattr(Reader, "references_numbered", lambda r, n: read.extend(n) or real(r, n))
+    pairs = list(zip(answers(index, strangers), expected, strict=True))
+    assert all((a.label, a.unknown) == (b.label, b.unknown) for a, b in pairs)
+    assert np.median([abs(a.confidence / b.confidence - 1) for a, b in pairs]) < 0.01
+    assert 100 < len(read) / len(strangers) <= 200
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")

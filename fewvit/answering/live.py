@@ -41,10 +41,12 @@ class LiveIndex:
         self.path, self.device, self._in_torch, self._portable = path, device, in_torch, portable
         self._snapshot: Snapshot | None = None
         self._ensemble: Ensemble | None = None
-        self._runners: dict[str, tuple[str, Runner]] = {}  # Each graph's newest, with its version.
+        self._running: tuple[str, dict[str, Runner]] | None = None  # With its build's id.
+        self._finding: tuple[str, Runner] | None = None  # With its graph's hash.
         self._commits_seen = 0  # When the snapshot was last known to be the newest.
         self._is_locked_out = False  # Since the last try. Another wait would be in vain too.
         self._loading_snapshot, self._loading_ensemble = threading.Lock(), threading.Lock()
+        self._loading_runners, self._loading_finder = threading.Lock(), threading.Lock()
 
     def as_exported(self) -> "LiveIndex":
         """Return the same file, with its graphs run as their export would be."""
@@ -86,14 +88,29 @@ class LiveIndex:
         """The engine goes by the device alone, so that no answer depends on the size of its job."""
         with self._loading_ensemble:
             if self._ensemble is None or self._ensemble.build != build.id:
-                groups = by_graph(build.encoders)
+                groups, inspector = by_graph(build.encoders), build.inspector
                 engines = {name: self._engine(build, group) for name, group in groups.items()}
-                inspector = build.inspector
-                patches = PatchEngine(inspector, self._inspector(build)) if inspector else None
+                runner = self.runners(build).get("inspector")
+                patches = PatchEngine(inspector, runner) if inspector and runner else None
                 self._ensemble = Ensemble(
                     build.encoders, engines, build.id, 0, build.any_angle, patches
                 )
             return self._ensemble
+
+    def runners(self, build: Build) -> dict[str, Runner]:
+        """Return one for each of the build's graphs that torch does not stand in for."""
+        with self._loading_runners:
+            if self._running is None or self._running[0] != build.id:
+                firsts = (group[0] for group in by_graph(build.encoders).values())
+                runners = {
+                    e.name: self._runner(build, e.name, e) for e in firsts if not self._why_torch(e)
+                }
+                if inspector := build.inspector:
+                    runners["inspector"] = self._runner(
+                        build, "inspector", inspector, patch_threads()
+                    )
+                self._running = build.id, runners
+            return self._running[1]
 
     def finder(self) -> tuple[Finder, Scanner]:
         """Return the newest finder's record, and what runs it."""
@@ -101,7 +118,7 @@ class LiveIndex:
             build, finder = reader.manifest.build, reader.manifest.finder
             if finder is None:
                 raise StateError(f"{self.path} cannot find objects. {why_no_finder(reader)}")
-            run = graph_run(self._finder(reader, finder))
+            run = graph_run(self._finder_runner(reader, finder))
         side = max(encoder.preprocess.least_side for encoder in build.encoders)
         side *= not build.inspector  # It needs a crop's every pixel.
         return finder, Scanner(finder.framing, run, build.levels, side)
@@ -110,18 +127,14 @@ class LiveIndex:
         """Say what runs each graph here, and why. To know that, it compiles any that are new."""
         with reading(self.path) as reader:
             build, finder = reader.manifest.build, reader.manifest.finder
-            others = {"finder": self._finder(reader, finder)} if finder else {}
-        if build.inspector:
-            others["inspector"] = self._inspector(build)
-        choices = {}
-        for name, (encoder, *_) in by_graph(build.encoders).items():
-            if why := self._why_torch(encoder):
-                choices[name] = Choice(
-                    TORCH, "fp32" if encoder.precision == "fp32" else "16 bits", why
-                )
-            else:
-                choices[name] = self._runner(build, name, encoder).choice()
-        return choices | {name: runner.choice() for name, runner in others.items()}
+            finding = {"finder": self._finder_runner(reader, finder)} if finder else {}
+        in_torch = {
+            name: Choice(TORCH, "fp32" if first.precision == "fp32" else "16 bits", why)
+            for name, (first, *_) in by_graph(build.encoders).items()
+            if (why := self._why_torch(first))
+        }
+        runners = self.runners(build) | finding
+        return in_torch | {name: runner.choice() for name, runner in runners.items()}
 
     def _why_torch(self, encoder: Encoder) -> str:
         if not encoder.graph:
@@ -129,8 +142,8 @@ class LiveIndex:
         return "" if self.device in ("auto", "cpu") else f"the device is {self.device}"
 
     def _engine(self, build: Build, encoders: list[Encoder]) -> Engine:
-        if not self._why_torch(encoders[0]):
-            return self._runner(build, encoders[0].name, encoders[0]).engine(encoders)
+        if runner := self.runners(build).get(encoders[0].name):
+            return runner.engine(encoders)
         with self.reading(build) as reader:
             saved = [reader.saved(encoder.name) for encoder in encoders]
         return self._in_torch(saved, encoders[0].precision, self.device)
@@ -138,31 +151,18 @@ class LiveIndex:
     def _runner(
         self, build: Build, name: str, record: Encoder | Inspector, threads: int = 1
     ) -> Runner:
-        def make() -> Runner:
-            with self.reading(build) as reader:
-                size = reader.blob_size(f"{name}/graph")
-            graph = Graph(record.graph, record.precision, size, partial(self._graph, build, name))
-            return Runner(graph, threads, self._portable)
+        with self.reading(build) as reader:
+            size = reader.blob_size(f"{name}/graph")
+        graph = Graph(record.graph, record.precision, size, partial(self._graph, build, name))
+        return Runner(graph, threads, self._portable)
 
-        return self._remembered(name, build.id, make)
-
-    def _inspector(self, build: Build) -> Runner:
-        assert build.inspector
-        return self._runner(build, "inspector", build.inspector, patch_threads())
-
-    def _finder(self, reader: Reader, finder: Finder) -> Runner:
+    def _finder_runner(self, reader: Reader, finder: Finder) -> Runner:
         """Its graph is read at once, since an edit may replace it."""
-
-        def make() -> Runner:
-            return Runner(Graph.of(reader.blob("finder/graph"), finder.precision))
-
-        return self._remembered("finder", finder.graph, make)
-
-    def _remembered(self, name: str, version: str, make: Callable[[], Runner]) -> Runner:
-        known, runner = self._runners.get(name, ("", None))
-        if runner is None or known != version:
-            self._runners[name] = version, (runner := make())
-        return runner
+        with self._loading_finder:
+            if self._finding is None or self._finding[0] != finder.graph:
+                graph = Graph.of(reader.blob("finder/graph"), finder.precision)
+                self._finding = finder.graph, Runner(graph)
+            return self._finding[1]
 
     def _graph(self, build: Build, name: str) -> bytes:
         with self.reading(build) as reader:

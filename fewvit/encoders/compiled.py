@@ -17,13 +17,13 @@ import safetensors.numpy
 
 from fewvit.encoders.cache import digest, graph_cache
 from fewvit.encoders.onnx_runtime import open_session
-from fewvit.encoders.open_vino import Pipeline, compile_model, gist_of, library, this_cpu
+from fewvit.encoders.open_vino import Blob, Pipeline, compile_model, gist_of, library, this_cpu
 from fewvit.encoders.stages import in_stages
 from fewvit.errors import FewvitError
 from fewvit.images.drawings import drawing
 from fewvit.threads import cores, in_threads
 
-LOWERING_VERSION = 1  # Raise it when the same graph would compile differently.
+LOWERING_VERSION = 2  # Raise it when the same graph would compile differently.
 STAGES = 4
 FEW_IMAGES = 8
 MOST_DIFFERENCE = 0.5  # From ONNX Runtime, relative. It catches a wrong compilation, not noise.
@@ -32,11 +32,11 @@ ANY_SIDE = 224  # Pixels, for checking a graph that takes any size.
 
 
 class Compilation(NamedTuple):
-    blobs: list[np.ndarray]  # One for each stage.
+    blobs: list[Blob]  # One for each stage.
     failure: str = ""  # Why there are none.
 
     def to_bytes(self) -> bytes:
-        parts = {str(number): blob for number, blob in enumerate(self.blobs)}
+        parts = {f"{number} {blob.floats}": blob.data for number, blob in enumerate(self.blobs)}
         failure = np.frombuffer(self.failure.encode(), np.uint8)
         return safetensors.numpy.save(parts | {"failure": failure})
 
@@ -44,7 +44,7 @@ class Compilation(NamedTuple):
     def from_bytes(cls, data: bytes) -> Self:
         parts = safetensors.numpy.load(data)
         failure = parts.pop("failure").tobytes().decode()
-        return cls([parts[number] for number in sorted(parts)], failure)
+        return cls([Blob(parts[name], name.split()[1]) for name in sorted(parts)], failure)
 
 
 def compiled_key(sha256: str, threads: int) -> str:
@@ -92,7 +92,7 @@ class CompiledGraph:
             cache.put(key, compilation.to_bytes())
         return compilation
 
-    def _compile(self, graph: bytes, joined: bool) -> list[np.ndarray]:
+    def _compile(self, graph: bytes, joined: bool) -> list[Blob]:
         from fewvit.encoders.lowering import lowered
 
         (ov, core, _), cpu = library(), this_cpu()

@@ -61,8 +61,7 @@ def this_cpu() -> Cpu:
     given = ops.parameter([width, width], np.float32)
     weights = ops.multiply(ops.convert(np.full((width, width), 127, np.int8), "f32"), np.float32(2))
     product = ops.matmul(ops.fake_quantize(given, *ends, *ends, 256), weights, False, False)
-    settings = _precision("fp32") | _threading(1, 1)
-    probe = core.compile_model(ov.Model([product], [given]), "CPU", settings)
+    probe = core.compile_model(ov.Model([product], [given]), "CPU", _settings("fp32", 1, 1))
     found = probe(np.full((width, width), 255, np.float32))[0]
     formats = core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     instructions = " ".join([probe.get_property("RUNTIME_REQUIREMENTS"), *formats])
@@ -73,12 +72,16 @@ def this_cpu() -> Cpu:
     return Cpu(instructions, overflows, "bf16" if fast else "fp32")
 
 
-def compile_model(model: Any, floats: str, threads: int) -> np.ndarray:
-    """Return the bytes that a `Stage` takes."""
-    compiled = library().core.compile_model(
-        model, "CPU", _precision(floats) | _threading(1, threads)
-    )
-    return np.frombuffer(compiled.export_model().getbuffer(), np.uint8)
+class Blob(NamedTuple):
+    """A compiled model. It does not remember its floats, and would load in bf16 if it could."""
+
+    data: np.ndarray
+    floats: str
+
+
+def compile_model(model: Any, floats: str, threads: int) -> Blob:
+    compiled = library().core.compile_model(model, "CPU", _settings(floats, 1, threads))
+    return Blob(np.frombuffer(compiled.export_model().getbuffer(), np.uint8), floats)
 
 
 def gist_of(error: Exception) -> str:
@@ -86,13 +89,10 @@ def gist_of(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[-1]
 
 
-def _precision(floats: str) -> dict[str, Any]:
-    return {"INFERENCE_PRECISION_HINT": "bf16" if floats == "bf16" else "f32"}
-
-
-def _threading(streams: int, threads: int) -> dict[str, Any]:
+def _settings(floats: str, streams: int, threads: int) -> dict[str, Any]:
     """With no streams, the caller's thread does the work, so a forked process waits for none."""
     return {
+        "INFERENCE_PRECISION_HINT": "bf16" if floats == "bf16" else "f32",
         "NUM_STREAMS": streams if os.getpid() == library().process else 0,
         "INFERENCE_NUM_THREADS": streams * threads,
         "ENABLE_CPU_PINNING": False,
@@ -104,11 +104,11 @@ def _threading(streams: int, threads: int) -> dict[str, Any]:
 class Stage:
     """A compiled part of a graph, with so many streams. Each stream takes one image at a time."""
 
-    def __init__(self, blob: np.ndarray, streams: int, threads: int) -> None:
+    def __init__(self, blob: Blob, streams: int, threads: int) -> None:
         ov, core, _ = library()
         self._blob = blob  # The model reads it in place.
-        tensor = ov.Tensor(blob, shared_memory=True)
-        self._model = core.import_model(tensor, "CPU", _threading(streams, threads))
+        tensor = ov.Tensor(blob.data, shared_memory=True)
+        self._model = core.import_model(tensor, "CPU", _settings(blob.floats, streams, threads))
         self._takes = [port.any_name for port in self._model.inputs]
         self._gives = [port.names for port in self._model.outputs]
         self._idle: list[Any] = []
@@ -130,7 +130,7 @@ class Stage:
 class Pipeline:
     """A graph's stages, which load side by side."""
 
-    def __init__(self, blobs: Sequence[np.ndarray], streams: int, threads: int) -> None:
+    def __init__(self, blobs: Sequence[Blob], streams: int, threads: int) -> None:
         self._stages = list(in_threads(lambda blob: Stage(blob, streams, threads), blobs))
 
     def run(self, pixels: np.ndarray) -> Values:

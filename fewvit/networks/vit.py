@@ -198,10 +198,11 @@ class ViTTokens(Tokens):
         """
         layer = self._network.blocks[-1]
         if isinstance(layer.attn.k_norm, nn.Identity):
-            token = state[:, 0] + layer.ls1(for_first_token(layer.attn, layer.norm1(state)))
-            token = token + layer.ls2(layer.mlp(layer.norm2(token)))
+            attended = for_first_token(layer.attn, layer.norm1(state))
         else:
-            token = layer(state)[:, 0]
+            attended = layer.attn(layer.norm1(state))[:, 0]
+        token = state[:, 0] + layer.ls1(attended)
+        token = token + layer.ls2(layer.mlp(layer.norm2(token)))
         return self._network.fc_norm(self._network.norm(token))
 
 
