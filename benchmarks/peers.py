@@ -73,16 +73,15 @@ def floats() -> list[str]:
 
 
 def timm_ways(forms: Forms) -> Ways:
-    compiled = torch.compile(forms.module, options={"freezing": True})
-    for name, module in (("eager", forms.module), ("compiled", compiled)):
-        for precision in floats():
+    @torch.no_grad()
+    def run(module: Any, precision: str, pixels: np.ndarray) -> Any:
+        with torch.autocast("cpu", enabled=precision == "bf16"):
+            return [module(torch.from_numpy(pixels)).float().numpy()]
 
-            @torch.no_grad()
-            def run(pixels: np.ndarray, module: Any = module, how: str = precision) -> Any:
-                with torch.autocast("cpu", enabled=how == "bf16"):
-                    return [module(torch.from_numpy(pixels)).float().numpy()]
-
-            yield f"{precision}, {name}", in_batches(run)
+    for precision in floats():
+        yield f"{precision}, eager", in_batches(partial(run, forms.module, precision))
+    compiled, precision = torch.compile(forms.module, options={"freezing": True}), this_cpu().floats
+    yield f"{precision}, compiled", in_batches(partial(run, compiled, precision))
 
 
 def _run(session: Any, pixels: np.ndarray) -> Any:
