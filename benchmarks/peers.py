@@ -21,6 +21,8 @@ import torch
 
 import fewvit as api
 from common import GROCERY, WORK, main, run, show, show_cpu
+from fewvit.arrays import unit
+from fewvit.encoders.ensemble import THREADS_A_CORE
 from fewvit.encoders.onnx_runtime import load_onnxruntime, open_session
 from fewvit.encoders.open_vino import library, this_cpu
 from fewvit.encoders.precision import MOST_NOISE, noise_of
@@ -28,10 +30,10 @@ from fewvit.networks.model import Model, unpack
 from fewvit.networks.network import Network
 from fewvit.store.connection import reading
 from fewvit.tensors import trace
-from fewvit.threads import cores, in_threads
+from fewvit.threads import batches_in_threads, cores
 
-ROUNDS = int(os.environ.get("ROUNDS", 7))
-IMAGES, BATCH, FOLDER = 32, 8, 200
+ROUNDS = int(os.environ.get("ROUNDS", 5))
+IMAGES, BATCH, FOLDER = 48, 8, 200
 CAPS = ("AVX512_CORE_VNNI", "AVX2")
 CAP = os.environ.get("ONEDNN_MAX_CPU_ISA")
 
@@ -58,8 +60,12 @@ class Forms(NamedTuple):
     batched: bytes
 
 
-def one_on_each_thread(run: Callable[[np.ndarray], Any]) -> Embed:
-    return lambda images: np.concatenate([out[0] for out in in_threads(run, images[:, None])])
+def one_on_each_thread(run: Callable[[np.ndarray], Any], per_core: float = 1) -> Embed:
+    def embed(images: np.ndarray) -> np.ndarray:
+        batches = batches_in_threads(run, images[:, None], per_core=per_core)
+        return np.concatenate([outputs[0] for batch in batches for outputs in batch])
+
+    return embed
 
 
 def in_batches(run: Callable[[np.ndarray], Any]) -> Embed:
@@ -143,7 +149,7 @@ def fastest(label: str, ways: Ways, images: np.ndarray, exact: np.ndarray) -> tu
     """A way must keep to the noise that fewvit allows itself."""
     best: tuple[float, str, Embed] | None = None
     for name, embed in ways:
-        noise = noise_of(embed(images)[:, : exact.shape[1]], exact)
+        noise = noise_of(unit(embed(images)[:, : exact.shape[1]]), unit(exact))
         taken = min(seconds(partial(embed, images)) for _ in range(2))
         show(f"trying {label}, {name}", images_a_second=len(images) / taken, noise=noise)
         if noise <= MOST_NOISE and not (best and best[0] < taken):
@@ -179,12 +185,14 @@ def compare(recipe: str) -> None:
         sorted(photos.rglob("*.jpg"))[::4][:FOLDER],
         ensemble.encoders[0].preprocess,
     )
-    images = np.stack([preprocess.pixels(preprocess.open(photo)) for photo in folder[::6][:IMAGES]])
+    images = np.stack([preprocess.pixels(preprocess.open(photo)) for photo in folder[::4][:IMAGES]])
     with reading(index.path) as reader:
         saved = [reader.saved(encoder.name) for encoder in ensemble.encoders]
     peers = [best_peers(unpack(each), images) for each in saved]
     sides = {peer: [each[peer][1] for each in peers] for peer in peers[0]}
-    sides["fewvit"] = [one_on_each_thread(engine.run) for engine in ensemble.engines.values()]
+    sides["fewvit"] = [
+        one_on_each_thread(engine.run, THREADS_A_CORE) for engine in ensemble.engines.values()
+    ]
 
     def turns() -> dict[str, float]:
         rates = {

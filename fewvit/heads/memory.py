@@ -6,6 +6,7 @@ The same code runs on torch tensors, for training, and on NumPy arrays, for the 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
+from operator import matmul
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -166,12 +167,12 @@ def class_means(embeddings: Array, labels: Array) -> Array:
     return sums.index_add_(0, labels, embeddings).div_(counts[:, None])
 
 
-def project(memory: Memory, embeddings: Array) -> Array:
+def project(memory: Memory, embeddings: Array, product: Callable[..., Array] = matmul) -> Array:
     """Map embeddings into the space of the memory's references."""
     if memory.normalize:
         embeddings = unit(embeddings)
     if memory.weight is not None:
-        embeddings = embeddings @ memory.weight
+        embeddings = product(embeddings, memory.weight)
     return embeddings if memory.offset is None else embeddings + memory.offset
 
 

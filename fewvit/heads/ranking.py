@@ -161,8 +161,15 @@ def lead_of(gallery: Gallery, support: Support) -> float:
 
 
 def locate(memory: Memory, embeddings: np.ndarray) -> np.ndarray:
-    """Map embeddings, each by itself, to where they lie among the `searchable` references."""
-    return searchable(memory, project(memory, embeddings[:, None])[:, 0])
+    """Map embeddings, each by itself, to where they lie among the `searchable` references.
+
+    It keeps out of BLAS, whose threads would spin on the cores that embed the next images.
+    """
+    return searchable(memory, project(memory, embeddings, _row_by_row))
+
+
+def _row_by_row(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,jk->ik", np.ascontiguousarray(rows), np.ascontiguousarray(matrix))
 
 
 def logits_at(memory: Memory, squares: np.ndarray) -> np.ndarray:
