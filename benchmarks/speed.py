@@ -110,6 +110,12 @@ def predict() -> None:
         )
         for _ in range(2 * ROUNDS + 1)
     ]
+    asked = [*FEWVIT, "predict", WORK / "speed.fv", photo]
+    theirs = median(first.seconds for first, _ in pairs)
+    ours = median(run(*asked, FEWVIT_ENGINE="onnxruntime").seconds for _ in pairs)
+    show("one predict in ONNX Runtime", ratio=theirs / ours, fewvit=ours)
+    with tempfile.TemporaryDirectory() as empty:
+        show("one predict that compiles", fewvit=run(*asked, FEWVIT_CACHE=empty).seconds)
     for measure in ("seconds", "megabytes"):
         figures = [(getattr(a, measure), getattr(b, measure)) for a, b in pairs]
         summarise(f"one predict, {measure}", figures)
@@ -122,7 +128,7 @@ def costs() -> None:
         shutil.rmtree(CACHE, ignore_errors=True)
         command = ["index", "build", GROCERY / "train", "--shots", 5, "--out", index, "--force"]
         built = run(*FEWVIT, *command, *flags, FEWVIT_CACHE=CACHE)
-        answered = [run(*FEWVIT, "predict", index, photo) for photo in photos[5:]]
+        answered = [run(*FEWVIT, "predict", index, p, FEWVIT_CACHE=CACHE) for p in photos[5:]]
         show(
             " ".join(["costs", *flags]),
             build_seconds=built.seconds,
@@ -139,8 +145,8 @@ def adding() -> None:
     for domain, folder in (("clothing", "hat"), ("grocery", "novel/Lemon")):
         index, pairs = indexed(DATA / domain / "train", "--shots", 5), []
         for photo in sorted((DATA / domain / "test" / folder).iterdir())[: 2 * ROUNDS + 1]:
-            shutil.rmtree(CACHE, ignore_errors=True)
-            answered = run(*FEWVIT, "predict", index, photo)
+            shutil.rmtree(CACHE / "embeddings", ignore_errors=True)
+            answered = run(*FEWVIT, "predict", index, photo, FEWVIT_CACHE=CACHE)
             added = run(*FEWVIT, "index", "add", index, folder, photo, FEWVIT_CACHE=CACHE)
             pairs.append([added[1:], answered[1:]])
         add, predict = np.median(pairs, 0).tolist()
