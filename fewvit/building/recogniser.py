@@ -1,6 +1,5 @@
 """From a recipe to all that an index needs beside its photos: encoders, a head, and any tuning."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -202,12 +201,13 @@ class Recogniser:
         compiled = self._ranks.gather(compiled)[0]
         assert compiled
         graph, precision, reason = compiled
-        key = hashlib.sha256(graph).hexdigest() if graph else ""
+        runnable = Graph.of(graph, precision)
+        key = runnable.sha256 if graph else ""
         group = [replace(each, graph=key, precision=precision, reason=reason) for each in group]
         self._encoders |= {encoder.name: encoder for encoder in group}
         self._graphs[name] = graph
         if graph and network.model.device.type == "cpu":
-            self._engines[name] = Runner(Graph.of(graph, precision)).engine(group)
+            self._engines[name] = Runner(runnable).engine(group)
         else:
             self._engines[name] = network.engine(precision)
 

@@ -58,24 +58,23 @@ class CompiledGraph:
     def __init__(self, sha256: str, read_graph: Callable[[], bytes], threads: int) -> None:
         self._sha256, self._read_graph, self._threads = sha256, read_graph, threads
         self._blobs, self.failure = self._compilation(joined=False)
-        self._lock, self._images, self._streams = threading.Lock(), 0, 1
+        self._lock, self._images = threading.Lock(), 0
         self._pipeline = lru_cache(1)(self._load)
 
     def run(self, outputs: Sequence[str], pixels: np.ndarray) -> list[np.ndarray]:
         with self._lock:
             self._images += 1
             if self._images == FEW_IMAGES + 1:
-                self._streams = max(1, cores() // self._threads)
                 with suppress(FewvitError):  # The graph's index may be gone by now.
                     self._blobs = self._compilation(joined=True).blobs or self._blobs
-                self._pipeline.cache_clear()
-            pipeline = self._pipeline(os.getpid())
+            pipeline = self._pipeline(self._images > FEW_IMAGES, os.getpid())
         values = pipeline.run(pixels)
         return [values[name] for name in outputs]
 
-    def _load(self, process: int) -> Pipeline:
+    def _load(self, for_many: bool, process: int) -> Pipeline:
         """A forked process inherits no threads, so it loads its own."""
-        return Pipeline(self._blobs, self._streams, self._threads)
+        streams = max(1, cores() // self._threads) if for_many else 1
+        return Pipeline(self._blobs, streams, self._threads)
 
     def _compilation(self, joined: bool) -> Compilation:
         cache, key = graph_cache(), digest(compiled_key(self._sha256, self._threads), joined)
@@ -107,7 +106,7 @@ class CompiledGraph:
         blobs = list(in_threads(lambda job: compile_model(*job, self._threads), jobs))
         found = Pipeline(blobs, 1, self._threads).run(pixels)
         if joined:
-            staged = self._pipeline(os.getpid()).run(pixels)
+            staged = self._pipeline(False, os.getpid()).run(pixels)
             agrees = all(
                 np.array_equal(found[name], staged[name]) for name in found.keys() & staged
             )
