@@ -14,8 +14,12 @@ from fewvit.options import Size, Span, coerce
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 MAX_PATCHES = 16_384  # Attention takes their square in memory, for each head.
-SCRATCH_BACKBONES = ("scratch-vit", "scratch-hybrid")
 FROM_SCRATCH = {"size": 32, "train_blocks": "all", "lr": 1e-3, "episodes": 2000}
+SCRATCH_BACKBONES = {  # With the settings that each starts from.
+    "scratch-vit": FROM_SCRATCH,
+    "scratch-hybrid": FROM_SCRATCH,
+    "conv4": FROM_SCRATCH | {"size": 28, "width": 64},
+}
 # Only `index build` reads these.
 INDEX_KEYS = (
     "any_angle",
@@ -38,7 +42,7 @@ class Settings:
     """Resolved settings. The reference page is generated from these fields."""
 
     backbone: str = setting(
-        DEFAULT_BACKBONE, "A Hugging Face name, folder, timm name or scratch ViT"
+        DEFAULT_BACKBONE, "A Hugging Face name, folder, timm name or scratch network"
     )
     size: Size = setting(Size(224, 224), "Input height x width", 1, 4096)
     fit: Literal["stretch", "pad", "crop", "ink"] = setting(
@@ -50,7 +54,7 @@ class Settings:
     last_block: Literal["pretrained", "random"] = setting(
         "pretrained", "How the last block's weights start"
     )
-    width: int = setting(128, "Token width of a scratch ViT, a multiple of 32", 32, 4096)
+    width: int = setting(128, "Channels of a scratch network; a multiple of 32 in a ViT", 32, 4096)
     patch: int = setting(8, "Patch size of a scratch ViT", 1, 256)
 
     sampling: Literal["episodes", "pairs", "batches"] = setting(
@@ -72,7 +76,10 @@ class Settings:
     recolor: float = setting(0.0, "The chance of shuffled colours, and of a negative", 0, 1)
     blur: float = setting(0.0, "The chance of a random blur", 0, 1)
     mirror: bool = setting(True, "Mirror half of the images")
-    turns: bool = setting(False, "Treat quarter turns and mirror images as new classes")
+    turns: bool = setting(
+        False, "Treat quarter turns as new classes, and with mirror, mirror images too"
+    )
+    test_turns: bool = setting(False, "Have episode-eval treat quarter turns as new classes too")
     join: float = setting(0.0, "The chance that two classes are joined into a new one", 0, 1)
     views: int = setting(
         8, "Augmented views to cache per image for the frozen blocks; 0 caches none", 0, 1000
@@ -85,7 +92,10 @@ class Settings:
     head_lr: float = setting(1e-3, "Peak learning rate of the head", 0)
     weight_decay: float = setting(0.05, "Weight decay, on matrices only", 0)
     momentum: float = setting(0.9, "SGD's momentum, or AdamW's first beta", 0, 0.999)
-    warmup: float = setting(0.08, "The share of the run that warms up, before cosine decay", 0, 1)
+    warmup: float = setting(0.08, "The share of the run that warms up, before the decay", 0, 1)
+    halve_every: int | None = setting(
+        None, "Episodes between halvings of the rate; none is a cosine decay", 1
+    )
     clip: float = setting(1.0, "The largest gradient norm; 0 for none", 0)
     accumulate: int = setting(1, "Episodes per update, in each process", 1)
     validations: int = setting(5, "Validations during the run", 1)
@@ -119,6 +129,10 @@ class Settings:
                 f"the limit of {MAX_PATCHES:,}. Lower size, or raise patch or stride."
             )
 
+    def require_square(self) -> None:
+        if self.size.height != self.size.width:
+            raise FewvitError(f"Quarter turns need a square size, not {self.size}.")
+
     def for_other(self, backbone: str | None) -> dict[str, Any]:
         """Return the settings of a copy of this backbone, or of another with the same input."""
         backbone = backbone or self.backbone
@@ -141,9 +155,7 @@ def resolve(suggested: Mapping[str, Any], *chosen: Mapping[str, Any]) -> Setting
         if "episodes" in layer and layer.get("minutes") is not None:
             raise FewvitError("Give the budget as --episodes or as --minutes, not both.")
         merged |= {"minutes": None, **layer} if "episodes" in layer else layer
-    if merged.get("backbone") in SCRATCH_BACKBONES:
-        merged = FROM_SCRATCH | merged
-    return Settings.parse(merged)
+    return Settings.parse(SCRATCH_BACKBONES.get(str(merged.get("backbone")), {}) | merged)
 
 
 def recipe_files() -> dict[str, Path]:

@@ -40,9 +40,16 @@ def group_keys(count: int, groups: Sequence[str | None] | None) -> list[Hashable
 
 
 def too_small(
-    labels: Sequence[str], shots: int, queries: int, groups: Sequence[str | None] | None = None
+    labels: Sequence[str],
+    shots: int,
+    queries: int,
+    groups: Sequence[str | None] | None = None,
+    is_query: Sequence[bool] | None = None,
 ) -> list[str]:
     """Name the classes that cannot fill both the support and the query from separate groups."""
+    if is_query is not None:
+        sizes = Counter(zip(labels, is_query, strict=True))
+        return sorted({c for c in labels if sizes[c, False] < shots or sizes[c, True] < queries})
     keys = group_keys(len(labels), groups)
     names = []
     for name, members in sorted(positions(labels).items()):
@@ -69,6 +76,8 @@ class EpisodeSampler:
 
     With `imbalance`, the classes' shares of the queries follow a Dirichlet of that concentration:
     lower is more uneven. An episode has fewer queries where a class cannot fill its share.
+
+    `is_query` says for each image which side it always takes. That leaves `groups` nothing to do.
     """
 
     def __init__(
@@ -81,6 +90,7 @@ class EpisodeSampler:
         groups: Sequence[str | None] | None = None,
         seed: int = 0,
         imbalance: float | None = None,
+        is_query: Sequence[bool] | None = None,
     ) -> None:
         self._ways = (ways, ways) if isinstance(ways, int) else ways
         self._shots = (shots, shots) if isinstance(shots, int) else shots
@@ -90,7 +100,7 @@ class EpisodeSampler:
         is_sound = 1 <= self._ways[0] <= self._ways[1] and 0 <= self._shots[0] <= self._shots[1]
         if queries < 1 or not is_sound:
             raise SamplingError("ways and queries must each be at least 1, and shots at least 0")
-        self.skipped = too_small(labels, self._shots[1], queries, groups)
+        self.skipped = too_small(labels, self._shots[1], queries, groups, is_query)
         members = positions(labels)
         self.classes = sorted(members.keys() - set(self.skipped))
         if len(self.classes) < self._ways[1]:
@@ -101,6 +111,10 @@ class EpisodeSampler:
         self._members = [np.array(members[name]) for name in self.classes]
         keys, self._images = group_keys(len(labels), groups), len(labels)
         self._groups = keys if len(set(keys)) < len(keys) else None
+        self._fixed_sides: dict[Hashable, bool] = {}  # Whether a group is in the support.
+        if is_query is not None:
+            self._groups = ["query" if each else "support" for each in is_query]
+            self._fixed_sides = {"support": True, "query": False}
 
     def __getitem__(self, episode: int) -> Draw:
         rng = np.random.default_rng([self._seed, episode])
@@ -130,6 +144,7 @@ class EpisodeSampler:
         """Draw the queries again, from all the images that the support leaves free."""
         groups = self._groups or range(self._images)
         taken = {groups[i] for i in draw.support}
+        taken |= {group for group, in_support in self._fixed_sides.items() if in_support}
         pools = [[i for i in self._members[c] if groups[i] not in taken] for c in chosen]
         shares = rng.dirichlet(np.full(len(chosen), concentration))
         room = np.array([len(pool) for pool in pools]) / shares.clip(min=1e-9)
@@ -143,7 +158,7 @@ class EpisodeSampler:
     ) -> tuple[list[int], list[np.ndarray]]:
         for _ in range(ATTEMPTS):
             # A group may span classes, so it keeps its side for the whole episode.
-            in_support: dict[Hashable, bool] = {}
+            in_support = dict(self._fixed_sides)
             rows = {}
             for c in rng.permutation(len(self.classes)).tolist():
                 row = self._divide(rng, self._members[c], groups, in_support, shots)

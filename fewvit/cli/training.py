@@ -96,7 +96,8 @@ class ComparingCommand(flags.Command):
     def repeated(self, flag: str) -> None:
         raise FewvitError(
             f"{flag} is given more than once. Only --model, --backbone and --head repeat. To "
-            "compare an option's values, write --head NAME,KEY=VALUE for each."
+            "compare shots, write --shots 1,5. To compare an option's values, write --head "
+            "NAME,KEY=VALUE for each."
         )
 
 
@@ -109,51 +110,71 @@ class ComparingCommand(flags.Command):
     "A head and its options, to try on each model and backbone. May be repeated.",
     multiple=True,
 )
+@option("--test DATA", "Draw the queries from these photos, and only the support from DATA.")
 @option("--base DATA", "Photos of other classes, for heads that use their statistics.")
 @flags.ways
-@flags.shots
+@option("--shots K[,K...]", "Labelled images per class: numbers or ranges. 0 goes by class names.")
 @flags.queries
 @option(
     "--imbalance A",
     "Give classes uneven numbers of queries. Lower is more uneven, and 2 is usual.",
     type=float,
 )
-@option("--names", "Use what the class names mean, with SigLIP by default. --shots may be 0.")
-@option("--episodes N", "How many episodes.  [default: 600]", type=int)
+@option("--names", "Use what the class names mean beside the photos, with SigLIP by default.")
+@option(
+    "--turns/--no-turns",
+    "Treat quarter turns as further classes.  [default: as a model's test_turns says]",
+    default=None,
+)
+@option("--episodes N", "How many episodes, for each seed.  [default: 600]", type=int)
 @flags.seed
+@option("--seeds N", "Pool so many seeds, counting up from --seed.  [default: 1]", type=flags.COUNT)
 @flags.options
 @option("--table", "Print Markdown, CSV or LaTeX, with the command that makes it again.", type=FORM)
+@option("--plot FILE", "Draw accuracy against shots, in this PNG file.")
+@flags.force
 @flags.strict
 @flags.device
-def episode_eval(data: str, **chosen: Any) -> None:
+def episode_eval(data: str, plot: str | None, force: bool, **chosen: Any) -> None:
     """Compare heads, models and backbones on the same episodes.
 
     An episode is a small task: name some photos, given a few labelled ones. By default it has 5
     classes, with 1 labelled photo each.
     """
     from fewvit.evaluation import tables
+    from fewvit.evaluation.shots_plot import plotting
 
     if (form := chosen.pop("table")) and wants_json():
         raise FewvitError("Give --table or --json, not both.")
     given = {name: value for name, value in chosen.items() if value != ()}
-    say_json(*(rows := flags.call(fewvit.episode_eval, data, heads=given.pop("head", ()), **given)))
+    with plotting(plot, force) as draw:
+        rows = flags.call(fewvit.episode_eval, data, heads=given.pop("head", ()), **given)
+        draw(rows)
+    say_json(*rows)
     if form:
-        click.echo(lines_of(tables.WRITERS[form](rows, _command(data, form, chosen, rows[0]))))
+        click.echo(lines_of(tables.WRITERS[form](rows, _command(data, form, chosen, rows))))
     else:
-        say(tables.protocol_of(rows[0]))
+        say(tables.protocol_of(rows))
         table(tables.cells_of(rows))
         say(tables.CAVEAT)
 
 
-def _command(data: str, form: str, chosen: dict[str, Any], row: dict[str, Any]) -> str:
+def _command(data: str, form: str, chosen: dict[str, Any], rows: list[dict[str, Any]]) -> str:
     """Spell out the defaults too, since some follow from the data."""
+    row = rows[0] | {"shots": ",".join(dict.fromkeys(row["shots"] for row in rows))}
     repeated = ("--model", "--backbone", "--head", "-o")
     given = [(flag, value) for flag in repeated for value in chosen[flag.lstrip("-")]]
     given += [("--label-column", chosen["label_column"])]
-    given += [("--base", chosen["base"]), ("--imbalance", row["imbalance"])]
+    given += [(f"--{name}", chosen[name]) for name in ("test", "base", "seeds", "imbalance")]
     given += [(f"--{name}", row[name]) for name in ("ways", "shots", "queries", "episodes", "seed")]
     words = [word for flag, value in given if value is not None for word in (flag, str(value))]
-    words += ["--names"] if row["names"] else []
+    switches = {
+        "--names": chosen["names"],
+        "--turns": row["turns"],
+        "--no-turns": chosen["turns"] is False,
+        "--skip-bad": not chosen["strict"],
+    }
+    words += [flag for flag, is_on in switches.items() if is_on]
     return shlex.join(["fewvit", "episode-eval", data, *words, "--table", form])
 
 

@@ -2,8 +2,7 @@
 
 import io
 import textwrap
-import warnings
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from PIL import Image, ImageOps
 from fewvit.datasets.inputs import only_image
 from fewvit.encoders.ensemble import Embedded
 from fewvit.errors import FewvitError, printable
+from fewvit.evaluation.figures import DPI, as_png, has_mark, plain_text
 from fewvit.evaluation.heat import heated
 from fewvit.evaluation.subject import IndexSubject, Source, Subject, open_either, subject_of
 from fewvit.files import PathLike, write_whole
@@ -23,9 +23,7 @@ from fewvit.results import Prediction
 
 MARK = "fewvit explain"
 NEIGHBOURS = 4
-DPI = 90
 LONG, SHORT = 1600, 600  # The most pixels along the sides of a drawn part.
-WIDE_FONTS = ("Noto Sans CJK", "Arial Unicode", "Malgun Gothic", "Microsoft YaHei", "PingFang")
 
 
 class Panel(NamedTuple):
@@ -44,20 +42,12 @@ def explain(
     device: str = "auto",
 ) -> Prediction | None:
     """Draw a PNG for one image. Return the answer, unless the model has no classes to give."""
-    with claim_file(out, force, _is_explanation) as output:
+    with claim_file(out, force, partial(has_mark, MARK)) as output:
         subject = subject_of(open_either(source, head, device), 1)
         prediction, picture = _explain(subject, only_image(image, "explain"))
         output.require_free()
         write_whole(output.path, picture)
     return prediction
-
-
-def _is_explanation(path: Path) -> bool:
-    try:
-        with Image.open(path, formats=["PNG"]) as picture:
-            return picture.info.get("Software") == MARK
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return False
 
 
 def _explain(subject: Subject, image: ImageLike) -> tuple[Prediction | None, bytes]:
@@ -101,16 +91,13 @@ def _draw(
     title: str, panels: list[Panel], columns: int, cell: float, stride: int | None = None
 ) -> bytes:
     """Each panel is a `cell` of so many inches wide."""
-    from matplotlib import font_manager
     from matplotlib.figure import Figure
 
     height, width = panels[0].picture.shape[:2]
     rows, tallest = -(-len(panels) // columns), LONG / DPI
     size = (columns * cell, rows * (min(cell * height / width, tallest) + 0.4) + 0.4)
     figure = Figure(figsize=size, layout="constrained")
-    installed = sorted(font_manager.get_font_names())
-    fonts = ["DejaVu Sans", *(name for name in installed if name.startswith(WIDE_FONTS))]
-    text: dict[str, Any] = {"parse_math": False, "family": fonts}
+    text = plain_text()
     figure.suptitle(printable(title)[:90], **text)
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
@@ -119,11 +106,7 @@ def _draw(
         axes.imshow(panel.picture, extent=(0, panel.picture.shape[1], panel.picture.shape[0], 0))
         if panel.overlay is not None:
             _overlay(axes, panel.overlay, (height, width), stride)
-    stream = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # A script that no installed font has.
-        figure.savefig(stream, format="png", dpi=DPI, metadata={"Software": MARK})
-    return stream.getvalue()
+    return as_png(figure, MARK)
 
 
 def _overlay(axes: Any, values: np.ndarray, size: tuple[int, int], stride: int | None) -> None:

@@ -7,8 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from fewvit.arrays import in_blocks
 from fewvit.errors import printable
 from fewvit.evaluation.piles import inert
+from fewvit_episodes.sampler import positions
 
 Row = dict[str, Any]  # As `episode_eval` returns it.
 
@@ -28,28 +30,46 @@ IN_CSV = (
     *("head", "options", "transductive", "model", "backbone", "settings", "accuracy", "interval"),
     *("difference", "difference_interval", "ways", "shots", "queries", "imbalance", "episodes"),
     *("seed", "names", "data_hash", "weights_hash", "version", "warnings"),
+    *("seeds", "seed_accuracies", "turns", "test"),
 )
 
 
-def protocol_of(row: Row) -> str:
-    text = "{episodes} episodes, {ways}-way {shots}-shot {queries}-query".format(**row)
+def protocol_of(rows: Sequence[Row]) -> str:
+    row, shots = rows[-1], "/".join(positions(row["shots"] for row in rows))
+    text = f"{row['episodes']} episodes, {row['ways']}-way {shots}-shot {row['queries']}-query"
     if imbalance := row["imbalance"]:
         text += f", imbalance {imbalance:g} ({row['mean_queries']:.1f} queries per class drawn)"
-    text += ", with class names" if row["names"] else ""
-    return f"{text}, seed {row['seed']}"
+    if named := positions(row["shots"] for row in rows if row["names"]):
+        text += ", with class names" + (" at 0 shots" if "/".join(named) != shots else "")
+    text += ", with quarter turns as classes" * row["turns"]
+    text += ", queries from the test data" * row["test"]
+    first, last = row["seed"], row["seed"] + row["seeds"] - 1
+    return f"{text}, seed {first}" if first == last else f"{text}, for each seed {first} to {last}"
+
+
+def by_entry(rows: Sequence[Row]) -> list[Sequence[Row]]:
+    """Group each entry's rows, which follow each other: one for each number of shots."""
+    return list(in_blocks(rows, len({row["shots"] for row in rows})))
 
 
 def cells_of(rows: Sequence[Row]) -> list[list[str]]:
-    """Return the header, and then each row."""
-    best = max(rows, key=lambda row: row["accuracy"])
-    lines = [["model", "head", "accuracy", "paired difference from the best"]]
-    for row in rows:
-        accuracy = f"{row['accuracy']:.1%} ± {_margin(row['accuracy'], row['interval']):.1%}"
-        margin = _margin(row["difference"], row["difference_interval"])
-        gap = f"{row['difference']:+.1%} ± {margin:.1%}"
-        title = row["title"] + (" (transductive)" if row["transductive"] else "")
-        lines.append([_source(row), title, accuracy, "best" if row is best else gap])
+    """Return the header, and then a line for each entry."""
+    entries, header = by_entry(rows), ["accuracy", "paired difference from the best"]
+    if len(entries) < len(rows):
+        header = [cell for row in entries[0] for cell in (f"{row['shots']}-shot", "from the best")]
+    bests = [max(rivals, key=lambda row: row["accuracy"]) for rivals in zip(*entries, strict=True)]
+    lines = [["model", "head", *header]]
+    for own in entries:
+        title = own[0]["title"] + " (transductive)" * any(row["transductive"] for row in own)
+        figures = [cell for pair in zip(own, bests, strict=True) for cell in _figures(*pair)]
+        lines.append([source_of(own[0]), title, *figures])
     return lines
+
+
+def _figures(row: Row, best: Row) -> tuple[str, str]:
+    accuracy = f"{row['accuracy']:.1%} ± {_margin(row['accuracy'], row['interval']):.1%}"
+    margin = _margin(row["difference"], row["difference_interval"])
+    return accuracy, "best" if row is best else f"{row['difference']:+.1%} ± {margin:.1%}"
 
 
 def markdown(rows: Sequence[Row], command: str) -> str:
@@ -69,13 +89,14 @@ def spreadsheet(rows: Sequence[Row], command: str) -> str:
 
 
 def latex(rows: Sequence[Row], command: str) -> str:
-    header, *body = (" & ".join(map(_as_tex, line)) + r" \\" for line in cells_of(rows))
+    cells = cells_of(rows)
+    header, *body = (" & ".join(map(_as_tex, line)) + r" \\" for line in cells)
     return "\n".join(
         [
             f"% {printable(command)}",
             r"\begin{table}",
             r"\centering",
-            r"\begin{tabular}{llrr}",
+            rf"\begin{{tabular}}{{{'ll'.ljust(len(cells[0]), 'r')}}}",
             *(r"\hline", header, r"\hline", *body, r"\hline"),
             r"\end{tabular}",
             rf"\caption{{{_as_tex(' '.join(_notes(rows)))}}}",
@@ -87,7 +108,7 @@ def latex(rows: Sequence[Row], command: str) -> str:
 WRITERS = {"md": markdown, "csv": spreadsheet, "tex": latex}
 
 
-def _source(row: Row) -> str:
+def source_of(row: Row) -> str:
     return row["model"] or row["backbone"]
 
 
@@ -97,10 +118,10 @@ def _margin(middle: float, interval: Sequence[float]) -> float:
 
 
 def _notes(rows: Sequence[Row]) -> list[str]:
-    first, weights = rows[0], {_source(row): row["weights_hash"] for row in rows}
+    first, weights = rows[0], {source_of(row): row["weights_hash"] for row in rows}
     hashes = ", ".join(f"{source} {short}" for source, short in weights.items())
     return [
-        f"{protocol_of(first)}.",
+        f"{protocol_of(rows)}.",
         CAVEAT,
         *dict.fromkeys(warning for row in rows for warning in row["warnings"]),
         f"Made by fewvit {first['version']}. Hashes: the data {first['data_hash']}, {hashes}.",

@@ -31,8 +31,9 @@ class WrongReturnError(FewvitError):
 
 
 def overrides(head: Head | type[Head], method: str) -> bool:
-    kind = head if isinstance(head, type) else type(head)
-    return sum(method in vars(ancestor) for ancestor in kind.__mro__) > 1
+    """A head may also set a method on itself, where that depends on its options."""
+    owners = head.__mro__ if isinstance(head, type) else (head, *type(head).__mro__)
+    return sum(method in vars(owner) for owner in owners) > 1
 
 
 def scores_each_photo(head: Head) -> bool:

@@ -175,12 +175,17 @@ class Model(nn.Module):
         revision = self.backbone.architecture.get("revision")
         return Encoder(name, self.settings.backbone, revision, self.preprocess, **rest)
 
-    def ensemble(self, cached: bool = True) -> Ensemble:
-        """Embed in torch. Unless the vectors will be `cached`, the weights need no hashing."""
-        key, half = self.fingerprint() if cached else "", self.device.type != "cpu"
-        engine = torch_engine(
-            lambda images: [self(images)], self.device, half, key, self.batch_size
-        )
+    def ensemble(self, cached: bool = True, turns: int = 1) -> Ensemble:
+        """Embed in torch. Unless the vectors will be `cached`, the weights need no hashing.
+
+        With more `turns`, an image's vector is followed by those of its quarter turns.
+        """
+
+        def embed(images: Tensor) -> list[Tensor]:
+            return [torch.cat([self(images.rot90(k, (1, 2))) for k in range(turns)], dim=1)]
+
+        key = digest(self.fingerprint(), turns) if cached else ""
+        engine = torch_engine(embed, self.device, self.device.type != "cpu", key, self.batch_size)
         return Ensemble([self.encoder()], {MAIN: engine})
 
     @torch.no_grad()

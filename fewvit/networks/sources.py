@@ -18,11 +18,12 @@ from fewvit.encoders.checkpoint import TOWERS, Checkpoint
 from fewvit.errors import FewvitError, first_line, listing, log
 from fewvit.networks import transformers_format
 from fewvit.networks.backbone import Backbone, FeatureMap
+from fewvit.networks.conv4 import SMALLEST_SIDE, Conv4, ConvBlocks
 from fewvit.networks.vit import ViT, is_plain_vit
 from fewvit.settings import SCRATCH_BACKBONES, Settings
 from fewvit.tensors import hash_tensors
 
-VIT_SETTINGS = ("depth", "stride", "last_block")
+VIT_SETTINGS = ("depth", "stride", "last_block", "patch")
 PROCESSOR = "preprocessor_config.json"
 HALF = [0.5, 0.5, 0.5]
 
@@ -32,7 +33,7 @@ def create_backbone(
 ) -> Backbone:
     """Return the backbone as training starts from it. The `chosen` settings must apply to it."""
     if settings.backbone not in SCRATCH_BACKBONES:
-        _refuse({"width", "patch"}, chosen, f"shapes a scratch ViT, not {settings.backbone}")
+        _refuse({"width", "patch"}, chosen, f"shapes a scratch network, not {settings.backbone}")
     restart = settings.last_block == "random"
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
@@ -56,7 +57,8 @@ def empty_backbone(settings: Settings, architecture: dict[str, Any]) -> Backbone
 def _wrap(network: Any, architecture: dict[str, Any], settings: Settings) -> Backbone:
     if is_plain_vit(network):
         return ViT(network, architecture, settings).eval()
-    return FeatureMap(network, architecture, settings.size).eval()
+    kind = Conv4 if isinstance(network, ConvBlocks) else FeatureMap
+    return kind(network, architecture, settings.size).eval()
 
 
 def _leave_out_vit_settings(settings: Settings, chosen: Collection[str]) -> None:
@@ -108,6 +110,8 @@ class ConvStem(nn.Module):
 
 def assemble(architecture: dict[str, Any]) -> Any:
     """Make the network with fresh weights."""
+    if "conv4" in architecture:
+        return ConvBlocks(architecture["conv4"])
     if "timm" in architecture:
         return timm.create_model(architecture["timm"], num_classes=0, **architecture["arguments"])
     return timm.models.VisionTransformer(
@@ -122,18 +126,26 @@ def fetch(settings: Settings, revision: str | None) -> Source:
     """Make the network that the settings name, with its published weights if it has any."""
     name = settings.backbone
     if name in SCRATCH_BACKBONES:
-        return _from_scratch(settings)
+        return _conv4(settings) if name == "conv4" else _scratch_vit(settings)
     if checkpoint := Checkpoint.named(name, revision):
         return _from_transformers(checkpoint)
     if timm.is_model(name.removeprefix("timm/")):
         return _from_timm(name.removeprefix("timm/"), settings)
     raise FewvitError(
         f"Unknown backbone {name!r}. Give a hub name such as facebook/dinov2-small, a checkpoint "
-        f"folder, a timm name such as resnet18, or one of {listing(SCRATCH_BACKBONES)}."
+        f"folder, a timm name such as resnet18, or one of {listing(list(SCRATCH_BACKBONES))}."
     )
 
 
-def _from_scratch(settings: Settings) -> Source:
+def _conv4(settings: Settings) -> Source:
+    if min(settings.size) < SMALLEST_SIDE:
+        raise FewvitError(f"Option size must be at least {SMALLEST_SIDE} for conv4.")
+    settings.require_few_patches(SMALLEST_SIDE)
+    architecture = {"conv4": settings.width, "mean": HALF, "std": HALF}
+    return Source(assemble(architecture), architecture)
+
+
+def _scratch_vit(settings: Settings) -> Source:
     hybrid = settings.backbone == "scratch-hybrid"
     if settings.width % 32:
         raise FewvitError(f"Option width must be a multiple of 32, not {settings.width}.")

@@ -18,7 +18,7 @@ from fewvit.settings import Settings
 from fewvit.training.photos import Photos
 from fewvit_episodes.sampler import positions
 
-TURNS = 8  # Four quarter turns, each also mirrored.
+TURNS = 4
 SIDE = 32  # Pixels.
 MOST_PHOTOS, MOST_A_CLASS = 1000, 20
 DIRECTIONS = 8
@@ -27,9 +27,16 @@ TURNED = 0.6  # The share of a class that a change must pass off as one other cl
 AS_CLOSE = 1.5  # Times the distance between neighbours in that class.
 
 
-def turn(pixels: Tensor, turns: list[int]) -> Tensor:
-    turned = [image.rot90(k % 4) for image, k in zip(pixels, turns, strict=True)]
-    return torch.stack([im.flip(1) if k >= 4 else im for im, k in zip(turned, turns, strict=True)])
+def turn(pixels: Tensor, turns: np.ndarray) -> Tensor:
+    """Give each image so many quarter turns. From 4 on, it is then mirrored."""
+    turned = [pixels.rot90(count, (1, 2)) for count in range(TURNS)]
+    mirrored = [each.flip(2) for each in turned if turns.max() >= TURNS]
+    return torch.stack(turned + mirrored)[turns, np.arange(len(pixels))]
+
+
+def turned_labels(labels: Sequence[str], turns: int) -> list[str]:
+    """Return the labels as they are, and then those of each further turn."""
+    return [f"{label} (turn {k})" if k else label for k in range(turns) for label in labels]
 
 
 def join(pixels: Tensor, labels: np.ndarray, chance: float, seed: int) -> Tensor:

@@ -34,7 +34,7 @@ class LiveFeed:
         """Return the inputs of the support, and then of the queries."""
         settings = self._model.settings
         turns, rows = np.divmod(np.append(draw.support, draw.query), len(self._pixels.filled))
-        pixels = turn(self.plain(rows), turns.tolist()) if settings.turns else self.plain(rows)
+        pixels = turn(self.plain(rows), turns) if settings.turns else self.plain(rows)
         if settings.join:
             labels = np.append(draw.support_labels, draw.query_labels)
             pixels = join(pixels, labels, settings.join, seed_from(settings.seed, 4, episode))

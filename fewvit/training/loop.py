@@ -125,7 +125,7 @@ class Loop:
         episodes = min(settings.accumulate * self.ranks.count, budget.episodes - run.episode)
         middle = (run.episode + episodes / 2) / budget.episodes  # So that no rate is zero.
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * rate_at(max(progress, middle), settings)
+            group["lr"] = group["peak"] * rate_at(max(progress, middle), run.episode, settings)
         self.model.train()
         if not (losses := self._accumulate(math.ceil(episodes / self.ranks.count), progress)):
             return
@@ -279,8 +279,10 @@ def make_optimizer(model: Model) -> torch.optim.Optimizer:
     return optimizer
 
 
-def rate_at(progress: float, settings: Settings) -> float:
-    """Return the share of the peak rate: linear warm-up, then cosine decay to zero."""
+def rate_at(progress: float, episode: int, settings: Settings) -> float:
+    """Return the share of the peak rate: linear warm-up, then halvings or a cosine to zero."""
     if progress < settings.warmup:
         return progress / settings.warmup
+    if settings.halve_every:
+        return 0.5 ** (episode // settings.halve_every)
     return (1 + math.cos(math.pi * (progress - settings.warmup) / (1 - settings.warmup + 1e-9))) / 2

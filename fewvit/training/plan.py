@@ -10,7 +10,7 @@ from fewvit.datasets.problems import Cause, Problem, problems_of
 from fewvit.errors import FewvitError, listing, log
 from fewvit.options import Span
 from fewvit.settings import Settings
-from fewvit.training.augment import TURNS
+from fewvit.training.augment import TURNS, turned_labels
 from fewvit.training.episodes import shuffled
 from fewvit_episodes import BatchSampler, Draw, EpisodeSampler, PairSampler, SamplingError
 from fewvit_episodes.sampler import too_small
@@ -59,12 +59,12 @@ def make_plan(
     pool = np.array(train)
     if (settings.turns or settings.join) and settings.sampling != "episodes":
         raise FewvitError("Options turns and join make up classes, so they need sampling=episodes.")
+    if settings.turns or settings.test_turns:
+        settings.require_square()
     if settings.turns:
-        if settings.size.height != settings.size.width:
-            raise FewvitError(f"Option turns needs a square size, not {settings.size}.")
-        labels = [f"{label} (turn {k})" if k else label for k in range(TURNS) for label in labels]
-        groups = groups * TURNS
-        pool = np.concatenate([pool + k * len(examples) for k in range(TURNS)])
+        turns = 2 * TURNS if settings.mirror else TURNS
+        labels, groups = turned_labels(labels, turns), groups * turns
+        pool = np.concatenate([pool + k * len(examples) for k in range(turns)])
     sampler: EpisodeSampler | BatchSampler
     try:
         if settings.sampling == "episodes":

@@ -36,7 +36,16 @@ from fewvit_episodes import BatchSampler
 
 FROM_SCRATCH = {"train_blocks": "all", "lr": 1e-3}
 DEFAULTS = {"minutes": 5.0, "train_blocks": 5, "lr": 6e-5, "mirror": False, "sampling": "batches"}
-EPISODE_SETTINGS = {"ways", "shots", "queries", "turns", "join", "sampling", "episodes"}
+EPISODE_SETTINGS = {
+    "ways",
+    "shots",
+    "queries",
+    "turns",
+    "test_turns",
+    "join",
+    "sampling",
+    "episodes",
+}
 TUNING_SETTINGS = TRAINING_SETTINGS - EPISODE_SETTINGS - {"split", "val_share", "validations"}
 # Longer runs forget more than they learn.
 EPOCHS = 7
@@ -52,7 +61,7 @@ Labels = Sequence[str | None]  # One for each photo. None keeps it out of a run.
 
 
 def tuning_settings(base: Model, backbone: str | None, chosen: Mapping[str, Any]) -> Settings:
-    """A network that has learned nothing yet starts from the rates of a scratch ViT."""
+    """A network that has learned nothing yet starts from the rates of a scratch network."""
     network = base.settings.for_other(backbone)
     is_blank = network["backbone"] in SCRATCH_BACKBONES and not base.trained_on
     return resolve(DEFAULTS, FROM_SCRATCH if is_blank else {}, network, chosen)
