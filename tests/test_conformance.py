@@ -47,6 +47,15 @@ WRONG = [
     (wrong.KeepsSupportOnSelf, "no state between fits", "a later fit"),
     (wrong.ChangesSupport, "inputs unchanged", "`fit` changes its input"),
     (wrong.ChangesMemory, "inputs unchanged", "`score` changes the memory"),
+    (wrong.ForgetsOffset, "centred alike", "`offset`"),
+    (wrong.ForgetsBaseMean, "centred alike", "`offset`"),
+    (wrong.ForgetsOffsetOfUnits, "centred alike", "`offset`"),
+    (wrong.ForgetsOffsetInScore, "centred alike", "`offset`"),
+    (wrong.AddsOffset, "centred alike", "`offset`"),
+    (wrong.CentresQueriesAlone, "centred alike", "`offset`"),
+    (wrong.AlwaysDropsOut, "steady score", "nn.Dropout"),
+    (wrong.ScaleAsNumber, "gradients reach the head", "`log_scale` changes the loss"),
+    (wrong.ScaleAsPlainTensor, "declarations", "nn.Parameter"),
 ]
 
 
@@ -86,6 +95,20 @@ class PlainComparator(Head):
         return nn.functional.mse_loss(logits.sigmoid(), targets)
 
 
+class Careful(Head):
+    """It centres both sides, shrinks its means, drops out in training, and has an idle weight."""
+
+    def setup(self, labels, shape):
+        self.dropout, self.idle = nn.Dropout(0.1), nn.Parameter(torch.ones(()))
+
+    def fit(self, embeddings, labels):
+        centre = embeddings.mean(0)
+        return Memory(0.8 * class_means(embeddings - centre, labels), offset=-centre)
+
+    def score(self, memory, queries):
+        return memory.logits(self.dropout(queries))
+
+
 @pytest.mark.parametrize(
     ("head", "options"),
     [
@@ -93,6 +116,8 @@ class PlainComparator(Head):
         ("protonet", {"patches": True, "scale": 1}),
         ("protonet", {"fit": "ink"}),
         ("tim", {"alpha": 2}),
+        ("matching", {"context": True}),
+        (Careful, {}),
         (RandomProbe, {}),
         (PlainComparator, {}),
     ],

@@ -306,4 +306,6 @@ def test_episodes_with_no_shots_score_as_the_index_does(named, later, tmp_path, 
     assert row["accuracy"] == pytest.approx(fewvit.evaluate(index, later)["accuracy"])
     assert (row["shots"], row["names"]) == ("0", True)
     assert "with class names" in cli(*command, 1, "--names").stdout
-    assert "Add --names" in cli(*command, 0, ok=False).stderr
+    none, one = cli(*command, "0,1", "--queries", 9, "--json").records
+    assert none["names"] and not one["names"]
+    assert one == cli(*command, 1, "--queries", 9, "--json").records[0]

@@ -54,14 +54,25 @@ def test_part_selection_matches_the_full_product(registers, fused):
     backbone.fuse_attention(fused)
     tokens = backbone(pixels)
     torch.testing.assert_close(rollout(tokens), row)
-    torch.testing.assert_close(TransFG().embed(tokens), expected, atol=1e-4, rtol=0)
-    boxes = TransFG().regions(tokens)["Chosen patches"].flatten(1)
+    torch.testing.assert_close(TransFG(rule="paper").embed(tokens), expected, atol=1e-4, rtol=0)
+    boxes = TransFG(rule="paper").regions(tokens)["Chosen patches"].flatten(1)
     assert [set(b.nonzero()[:, 0].tolist()) for b in boxes] == [
         set(r.tolist()) for r in row.argmax(-1)
     ]
     torch.testing.assert_close(
         TransFG(parts=False).embed(tokens), network(backbone.normalize(pixels)), atol=1e-4, rtol=0
     )
+
+    first, second = ((each + torch.eye(each.shape[-1])) / 2 for each in matrices[:2])
+    parts = (matrices[2] @ second @ first)[:, :, 0, 1 + registers :].topk(4).indices.flatten(1)
+    outputs = network.forward_features(backbone.normalize(pixels))
+    means = [
+        output[own + 1 + registers].mean(0) for output, own in zip(outputs, parts, strict=True)
+    ]
+    expected = torch.cat([outputs[:, 0], torch.stack(means)], dim=1)
+    torch.testing.assert_close(TransFG().embed(tokens), expected, atol=1e-4, rtol=0)
+    boxes = TransFG().regions(tokens)["Chosen patches"].flatten(1)
+    assert [set(b.nonzero()[:, 0].tolist()) for b in boxes] == [set(p.tolist()) for p in parts]
 
 
 @pytest.mark.parametrize("labels", [[0, 0, 1, 1, 2, 2], [0, 1, 2, 0, 0, 0], [1] * 6])
@@ -75,7 +86,7 @@ def test_transfg_loss_matches_the_formula(labels):
     torch.testing.assert_close(contrastive_loss(embeddings, targets, 0.4), total / 36)
     episode = fewvit.Episode(embeddings[:0], targets[:0], embeddings, targets, ("c", "a", "b"))
     for contrastive in (True, False):
-        head = TransFG(contrastive=contrastive, smoothing=0.1)
+        head = TransFG(parts=False, contrastive=contrastive, smoothing=0.1)
         head.setup(["a", "b", "c"], fewvit.Shape(4, (1, 1)))
         torch.nn.init.normal_(head.weight)
         entropy = cross_entropy(
@@ -90,6 +101,20 @@ def test_transfg_trains_answers_and_enrols_new_classes(photos, later, strangers,
     assert fewvit.evaluate(tmp_path / "m", strangers)["missing_labels"].keys() == set("wxyz")
     index = fewvit.Index.build(strangers, tmp_path / "i.fv", model=tmp_path / "m", shots=1)
     assert index.predict(strangers / "x/00.png").label == "x"
+
+
+def test_a_model_from_before_the_rule_option_keeps_the_papers_rule(photos, later, tmp_path):
+    how = TINY | {"head": "transfg", "episodes": 3, "rule": "paper", "keep": 1}
+    expected = fewvit.train(photos, folder := tmp_path / "m", **how).embed(later)
+    manifest = json.loads((folder / "model.json").read_text())
+    del manifest["head"]["options"]["rule"], manifest["asked"]["head"]["options"]["rule"]
+    (folder / "model.json").write_text(json.dumps(manifest))
+    assert np.array_equal(fewvit.Model.load(folder).embed(later), expected)
+    index = fewvit.Index.build(later, tmp_path / "i.fv", model=folder)
+    index.rebuild()
+    np.testing.assert_allclose(index.embed(later), expected, atol=1e-3)
+    assert fewvit.train(photos, model=folder, episodes=1).spec.options["rule"] == "paper"
+    assert np.array_equal(fewvit.train(photos, folder, resume=True).embed(later), expected)
 
 
 COLOURS = {"0": "red", "7": "lime", "A": "blue", "구": "yellow"}

@@ -201,7 +201,7 @@ def test_flags_beat_the_recipe_which_beats_the_head():
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():
-    rates = [rate_at(progress, Settings(warmup=0.2)) for progress in (0.1, 0.2, 0.6, 1)]
+    rates = [rate_at(progress, 0, Settings(warmup=0.2)) for progress in (0.1, 0.2, 0.6, 1)]
     assert rates == pytest.approx([0.5, 1, 0.5, 0], abs=1e-6)
 
 

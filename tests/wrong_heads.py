@@ -226,3 +226,68 @@ class EmptyAlone(Head):
 
     def score(self, memory, queries):
         return Memory(memory.extra["means"]).logits(queries)
+
+
+class ForgetsOffset(Head):
+    def fit(self, embeddings, labels):
+        return Memory(class_means(embeddings - embeddings.mean(0), labels))
+
+
+class ForgetsBaseMean(Head):
+    def setup(self, labels, shape):
+        self.register_buffer("centre", torch.zeros(shape.width))
+
+    def prepare(self, embeddings, labels):
+        self.centre = embeddings.mean(0)
+
+    def fit(self, embeddings, labels):
+        return Memory(nn.functional.normalize(embeddings - self.centre), labels, "dot", 10.0)
+
+
+class ForgetsOffsetOfUnits(Head):
+    def fit(self, embeddings, labels):
+        units = nn.functional.normalize(embeddings)
+        means = class_means(nn.functional.normalize(units - units.mean(0)), labels)
+        return Memory(means, metric="cosine", scale=10.0, normalize=True)
+
+
+class ForgetsOffsetInScore(Head):
+    def fit(self, embeddings, labels):
+        centre = embeddings.mean(0)
+        return Memory(class_means(embeddings - centre, labels), extra={"centre": centre})
+
+    def score(self, memory, queries):
+        return -torch.cdist(queries, memory.references, p=1)
+
+
+class AddsOffset(Head):
+    def fit(self, embeddings, labels):
+        centre = embeddings.mean(0)
+        return Memory(class_means(embeddings - centre, labels), metric="cosine", offset=centre)
+
+
+class CentresQueriesAlone(Head):
+    def fit(self, embeddings, labels):
+        return Memory(class_means(embeddings, labels), metric="cosine", offset=-embeddings.mean(0))
+
+
+class AlwaysDropsOut(Head):
+    def score(self, memory, queries):
+        return memory.logits(nn.functional.dropout(queries, 0.05))
+
+
+class ScaleAsNumber(Head):
+    def setup(self, labels, shape):
+        self.log_scale = nn.Parameter(torch.tensor(2.0))
+
+    def fit(self, embeddings, labels):
+        scale = self.log_scale.exp().item()
+        return Memory(class_means(embeddings, labels), metric="cosine", scale=scale)
+
+
+class ScaleAsPlainTensor(Head):
+    def setup(self, labels, shape):
+        self.scale = torch.tensor(9.0, requires_grad=True)
+
+    def fit(self, embeddings, labels):
+        return Memory(class_means(embeddings, labels), metric="cosine", scale=self.scale)

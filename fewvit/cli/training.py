@@ -1,5 +1,6 @@
 """Commands about episodes and data."""
 
+import os
 import shlex
 from collections.abc import Callable
 from typing import Any
@@ -84,6 +85,8 @@ def episode_train(data: str, out: str, **chosen: Any) -> None:
     """
     from fewvit.training.budget import counting_from_launch
 
+    # torch maps a large tensor afresh at each step. In small pages, that can take a third of it.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with counting_from_launch():
         summary = flags.call(fewvit.train, data, out, **chosen).summary
     say_json({"model": out, **summary})

@@ -16,10 +16,12 @@ class Head(nn.Module):
 
     The keyword arguments of `__init__` are the head's options, and the docstring's first line is
     its summary. `suggests` holds the settings that it wants unless the user says otherwise.
-    `transductive` says that `score` looks at its queries together.
+    `transductive` says that `score` looks at its queries together. `formerly` holds the value of
+    an option for files that were saved before it existed, where that is not its default.
     """
 
     suggests: ClassVar[Mapping[str, Any]] = {}
+    formerly: ClassVar[Mapping[str, Any]] = {}
     transductive: bool = False
 
     def __init__(self) -> None:

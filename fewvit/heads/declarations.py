@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fewvit.heads.calls import overrides
 from fewvit.heads.contract import Head
@@ -29,6 +29,8 @@ def mistakes_in(head: Head) -> Iterator[str]:
     for name, value in vars(head).items():
         if not name.startswith("_") and not registered.issuperset(_weights_inside(value)):
             yield f"the weights in `{name}` are neither trained nor saved; use an nn.ModuleList"
+        if isinstance(value, Tensor) and value.requires_grad:
+            yield f"the tensor `{name}` is neither trained nor saved; use an nn.Parameter"
 
 
 def names_in(member: Any) -> Iterator[str]:

@@ -197,5 +197,5 @@ def _pool_numpy(scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
 def _pool_torch(scores: Array, classes: Array) -> Array:
     blank = scores.new_zeros(len(scores), class_count(classes))
     index = classes.expand_as(scores)
-    peak = blank.scatter_reduce(1, index, scores.detach(), "amax", include_self=False)
+    peak = (blank - np.inf).scatter_reduce(1, index, scores.detach(), "amax")
     return peak + blank.scatter_add(1, index, (scores - peak[:, classes]).exp()).log()

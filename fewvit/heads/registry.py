@@ -94,6 +94,10 @@ class HeadSpec:
         defaults = {name: option.default for name, option in plugin.options().items()}
         return cls(plugin.name, plugin.provider, defaults | dict(options))
 
+    def full_options(self) -> dict[str, Any]:
+        """Add any that the head has gained since this was saved, at their former values."""
+        return {**self.plugin().load().formerly, **self.options}
+
     def plugin(self) -> Plugin:
         """Find the head by name alone: a stored name is never imported as a path."""
         if plugin := _lookup(self.name):
@@ -119,7 +123,7 @@ class HeadSpec:
         with seeded(seed):
             kind = self.plugin().load()
             try:
-                head = kind(**self.options)
+                head = kind(**self.full_options())
                 if not hasattr(head, "training"):
                     raise ValueError("its __init__ must call super().__init__()")
                 head.setup(labels, shape)

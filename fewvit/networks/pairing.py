@@ -68,7 +68,7 @@ def pair(
     # The model's own head fits with its trained weights, and any other starts afresh.
     is_own = plugin.name == model.spec.name
     trained = is_own and not head_embeds
-    usual = model.spec.options if trained else {}
+    usual = model.spec.full_options() if trained else {}
     excused = {name: value for name, value in own.items() if name in may_idle and head_embeds}
     spec = HeadSpec.of(plugin, usual | own)
     require_effects(model, HeadSpec.of(plugin, usual | excused), spec, trained, head_embeds)

@@ -206,12 +206,12 @@ def choose(
     if not earlier:
         fixed = _fixed_by(parent, recipe_settings | flags) if parent else {}
         settings = resolve(plugin.load().suggests, fixed, recipe_settings, flags)
-        inherited = parent.spec.options if parent and parent.spec.name == plugin.name else {}
+        inherited = parent.spec.full_options() if parent and parent.spec.name == plugin.name else {}
         return registry.HeadSpec.of(plugin, inherited | recipe_own | own), settings
     stored = dict(earlier.settings)
     budget = {"minutes": stored.pop("minutes")}  # One layer may not hold both kinds of budget.
     settings = resolve(stored, budget, recipe_settings, flags)
-    spec = registry.HeadSpec.of(plugin, earlier.head["options"] | recipe_own | own)
+    spec = HeadSpec.of(plugin, HeadSpec(**earlier.head).full_options() | recipe_own | own)
     then = {"head": earlier.head["name"], **earlier.settings, **earlier.head["options"]}
     now = {"head": spec.name, **settings.to_json(), **spec.options}
     changed = [name for name in then if now.get(name) != then[name] and name not in MAY_CHANGE]

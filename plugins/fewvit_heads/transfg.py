@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +11,19 @@ from fewvit import Episode, FewvitError, Head, Reading, Shape, Tokens
 
 
 class TransFG(Head):
-    """A fine-grained classifier whose last block sees only the most attended patches.
+    """A fine-grained classifier that reads the most attended patches, its parts.
 
     He et al., TransFG: A Transformer Architecture for Fine-grained Recognition (2022). Overlapping
     patches are the `stride` setting, and `last_block=random` is the authors' start for that block.
 
-    parts: select patches for the last block. On a short run that costs accuracy.
+    parts: select patches. Without, the classifier reads only the class token.
+    rule: under `paper`, the last block sees only the parts, which a short run does not recover
+        from. Under `beside`, it sees every patch, and the parts' mean stands beside the class
+        token. They are then chosen by attention with its residual.
+    keep: how many patches each attention head selects. By default it is 4, or the paper's 1.
     contrastive: add the contrastive loss to the cross-entropy.
     margin: the cosine below which two classes cost nothing.
     smoothing: label smoothing.
-    keep: how many patches each attention head selects. The paper keeps one.
     """
 
     suggests = {
@@ -29,6 +33,7 @@ class TransFG(Head):
         "val_share": 0.1,
         "train_blocks": 4,
     }
+    formerly = {"rule": "paper"}
 
     def __init__(
         self,
@@ -36,27 +41,38 @@ class TransFG(Head):
         contrastive: bool = True,
         margin: float = 0.4,
         smoothing: float = 0.0,
-        keep: int = 1,
+        keep: int | None = None,
+        rule: Literal["beside", "paper"] = "beside",
     ) -> None:
         super().__init__()
         if not 0 <= smoothing < 1:
             raise ValueError("smoothing must be at least 0 and below 1")
-        if keep < 1:
+        if keep is not None and keep < 1:
             raise ValueError("keep must be above 0")
-        self.parts, self.contrastive, self.keep = parts, contrastive, keep
-        self.margin, self.smoothing = margin, smoothing
+        self.parts, self.beside = parts, parts and rule == "beside"
+        self.keep = keep or (4 if self.beside else 1)
+        self.contrastive, self.margin, self.smoothing = contrastive, margin, smoothing
 
     def setup(self, labels: Sequence[str], shape: Shape) -> None:
         self.numbers = {label: number for number, label in enumerate(labels)}
-        self.weight = nn.Parameter(torch.zeros(len(labels), shape.width))
+        width = 2 * shape.width if self.beside else shape.width
+        self.weight = nn.Parameter(torch.zeros(len(labels), width))
         self.bias = nn.Parameter(torch.zeros(len(labels)))
 
     def embed(self, tokens: Tokens) -> Tensor:
-        return tokens.last_block(self.chosen(tokens)) if self.parts else tokens.cls
+        if not self.parts:
+            return tokens.cls
+        chosen = self.chosen(tokens)
+        if not self.beside:
+            return tokens.last_block(chosen)
+        patches = tokens.patches
+        parts = patches.gather(1, chosen[..., None].expand(-1, -1, patches.shape[2]))
+        return torch.cat([tokens.cls, parts.mean(1)], dim=1)
 
     def chosen(self, tokens: Tokens) -> Tensor:
         """Return patch numbers: (images, heads x keep)."""
-        return rollout(tokens).topk(min(self.keep, math.prod(tokens.grid))).indices.flatten(1)
+        weights = rollout(tokens, residual=self.beside)
+        return weights.topk(min(self.keep, math.prod(tokens.grid))).indices.flatten(1)
 
     def decode(self, embeddings: Tensor) -> Reading:
         logits = nn.functional.linear(embeddings, self.weight, self.bias)
@@ -80,10 +96,13 @@ class TransFG(Head):
         return {"Chosen patches": boxes.unflatten(1, tokens.grid)}
 
 
-def rollout(tokens: Tokens) -> Tensor:
+def rollout(tokens: Tokens, residual: bool = False) -> Tensor:
     """Return the class token's row of A(L-1) ... A(1), for each head: (images, heads, patches).
 
-    Carrying one row back costs a vector-matrix product a block, not a matrix-matrix one.
+    Carrying one row back costs a vector-matrix product a block, not a matrix-matrix one. The bare
+    product forgets which row it began with. With the `residual`, each A is (A + I) / 2, as in Abnar
+    and Zuidema, Quantifying Attention Flow in Transformers (2020). The last is left bare, or half
+    of the row would be the class token's view of the first blocks.
     """
     row = tokens.attention(max(tokens.depth - 2, 0))[:, :, :1]
     if not tokens.prefix:
@@ -92,7 +111,8 @@ def rollout(tokens: Tokens) -> Tensor:
             "token. Give -o parts=false, or a --backbone such as facebook/dinov2-small."
         )
     for block in reversed(range(tokens.depth - 2)):
-        row = row @ tokens.attention(block)
+        earlier = row @ tokens.attention(block)
+        row = (earlier + row) / 2 if residual else earlier
     return row[:, :, 0, tokens.prefix :]
 
 

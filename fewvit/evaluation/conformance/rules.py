@@ -22,7 +22,7 @@ from fewvit.evaluation.conformance.bench import (
 )
 from fewvit.heads import calls
 from fewvit.heads.declarations import mistakes_in
-from fewvit.heads.memory import arrays_of
+from fewvit.heads.memory import arrays_of, project
 from fewvit.index import Index
 from fewvit.networks.model import Model
 from fewvit.results import read_out
@@ -48,6 +48,27 @@ def gradients_reach_backbone(bench: Bench) -> None:
         all(g.isfinite().all() for g in gradients),
         "a gradient is NaN or infinite; look for the root or the length of zero",
     )
+
+
+def gradients_reach_head(bench: Bench) -> None:
+    """A weight may lie idle, but one that changes the loss must have a gradient."""
+
+    def loss_of(one: Bench) -> Tensor:
+        with calls.seeded(0):
+            return one.loss(mislabelled=True)
+
+    unused = copy.deepcopy(bench)
+    if (loss := loss_of(bench)).requires_grad:
+        loss.backward()
+    for name, weight in bench.head.named_parameters():
+        if weight.requires_grad and weight.grad is None:
+            nudged = copy.deepcopy(unused)
+            nudged.head.get_parameter(name).data.add_(0.5 * torch.rand_like(weight) + 0.1)
+            require(
+                torch.allclose(loss_of(nudged), loss, rtol=1e-6, atol=0, equal_nan=True),
+                f"`{name}` changes the loss and gets no gradient, so it never learns; look for "
+                "float(), item(), detach() or math.exp, and give `Memory` its scale as a tensor",
+            )
 
 
 def loss_falls(bench: Bench) -> None:
@@ -170,6 +191,66 @@ def batch_neighbours(bench: Bench) -> None:
             "`score` gives a query other logits alone; if that is meant, set `transductive = True`",
             bench.randomness(),
         )
+
+
+def steady_score(bench: Bench) -> None:
+    memory = bench.memory(SUPPORT)
+    require(
+        torch.allclose(*(bench.score(memory, seed=seed) for seed in (1, 2)), equal_nan=True),
+        "`score` gives other logits each time in eval mode; use an nn.Dropout layer or "
+        "`training=self.training`, and draw any other random numbers in `fit`",
+    )
+
+
+def centred_alike(bench: Bench) -> None:
+    require(
+        not (_forgets_where_the_support_is(bench) or _centres_one_side(bench)),
+        "the references and the queries are not centred alike; give `Memory` the `offset` that "
+        "`fit` applied to the support, or apply it in `score`",
+    )
+
+
+@torch.no_grad()
+def _forgets_where_the_support_is(bench: Bench) -> bool:
+    """Whether moving all the queries changes their scores, while moving the support does not."""
+    embeddings, labels = bench.embeddings(), bench.labels
+    shift = embeddings[0] - embeddings[1]
+
+    def logits(support: Tensor, queries: Tensor) -> Tensor:
+        head = copy.deepcopy(bench.head)
+        with calls.seeded(0):
+            head.prepare(support.clone(), labels.clone())
+            memory = calls.fit(head, support.clone(), labels.clone())
+            return calls.score(head, memory, queries.clone(), CLASSES)
+
+    usual = logits(embeddings, embeddings)
+    by_support = (logits(embeddings + shift, embeddings) - usual).norm()
+    by_queries = (logits(embeddings, embeddings + shift) - usual).norm()
+    return bool(by_queries > 0.01 * usual.norm() and by_support < 0.001 * by_queries)
+
+
+@torch.no_grad()
+def _centres_one_side(bench: Bench) -> bool:
+    """Whether single photos meet their own references only once one side is centred.
+
+    This sees through a head that normalises first. A dot product has no centre to meet at.
+    """
+    photos, labels = bench.embeddings()[:CLASSES], bench.labels[:CLASSES]
+    bench.head.prepare(photos.clone(), labels.clone())
+    memory = calls.fit(bench.head, photos.clone(), labels.clone())
+    if calls.scores_each_photo(bench.head) or memory.metric == "dot":
+        return False
+    owners = labels if memory.classes is None else memory.classes
+    queries, references = project(memory, photos)[owners], memory.references
+
+    def cosine(first: Tensor, second: Tensor) -> float:
+        return float(torch.cosine_similarity(first, second).min())
+
+    centred = (
+        cosine(queries - queries.mean(0), references),
+        cosine(queries, references - references.mean(0)),
+    )
+    return cosine(queries, references) < 0.98 and max(centred) > 0.999
 
 
 def support_order(bench: Bench) -> None:
@@ -298,8 +379,11 @@ RULES: dict[str, Callable[[Bench], None]] = {
     "right before training": right_before_training,
     "finite loss": finite_loss,
     "gradients reach the backbone": gradients_reach_backbone,
+    "gradients reach the head": gradients_reach_head,
     "loss falls": loss_falls,
     "right after training": right_after_training,
+    "centred alike": centred_alike,
+    "steady score": steady_score,
     "independent of batch neighbours": batch_neighbours,
     "independent of support order": support_order,
     "independent of query order": query_order,
