@@ -46,7 +46,7 @@ def photos_of(domain: str) -> Path:
 
 
 def table() -> None:
-    """Print the table of docs/heads.md."""
+    """Print the table of docs/benchmarks.md."""
     models = [trained(f"heads-{h}", BASE, "--head", h, *BUDGET) for h in ("protonet", *LEARNED)]
     untrained = {"heads": (*INDUCTIVE, *TRANSDUCTIVE, *LEARNED)}
     print("| Head | Grocery | Coffee | Hands | Clothing | Mean | Mean, imbalanced |")

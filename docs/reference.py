@@ -1,5 +1,6 @@
 """Print docs/reference.md from the commands and settings themselves: `make reference`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import fields
 
@@ -10,10 +11,13 @@ from fewvit.options import describe
 from fewvit.settings import Settings
 
 INTRODUCTION = """\
-# Command and settings reference
+# Commands and settings
 
-`make reference` generates this page from the code. Commands print results to standard output, and
-progress and warnings to standard error. [JSON output](json.md) lists the keys of `--json`.
+`make reference` generates this page, and `fewvit COMMAND --help` says more. Results go to standard
+output, and progress and warnings to standard error. Every command but `serve` takes
+[`--json`](json.md). [Shared flags](#shared-flags) are explained once, below.
+
+## Commands
 """
 
 
@@ -27,21 +31,34 @@ def commands(
             yield f"{path} {name}", command
 
 
+def flags_of(command: click.Command) -> list[click.Option]:
+    return [p for p in command.params if isinstance(p, click.Option) and p.name != "as_json"]
+
+
+def described(flag: click.Option) -> str:
+    usage, text = flag.get_help_record(click.Context(main, show_default=True)) or ("", "")
+    return f"- `{usage.replace(' / ', '/')}` {text}".replace("  [", " [")
+
+
 def lines() -> Iterator[str]:
+    """A flag that means the same in several commands is explained once."""
+    uses = Counter(described(flag) for _, command in commands() for flag in flags_of(command))
     yield INTRODUCTION
     for path, command in commands():
-        context = click.Context(
-            command, info_name=path, terminal_width=100, help_option_names=[], show_default=True
-        )
-        yield f"## {path}\n\n```text\n{command.get_help(context)}\n```\n"
-    yield "## Settings\n\nGive these as `-o KEY=VALUE`, in a recipe, or as keyword arguments.\n"
-    yield "| Setting | Takes | Default | Meaning |\n|---|---|---|---|"
+        _, *arguments = command.collect_usage_pieces(click.Context(command))
+        shared = [flag for flag in flags_of(command) if uses[described(flag)] > 1]
+        names = (flag.opts[0] if flag.required else f"[{flag.opts[0]}]" for flag in shared)
+        yield f"**`{' '.join([path, *arguments, *names])}`**\n\n{command.get_short_help_str(200)}\n"
+        if own := [text for text in map(described, flags_of(command)) if uses[text] == 1]:
+            yield "\n".join(own) + "\n"
+    yield "## Shared flags\n"
+    yield from sorted(text for text, count in uses.items() if count > 1)
+    yield "\n## Settings\n\nGive these as `-o KEY=VALUE`, in a recipe, or as keyword arguments.\n"
     for entry in fields(Settings):
-        default = str(entry.default).lower()
         takes = describe(entry.type)
         if high := entry.metadata["high"]:
             takes += f", up to {high:,}"
-        yield f"| `{entry.name}` | {takes} | {default} | {entry.metadata['help']} |"
+        yield f"- `{entry.name}={str(entry.default).lower()}` {entry.metadata['help']} ({takes})."
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def test_transfg_loss_matches_the_formula(labels):
 
 
 def test_transfg_trains_answers_and_enrols_new_classes(photos, later, strangers, tmp_path):
-    fewvit.train(photos, tmp_path / "m", head="transfg", episodes=60, crop=1, mirror=False, **TINY)
+    fewvit.train(photos, tmp_path / "m", head="transfg", episodes=150, crop=1, mirror=False, **TINY)
     assert fewvit.evaluate(tmp_path / "m", later)["accuracy"] > 0.8
     assert fewvit.evaluate(tmp_path / "m", strangers)["missing_labels"].keys() == set("wxyz")
     index = fewvit.Index.build(strangers, tmp_path / "i.fv", model=tmp_path / "m", shots=1)

@@ -1,4 +1,9 @@
-"""Learning a finder from scenes, and judging it on those that it was kept from."""
+"""Learning a finder from scenes, and judging it on those that it was kept from.
+
+It reads three blocks of a frozen DINOv2-S, or of the index's own ViT if that is not from the hub.
+Shorter runs, each without a third of the scenes, give the held-out figures. A group of scenes is
+held out whole, and its boxes are named without its own crops.
+"""
 
 import hashlib
 from collections import Counter

@@ -1,4 +1,12 @@
-"""Tuning from start to end: trials on part of the photos, a verdict, and a run on them all."""
+"""Tuning from start to end: trials on part of the photos, a verdict, and a run on them all.
+
+1. Up to five trials each train without some photos. A photo is held out with its group, or else
+   with its most similar photo, since training on one would give the other away.
+2. The tuned embedding joins the untuned one at the share with the lowest held-out Brier score, if
+   that is a gain and accuracy does not fall.
+3. A final run trains on all the photos. The index takes the mean of all the runs' weights, which is
+   more accurate than any one of them.
+"""
 
 import time
 from collections.abc import Mapping, Sequence

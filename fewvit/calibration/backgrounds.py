@@ -1,4 +1,10 @@
-"""Noticing that backgrounds give the classes away. Held-out photos would share that fault."""
+"""Noticing that backgrounds give the classes away. Held-out photos would share that fault.
+
+It compares the colours and the grain along the thumbnails' edges. A class is given away if
+something stands out from those, and they are far more like each other than like most classes'. That
+must hold for half of the classes. A surface that fills the frame, such as a fabric, is no
+background.
+"""
 
 from collections.abc import Hashable
 from functools import lru_cache

@@ -1,4 +1,8 @@
-"""The accuracy to expect on later photos."""
+"""The accuracy to expect on later photos.
+
+It is the mean of the two runs of `holdout`, and its interval spans both of their Wilson intervals.
+Every class counts equally, and each run is corrected for the photos that it hid.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""Calibration without separate photos: enrolled images take turns at being held out."""
+"""Calibration without separate photos: enrolled images take turns at being held out.
+
+Up to five folds each hide some photos, and fit the rest. A second run also hides each photo's most
+similar classmate. The first is too optimistic and the second too pessimistic, so the temperature
+and the threshold lie midway. The threshold takes only the second for classes with look-alikes, or
+if there are few photos.
+"""
 
 from dataclasses import replace
 from statistics import geometric_mean

@@ -1,4 +1,11 @@
-"""How far from the good parts a part lies, and the limit beyond which it is not one of them."""
+"""How far from the good parts a part lies, and the limit beyond which it is not one of them.
+
+A part's distance is a weighted mean over its worst patches, of the cosine distance to the nearest
+good patch. The limit comes from each good photo's distance to the others, without its near-copies.
+It is Student's prediction bound without the odd photos, or the quantile once there are enough
+photos to show that. Faulty parts can lower it only as far as the good ones leave it in doubt, and
+raise it only until a fifth of the false alarms remain.
+"""
 
 from collections.abc import Sequence
 

@@ -2,6 +2,11 @@
 
 Weights get a scale for each output channel. Activations are scaled as they arrive, so that no
 image is clipped, however unlike the others it is.
+
+Fixed scales would be hardly faster, and have many times the noise. In ONNX Runtime, the first
+version has one scale an image, which suits DINOv2-S on photos. The second has one for each token
+after a GELU, for SigLIP and DINOv2-B. The third also keeps the first block in floats, for drawings
+and plain backgrounds. OpenVINO scales each token in all three.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""`review`: a pile in groups of look-alikes, with the most useful to label first."""
+"""`review`: a pile in groups of look-alikes, with the most useful to label first.
+
+A group is taken for a new class if its photos are unknown on average. It also is if they are much
+more like each other than like any enrolled photo, and their answers are not confident.
+"""
 
 import heapq
 from collections import Counter

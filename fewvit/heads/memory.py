@@ -198,4 +198,5 @@ def _pool_torch(scores: Array, classes: Array) -> Array:
     blank = scores.new_zeros(len(scores), class_count(classes))
     index = classes.expand_as(scores)
     peak = (blank - np.inf).scatter_reduce(1, index, scores.detach(), "amax")
+    peak = peak.view(blank.shape)  # The ONNX exporter loses its shape.
     return peak + blank.scatter_add(1, index, (scores - peak[:, classes]).exp()).log()

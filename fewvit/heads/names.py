@@ -2,6 +2,10 @@
 
 Photos and names are each centred on their own mean. That removes what all the photos share, and
 any name's pull on all of them.
+
+A class whose own name does not describe it borrows the name that does, or a look-alike with a good
+name would take its photos. A class with only a name wins if that fits the photo better than the
+other classes' names do, and better than it fits their photos.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,10 @@
 
 The head's first answers start it. Each round then fits a small linear discriminant on the surest
 answers. No photo is named by a fit that holds its own label, or a wrong one would confirm itself.
+
+Class sizes are evened once, since a class with a typical photo would draw too many. A class that
+the head first took few photos for gives them up, since the pile probably lacks it. Last, the head
+is fitted on made-up embeddings with the means and the scatter of the final probabilities.
 """
 
 import numpy as np

@@ -1,4 +1,25 @@
-"""The tables of the current format, and their rows. docs/formats.md says what each column means."""
+"""The tables of the current format, and their rows.
+
+Vectors are little-endian float32. Outside `blobs` and `images`, a row ends with a `checksum`, whose
+salt is the table's name, or for a reference the fit's id. An example's covers its image's columns.
+An image, a vector or a picture goes when no example has it.
+
+A blob is stored in parts of 16 MB. Those that are not JSON or ONNX are safetensors.
+
+- `NAME.json`, `NAME/weights`: an encoder's model, with only its head's weights if it is `pinned`.
+- `NAME/graph`: from `pixels` to `embedding`, and to an output for each encoder with it as `base`.
+- `finder/graph`, `inspector/graph`: from `pixels` to `boxes` and `scores`, or to `patches`.
+- `head.json`, `head/weights`: the head that fits.
+- `map`: the memory's `weight` and `offset`.
+- `memory`, `score.json`, `score`: for a head with its own score, all the memory's arrays, its
+  metric and class ids, and any graph from `query` to `logits`. `refs` then only places photos.
+- `names`: `references` in order of class id, and `centre`. A logit gains their product with the
+  centred unit embedding. `names alone` has the classes with no photos.
+- `trials`: the `photos` of a tuning, and each trial's `held_out` ones and `tuned` embeddings.
+- `good patches/ID`: a class's coreset as `codes`, with its `radius` and held-out `distances`.
+- `codes`: FAISS shards, counted through which code i is the reference with id i. `fine codes` has
+  the same references at four bits a dimension.
+"""
 
 import hashlib
 import json
@@ -17,6 +38,7 @@ HEADER = ["PRAGMA page_size = 8192", f"PRAGMA application_id = {APPLICATION_ID}"
 # Columns stand in the order of their records' fields, and the checksum last.
 TABLES = {
     "blobs": "name TEXT, part INTEGER, sha256 TEXT, data BLOB, PRIMARY KEY (name, part)",
+    # The `manifest`, and the `revision`, which every write changes but those that fill the inbox.
     "meta": "key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL",
     "classes": """id INTEGER PRIMARY KEY, label TEXT NOT NULL UNIQUE, photos INTEGER NOT NULL,
         data TEXT NOT NULL, name_vector BLOB NOT NULL, by_name INTEGER NOT NULL,
@@ -26,8 +48,11 @@ TABLES = {
     "examples": """id INTEGER PRIMARY KEY, role TEXT NOT NULL, class INTEGER, hash TEXT NOT NULL,
         box TEXT NOT NULL, label TEXT, group_name TEXT, added INTEGER, origin TEXT,
         seen INTEGER NOT NULL, image INTEGER NOT NULL, checksum INTEGER NOT NULL""",
+    # View 0 is the photo as it is. A whole scene has no vector.
     "vectors": """example INTEGER, view INTEGER, encoder TEXT, data BLOB NOT NULL,
         checksum INTEGER NOT NULL, PRIMARY KEY (example, view, encoder)""",
+    # Safetensors: `codes`, with a row of signed bytes for each patch, and `shape`, which is columns,
+    # rows, width, height, and 1 if all patches are there. They go row by row, before turned ones.
     "patches": "example INTEGER PRIMARY KEY, data BLOB NOT NULL, checksum INTEGER NOT NULL",
     "pictures": """hash TEXT, box TEXT, kind TEXT, data BLOB NOT NULL, checksum INTEGER NOT NULL,
         PRIMARY KEY (hash, box, kind)""",
@@ -112,18 +137,18 @@ class Photo(NamedTuple):
 
     id: int
     role: Role
-    class_id: int | None
-    hash: str
-    box: str
+    class_id: int | None  # None for a stranger, a scene, or a collected or unlabelled photo.
+    hash: str  # The image's SHA-256. For a box, that of the image's in hex, a space and the box.
+    box: str  # Empty, or left,top,right,bottom in pixels of the upright image.
     label: str | None  # As its data gave it, whatever its class is now. None if it came by hand.
     group: str | None
-    added: int | None
+    added: int | None  # Unix time. This and the next are None if it came from format 1.
     origin: Origin | None
-    seen: int
-    path: str
-    location: str | None
-    source: str | None
-    file_hash: str | None
+    seen: int  # How many frames an inbox photo stands for.
+    path: str  # From the data's root.
+    location: str | None  # An absolute file: URL, which is never shown. An upload has none.
+    source: str | None  # A fingerprint of the data's real path, or "memory" or "hand".
+    file_hash: str | None  # A scene's boxes are the enrolled examples that share its own.
 
 
 class Correction(NamedTuple):
@@ -140,7 +165,7 @@ class Correction(NamedTuple):
 class Picture(NamedTuple):
     hash: str
     box: str
-    kind: str
+    kind: str  # A "thumbnail", a kept "copy" or "scene", or an "alias": a reduced copy's SHA-256.
     data: bytes
 
 
@@ -153,7 +178,7 @@ class Edit(NamedTuple):
     id: int
     made: int
     summary: str
-    undo: str
+    undo: str  # JSON: the classes, photos and corrections `before`, their ids `after`, and rates.
 
 
 class Reference(NamedTuple):

@@ -1,4 +1,9 @@
-"""Training a finder's head on cached views of scenes."""
+"""Training a finder's head on cached views of scenes.
+
+Its first stage proposes centres and boxes, and its second moves each box's edges. A place outside
+the boxes that looks like a boxed object counts neither way, so partly labelled scenes do little
+harm.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence

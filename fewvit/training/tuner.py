@@ -1,4 +1,8 @@
-"""Tuning: runs of the training loop over one pool of photos, each from the untuned weights."""
+"""Tuning: runs of the training loop over one pool of photos, each from the untuned weights.
+
+A run trains the last blocks under a cosine classifier that starts at the class means, on a random
+half of each image's patches. Whole blocks learn more here than norms or low-rank adapters do.
+"""
 
 import copy
 import time
