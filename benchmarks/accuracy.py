@@ -79,29 +79,15 @@ def domains() -> None:
             show(f"{name}, {shots} photos, mean", **{k: mean(f[k] for f in found) for k in keys})
 
 
-def episodic(head: str, seeds: range) -> None:
-    found: dict[int, list[float]] = {1: [], 5: []}
-    for seed in seeds:
-        model = trained(
-            f"{head}-{seed}", GROCERY / "train/base", "--head", head, "--minutes", 8, "--seed", seed
-        )
-        for shots, accuracies in found.items():
-            accuracies.append(novel("--model", model, "--shots", shots)["accuracy"])
-    for shots, accuracies in found.items():
-        show(f"{head}, novel, {shots} photos", mean=mean(accuracies), seeds=accuracies)
-
-
 def protonet() -> None:
-    episodic("protonet", range(3))
-
-
-def matching() -> None:
-    episodic("matching", range(1))
+    model = trained("protonet", GROCERY / "train/base", "--minutes", 3)
+    for shots in (1, 5):
+        show(f"protonet, novel, {shots} photos", **novel("--model", model, "--shots", shots))
 
 
 def omniglot() -> None:
     model = trained(
-        "omniglot", DATA / "omniglot/background", "--recipe", "omniglot", "--minutes", 10
+        "background", DATA / "omniglot/background", "--recipe", "omniglot", "--minutes", 4
     )
     right = total = 0
     for run in sorted((DATA / "omniglot/runs").iterdir()):
@@ -115,9 +101,9 @@ def omniglot() -> None:
 
 
 def plates() -> None:
-    model = trained("plates", DATA / "plates/train", "--recipe", "plates", "--minutes", 10)
+    model = trained("plates", DATA / "plates/train", "--recipe", "plates", "--minutes", 4)
     show("plates", **score(model, DATA / "plates/test", "character_accuracy", "position_accuracy"))
 
 
 if __name__ == "__main__":
-    main(domains, untrained, protonet, matching, omniglot, plates)
+    main(domains, untrained, protonet, omniglot, plates)

@@ -95,3 +95,21 @@ def test_an_index_built_on_the_gpu_inspects(tmp_path):
     index = fewvit.Index.build({"good": [part(n) for n in range(8)]}, tmp_path / "i.fv", **TINY)
     answer = index.predict(part(100, spot=SPOT))
     assert answer.unknown and overlaps(answer.worst_box, SPOT)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"recipe": "protonet-paper", "ways": 6},
+        {"recipe": "matching-paper", "ways": 6, "context": True},
+        TINY | {"head": "transfg"},
+    ],
+    ids=["protonet", "matching", "transfg"],
+)
+def test_a_papers_method_trains_and_sweeps_as_on_the_cpu(how, photos, strangers):
+    model = fewvit.train(photos, episodes=10, **how)
+    sweep = {"shots": "1,2", "episodes": 20, "turns": True}
+    on_gpu = fewvit.episode_eval(strangers, model=model, **sweep)
+    on_cpu = fewvit.episode_eval(strangers, model=model, device="cpu", **sweep)
+    for found, expected in zip(on_gpu, on_cpu, strict=True):
+        assert found["accuracy"] == pytest.approx(expected["accuracy"], abs=0.1)

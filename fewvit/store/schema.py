@@ -51,7 +51,7 @@ TABLES = {
     # View 0 is the photo as it is. A whole scene has no vector.
     "vectors": """example INTEGER, view INTEGER, encoder TEXT, data BLOB NOT NULL,
         checksum INTEGER NOT NULL, PRIMARY KEY (example, view, encoder)""",
-    # Safetensors: `codes`, with a row of signed bytes for each patch, and `shape`, which is columns,
+    # Safetensors: `codes`, with a row of signed bytes for each patch, and a `shape` of columns,
     # rows, width, height, and 1 if all patches are there. They go row by row, before turned ones.
     "patches": "example INTEGER PRIMARY KEY, data BLOB NOT NULL, checksum INTEGER NOT NULL",
     "pictures": """hash TEXT, box TEXT, kind TEXT, data BLOB NOT NULL, checksum INTEGER NOT NULL,

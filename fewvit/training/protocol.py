@@ -49,6 +49,7 @@ class Pool:
     turns: int = 1
     # Rivals often embed alike, and follow each other.
     _last: tuple[object, Tensor] | None = field(default=None, init=False)
+    _names: dict[object, dict[str, np.ndarray]] = field(default_factory=dict, init=False)
 
     @property
     def hashes(self) -> list[str]:
@@ -91,8 +92,14 @@ class Pool:
         return self._last[1]
 
     def names_by(self, model: Model) -> dict[str, np.ndarray]:
-        tower, labels = text_tower_of(model), sorted(set(self.labels))
-        return dict(zip(labels, embed_names(tower, model.encoder().revision, labels), strict=True))
+        try:
+            tower = text_tower_of(model)
+        except FewvitError as error:
+            raise FewvitError(f"{error} --shots 0 goes by names too.") from None
+        if (key := (tower, model.encoder().revision)) not in self._names:
+            labels = sorted(set(self.labels))
+            self._names[key] = dict(zip(labels, embed_names(*key, labels), strict=True))
+        return self._names[key]
 
     def overlap(self, subject: str, labels: Sequence[str], hashes: Sequence[str]) -> Iterator[str]:
         """Say which of these classes and images something else has seen, given its short hashes."""
@@ -152,10 +159,8 @@ class Protocol:
 
 
 def parse_shots(shots: Shots) -> list[Span]:
-    """Read such as 5, "1-5", "0,1,5" or [0, 1, 5], in rising order. A tuple is a range."""
-    words = shots if isinstance(shots, list | range) else str(shots).split(",")
-    if isinstance(shots, tuple) or not words:
-        return [coerce("shots", shots, Span)]
+    """Read such as 5, "1-5", "0,1,5" or [0, 1, 5], into rising order."""
+    words = shots if isinstance(shots, list | tuple | range) and shots else str(shots).split(",")
     return sorted({NO_SHOTS if str(k).strip() == "0" else coerce("shots", k, Span) for k in words})
 
 

@@ -13,6 +13,7 @@ from fewvit.heads.contract import Head
 from fewvit.heads.memory import Memory
 from fewvit.heads.records import Episode
 from fewvit.networks.model import Model, untrained
+from fewvit.networks.vit import ViT
 from fewvit.settings import SCRATCH_BACKBONES, resolve
 
 TINY = {"backbone": "scratch-vit", "size": 32, "patch": 8, "width": 64, "depth": 3, "stride": None}
@@ -52,7 +53,9 @@ class Bench:
         self.labels = torch.arange(CLASSES).repeat(EACH)
         self.images, preprocess = _images(self.labels.tolist()), self.model.preprocess
         self.pixels = torch.from_numpy(np.stack(list(map(preprocess.pixels, self.images))))
-        if self.model.settings.backbone in SCRATCH_BACKBONES:
+        if self.model.settings.backbone in SCRATCH_BACKBONES and isinstance(
+            self.model.backbone, ViT
+        ):
             self._spread_out()
         generator = torch.Generator().manual_seed(0)
         with torch.no_grad():  # Layers that start at zero would hide faults behind them.
