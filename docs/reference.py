@@ -35,9 +35,13 @@ def flags_of(command: click.Command) -> list[click.Option]:
     return [p for p in command.params if isinstance(p, click.Option) and p.name != "as_json"]
 
 
-def described(flag: click.Option) -> str:
+def help_of(flag: click.Option) -> tuple[str, str]:
     usage, text = flag.get_help_record(click.Context(main, show_default=True)) or ("", "")
-    return f"- `{usage.replace(' / ', '/')}` {text}".replace("  [", " [")
+    return usage.replace(" / ", "/"), text.replace("  [", " [")
+
+
+def described(flag: click.Option) -> str:
+    return "- `{}` {}".format(*help_of(flag))
 
 
 def lines() -> Iterator[str]:
@@ -47,7 +51,7 @@ def lines() -> Iterator[str]:
     for path, command in commands():
         _, *arguments = command.collect_usage_pieces(click.Context(command))
         shared = [flag for flag in flags_of(command) if uses[described(flag)] > 1]
-        names = (flag.opts[0] if flag.required else f"[{flag.opts[0]}]" for flag in shared)
+        names = (("{}" if flag.required else "[{}]").format(help_of(flag)[0]) for flag in shared)
         yield f"**`{' '.join([path, *arguments, *names])}`**\n\n{command.get_short_help_str(200)}\n"
         if own := [text for text in map(described, flags_of(command)) if uses[text] == 1]:
             yield "\n".join(own) + "\n"
