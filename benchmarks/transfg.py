@@ -25,7 +25,7 @@ class AtRandom(TransFG):
 def marks(name: str, seed: int, head: str, *options: str) -> list[float]:
     """Train the recipe for a short time, and mark its answer for each test photo."""
     flags = ["--recipe", "fine-grained", "--head", head, "--episodes", STEPS, "--seed", seed]
-    flags += as_flags(*options, "val_share=0", "smoothing=0.1")
+    flags += as_flags(*options, "val_share=0")
     folder = trained(f"transfg, {name}, seed {seed}", GROCERY / "train", *flags)
     photos = sorted(GROCERY.glob("test/*/*/*.jpg"))
     torch.manual_seed(seed)
@@ -44,7 +44,7 @@ def against_no_parts(variants: dict[str, tuple[str, ...]]) -> None:
 
 
 def rules() -> None:
-    against_no_parts({"beside": ("transfg", "rule=beside"), "paper": ("transfg", "rule=paper")})
+    against_no_parts({"beside": ("transfg",), "paper": ("transfg", "rule=paper", "keep=1")})
 
 
 def control() -> None:

@@ -101,6 +101,9 @@ class Careful(Head):
     def setup(self, labels, shape):
         self.dropout, self.idle = nn.Dropout(0.1), nn.Parameter(torch.ones(()))
 
+    def prepare(self, embeddings, labels):
+        self.register_buffer("largest", embeddings.topk(9, dim=0).values)
+
     def fit(self, embeddings, labels):
         centre = embeddings.mean(0)
         return Memory(0.8 * class_means(embeddings - centre, labels), offset=-centre)

@@ -34,9 +34,11 @@ def papers_network(backbone):
 def test_conv4_has_the_papers_shape_and_values(size, width):
     backbone = create_backbone(resolve({}, {"backbone": "conv4", "size": size})).train()
     pixels = torch.randint(256, (3, size, size, 3), generator=torch.Generator().manual_seed(0))
-    assert backbone.width == width
+    tokens, expected = backbone(pixels), papers_network(backbone)(backbone.normalize(pixels))
+    assert expected.shape == (3, width) and backbone.width == 64
     assert sum(p.numel() for p in backbone.parameters()) == (3 + 3 * 64) * 9 * 64 + 4 * 2 * 64
-    assert_close(backbone(pixels).cls, papers_network(backbone)(backbone.normalize(pixels)))
+    assert_close(tokens.patches.mT.flatten(1), expected)
+    assert_close(tokens.cls, expected.view(3, 64, -1).mean(2))
 
 
 def test_only_the_blocks_that_train_learn_batch_statistics():

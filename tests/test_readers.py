@@ -70,8 +70,8 @@ def test_part_selection_matches_the_full_product(registers, fused):
         output[own + 1 + registers].mean(0) for output, own in zip(outputs, parts, strict=True)
     ]
     expected = torch.cat([outputs[:, 0], torch.stack(means)], dim=1)
-    torch.testing.assert_close(TransFG().embed(tokens), expected, atol=1e-4, rtol=0)
-    boxes = TransFG().regions(tokens)["Chosen patches"].flatten(1)
+    torch.testing.assert_close(TransFG(keep=4).embed(tokens), expected, atol=1e-4, rtol=0)
+    boxes = TransFG(keep=4).regions(tokens)["Chosen patches"].flatten(1)
     assert [set(b.nonzero()[:, 0].tolist()) for b in boxes] == [set(p.tolist()) for p in parts]
 
 
@@ -104,7 +104,7 @@ def test_transfg_trains_answers_and_enrols_new_classes(photos, later, strangers,
 
 
 def test_a_model_from_before_the_rule_option_keeps_the_papers_rule(photos, later, tmp_path):
-    how = TINY | {"head": "transfg", "episodes": 3, "rule": "paper", "keep": 1}
+    how = TINY | {"head": "transfg", "episodes": 3, "rule": "paper"}
     expected = fewvit.train(photos, folder := tmp_path / "m", **how).embed(later)
     manifest = json.loads((folder / "model.json").read_text())
     del manifest["head"]["options"]["rule"], manifest["asked"]["head"]["options"]["rule"]
@@ -115,6 +115,8 @@ def test_a_model_from_before_the_rule_option_keeps_the_papers_rule(photos, later
     np.testing.assert_allclose(index.embed(later), expected, atol=1e-3)
     assert fewvit.train(photos, model=folder, episodes=1).spec.options["rule"] == "paper"
     assert np.array_equal(fewvit.train(photos, folder, resume=True).embed(later), expected)
+    with pytest.raises(fewvit.FewvitError, match="rule was paper"):
+        fewvit.train(photos, folder, resume=True, rule="beside")
 
 
 COLOURS = {"0": "red", "7": "lime", "A": "blue", "구": "yellow"}

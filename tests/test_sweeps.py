@@ -108,6 +108,14 @@ def test_test_data_may_share_no_photo_and_lack_no_class(hard, tmp_path):
         episode_eval(hard, **how)
 
 
+def test_a_group_keeps_to_one_side_whatever_its_classes(hard, tmp_path):
+    for side, name, grouped in (("support", "00", "o"), ("test", "01", "p")):
+        rows = [f"{hard}/{c}/{name}.png,{c},{'monday' * (c == grouped)}" for c in "opq"]
+        (tmp_path / f"{side}.csv").write_text("\n".join(["path,label,group", *rows]))
+    with pytest.raises(FewvitError, match=r"is in DATA too.*\n.*p/01\.png"):
+        episode_eval(tmp_path / "support.csv", test=tmp_path / "test.csv", **TINY)
+
+
 def test_a_sweep_is_one_table_that_makes_itself_again(hard, tmp_path, cli):
     test = write_classes(tmp_path / "test", "opqrstu", 3, seed=1)
     command = ["episode-eval", hard, *TINY_FLAGS, "--head", "protonet", "--head", "tim"]

@@ -152,14 +152,14 @@ def episode_eval(data: str, plot: str | None, force: bool, **chosen: Any) -> Non
     given = {name: value for name, value in chosen.items() if value != ()}
     with plotting(plot, force) as draw:
         rows = flags.call(fewvit.episode_eval, data, heads=given.pop("head", ()), **given)
+        say_json(*rows)
+        if form:
+            click.echo(lines_of(tables.WRITERS[form](rows, _command(data, form, chosen, rows))))
+        else:
+            say(tables.protocol_of(rows))
+            table(tables.cells_of(rows))
+            say(tables.CAVEAT)
         draw(rows)
-    say_json(*rows)
-    if form:
-        click.echo(lines_of(tables.WRITERS[form](rows, _command(data, form, chosen, rows))))
-    else:
-        say(tables.protocol_of(rows))
-        table(tables.cells_of(rows))
-        say(tables.CAVEAT)
 
 
 def _command(data: str, form: str, chosen: dict[str, Any], rows: list[dict[str, Any]]) -> str:

@@ -96,7 +96,9 @@ class HeadSpec:
 
     def full_options(self) -> dict[str, Any]:
         """Add any that the head has gained since this was saved, at their former values."""
-        return {**self.plugin().load().formerly, **self.options}
+        plugin = self.plugin()
+        gained = {k: v for k, v in plugin.load().formerly.items() if k in plugin.options()}
+        return gained | self.options
 
     def plugin(self) -> Plugin:
         """Find the head by name alone: a stored name is never imported as a path."""

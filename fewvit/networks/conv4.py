@@ -11,7 +11,7 @@ SMALLEST_SIDE = 2**BLOCKS  # Each block halves the sides.
 
 
 class ConvBlocks(nn.Sequential):
-    """The embedding is the last feature map, flattened. The method names are timm's."""
+    """At 28 pixels, the last feature map has one cell. The method names are timm's."""
 
     def __init__(self, width: int) -> None:
         super().__init__(*(_block(width if number else 3, width) for number in range(BLOCKS)))
@@ -20,7 +20,7 @@ class ConvBlocks(nn.Sequential):
         return self(images)
 
     def forward_head(self, features: Tensor, **_: Any) -> Tensor:
-        return features.flatten(1)
+        return features.mean((2, 3))
 
     def group_matcher(self) -> dict[str, str]:
         return {"blocks": r"^(\d+)"}

@@ -61,7 +61,7 @@ def pair(
         model = untrained(resolved, spec, chosen=settings)
     else:
         require_same_settings(model.settings, settings)
-        head_embeds = plugin.name != model.spec.name and _needs_its_embedding(plugin.load())
+        head_embeds = plugin.name != model.spec.name and _needs_its_embedding(spec, model.shape)
         if head_embeds:
             model = model.with_head(spec, spec.create(model.labels, model.shape, seed))
     model = model.to(target).eval()
@@ -93,9 +93,9 @@ def require_same_settings(fixed: Settings, asked: Mapping[str, Any]) -> None:
             )
 
 
-def _needs_its_embedding(head: type[Head]) -> bool:
+def _needs_its_embedding(spec: HeadSpec, shape: Shape) -> bool:
     """A memory's rule suits any vector, but a head's own `score` reads what its `embed` wrote."""
-    return overrides(head, "embed") and overrides(head, "score")
+    return overrides(spec.plugin().load(), "embed") and overrides(spec.create([], shape), "score")
 
 
 def doubts_about(model: Model, fitter: TorchFitter, seed: int = 0) -> Iterator[str]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fewvit.datasets.examples import Example, shared_labels
+from fewvit.datasets.paths import absolute
 from fewvit.datasets.problems import Cause, Problem, problems_of
 from fewvit.datasets.vetting import name_of
 from fewvit.encoders.cache import digest
@@ -20,7 +21,7 @@ from fewvit.encoders.text import embed_names
 from fewvit.errors import FewvitError, listing, plural
 from fewvit.images.decoding import short
 from fewvit.images.levels import Extent, widened
-from fewvit.images.sources import caption_of
+from fewvit.images.sources import Crop, caption_of
 from fewvit.networks.model import Model
 from fewvit.networks.pairing import text_tower_of
 from fewvit.options import Span, coerce
@@ -31,7 +32,9 @@ from fewvit_episodes.sampler import too_small
 
 USUAL_WAYS = USUAL_QUERIES = 5
 NO_SHOTS = Span(0, 0)
-IN_BOTH = Cause("image", "of --test whose content or group is in DATA too", "Keep each on one side")
+IN_BOTH = Cause(
+    "image", "of --test whose content, group or scene is in DATA too", "Keep each on one side"
+)
 
 Shots = int | str | Sequence[int | str]
 
@@ -118,7 +121,8 @@ def two_sided(
     """Return a pool whose queries are the `test` images, apart from those that the support has."""
 
     def marks(example: Example) -> set[object]:
-        group = example.group and (example.label, example.group)
+        """The groups of boxes have names of files and tracks, which other data may repeat."""
+        group = absolute(example.image.file) if isinstance(example.image, Crop) else example.group
         return set(filter(None, [example.hash, example.pixels, group]))
 
     taken = set().union(*map(marks, support))

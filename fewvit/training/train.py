@@ -211,8 +211,9 @@ def choose(
     stored = dict(earlier.settings)
     budget = {"minutes": stored.pop("minutes")}  # One layer may not hold both kinds of budget.
     settings = resolve(stored, budget, recipe_settings, flags)
-    spec = HeadSpec.of(plugin, HeadSpec(**earlier.head).full_options() | recipe_own | own)
-    then = {"head": earlier.head["name"], **earlier.settings, **earlier.head["options"]}
+    was = HeadSpec(**earlier.head).full_options()
+    spec = HeadSpec.of(plugin, was | recipe_own | own)
+    then = {"head": earlier.head["name"], **Settings.parse(earlier.settings).to_json(), **was}
     now = {"head": spec.name, **settings.to_json(), **spec.options}
     changed = [name for name in then if now.get(name) != then[name] and name not in MAY_CHANGE]
     if changed:

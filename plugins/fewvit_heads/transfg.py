@@ -20,7 +20,7 @@ class TransFG(Head):
     rule: under `paper`, the last block sees only the parts, which a short run does not recover
         from. Under `beside`, it sees every patch, and the parts' mean stands beside the class
         token. They are then chosen by attention with its residual.
-    keep: how many patches each attention head selects. By default it is 4, or the paper's 1.
+    keep: how many patches each attention head selects. The paper keeps one.
     contrastive: add the contrastive loss to the cross-entropy.
     margin: the cosine below which two classes cost nothing.
     smoothing: label smoothing.
@@ -41,16 +41,15 @@ class TransFG(Head):
         contrastive: bool = True,
         margin: float = 0.4,
         smoothing: float = 0.0,
-        keep: int | None = None,
+        keep: int = 1,
         rule: Literal["beside", "paper"] = "beside",
     ) -> None:
         super().__init__()
         if not 0 <= smoothing < 1:
             raise ValueError("smoothing must be at least 0 and below 1")
-        if keep is not None and keep < 1:
+        if keep < 1:
             raise ValueError("keep must be above 0")
-        self.parts, self.beside = parts, parts and rule == "beside"
-        self.keep = keep or (4 if self.beside else 1)
+        self.parts, self.beside, self.keep = parts, parts and rule == "beside", keep
         self.contrastive, self.margin, self.smoothing = contrastive, margin, smoothing
 
     def setup(self, labels: Sequence[str], shape: Shape) -> None:
@@ -101,8 +100,7 @@ def rollout(tokens: Tokens, residual: bool = False) -> Tensor:
 
     Carrying one row back costs a vector-matrix product a block, not a matrix-matrix one. The bare
     product forgets which row it began with. With the `residual`, each A is (A + I) / 2, as in Abnar
-    and Zuidema, Quantifying Attention Flow in Transformers (2020). The last is left bare, or half
-    of the row would be the class token's view of the first blocks.
+    and Zuidema, Quantifying Attention Flow in Transformers (2020). The last is left bare.
     """
     row = tokens.attention(max(tokens.depth - 2, 0))[:, :, :1]
     if not tokens.prefix:

@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -235,10 +236,13 @@ def _centres_one_side(bench: Bench) -> bool:
 
     This sees through a head that normalises first. A dot product has no centre to meet at.
     """
-    photos, labels = bench.embeddings()[:CLASSES], bench.labels[:CLASSES]
-    bench.head.prepare(photos.clone(), labels.clone())
-    memory = calls.fit(bench.head, photos.clone(), labels.clone())
-    if calls.scores_each_photo(bench.head) or memory.metric == "dot":
+    head, photos, labels = bench.head, bench.embeddings()[:CLASSES], bench.labels[:CLASSES]
+    with suppress(Exception):  # It may need more photos than these, and must work unprepared.
+        (prepared := copy.deepcopy(head)).prepare(photos.clone(), labels.clone())
+        calls.fit_soundly(prepared, photos.clone(), labels.clone())
+        head = prepared
+    memory = calls.fit(head, photos.clone(), labels.clone())
+    if calls.scores_each_photo(head) or memory.metric == "dot":
         return False
     owners = labels if memory.classes is None else memory.classes
     queries, references = project(memory, photos)[owners], memory.references
@@ -336,7 +340,8 @@ def inputs_unchanged(bench: Bench) -> None:
 def cached_equals_live(bench: Bench) -> None:
     model = bench.model
     model.backbone.unfreeze(1)
-    if model.settings.views:  # A head that suggests views=0 is never given a cached trunk.
+    # A head that suggests views=0 is never given a cached trunk, and a CNN has none.
+    if model.settings.views and model.backbone.frozen:
         cached = model.head.embed(model.backbone.after_trunk(model.backbone.trunk(bench.pixels)))
         require_close(model(bench.pixels), cached, "`embed` differs over a cached trunk")
 
