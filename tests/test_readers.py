@@ -16,7 +16,7 @@ from fewvit.results import read_out
 from fewvit.settings import Settings, read_recipe, recipe_files
 from fewvit_heads.multidigit import MultiDigit
 from fewvit_heads.transfg import TransFG, contrastive_loss, rollout
-from helpers import TINY
+from helpers import PLAIN_STEPS, TINY
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -93,6 +93,18 @@ def test_transfg_loss_matches_the_formula(labels):
             head.decode(embeddings).logits[:, 0], (targets + 2) % 3, label_smoothing=0.1
         )
         torch.testing.assert_close(head.loss(episode), entropy + contrastive * total / 36)
+
+
+def test_parts_beside_the_class_token_vote_and_leave_its_training_as_it_was(photos):
+    plain, beside = (
+        fewvit.train(photos, head="transfg", parts=parts, episodes=3, **PLAIN_STEPS)
+        for parts in (False, True)
+    )
+    torch.testing.assert_close(beside.backbone.state_dict(), plain.backbone.state_dict())
+    token, parts = (embeddings := torch.randn(3, 64)).chunk(2, dim=1)
+    gained = beside.head.decode(embeddings).logits - plain.head.decode(token).logits
+    assert beside.head.part_weight.any()
+    torch.testing.assert_close(gained[:, 0], parts @ beside.head.part_weight.T / 2)
 
 
 def test_transfg_trains_answers_and_enrols_new_classes(photos, later, strangers, tmp_path):

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from fewvit import Episode, FewvitError, Head, Reading, Shape, Tokens
 
+PARTS_VOTE = 0.5  # Of the class token's, which is right more often.
+
 
 class TransFG(Head):
     """A fine-grained classifier that reads the most attended patches, its parts.
@@ -18,8 +20,8 @@ class TransFG(Head):
 
     parts: select patches. Without, the classifier reads only the class token.
     rule: under `paper`, the last block sees only the parts, which a short run does not recover
-        from. Under `beside`, it sees every patch, and the parts' mean stands beside the class
-        token. They are then chosen by attention with its residual.
+        from. Under `beside`, it sees every patch. The parts are chosen by attention with its
+        residual, and their mean gets a classifier of its own, beside the class token's.
     keep: how many patches each attention head selects. The paper keeps one.
     contrastive: add the contrastive loss to the cross-entropy.
     margin: the cosine below which two classes cost nothing.
@@ -54,38 +56,45 @@ class TransFG(Head):
 
     def setup(self, labels: Sequence[str], shape: Shape) -> None:
         self.numbers = {label: number for number, label in enumerate(labels)}
-        width = 2 * shape.width if self.beside else shape.width
-        self.weight = nn.Parameter(torch.zeros(len(labels), width))
+        self.weight = nn.Parameter(torch.zeros(len(labels), shape.width))
         self.bias = nn.Parameter(torch.zeros(len(labels)))
+        if self.beside:
+            self.part_weight = nn.Parameter(torch.zeros(len(labels), shape.width))
 
     def embed(self, tokens: Tokens) -> Tensor:
-        if not self.parts:
-            return tokens.cls
-        chosen = self.chosen(tokens)
         if not self.beside:
-            return tokens.last_block(chosen)
-        patches = tokens.patches
-        parts = patches.gather(1, chosen[..., None].expand(-1, -1, patches.shape[2]))
-        return torch.cat([tokens.cls, parts.mean(1)], dim=1)
+            return tokens.last_block(self.chosen(tokens)) if self.parts else tokens.cls
+        token = tokens.cls
+        with torch.no_grad():  # Training the backbone on the parts too costs accuracy.
+            rows = self.chosen(tokens)[..., None].expand(-1, -1, token.shape[1])
+            parts = tokens.patches.gather(1, rows).mean(1)
+        return torch.cat([token, parts], dim=1)
 
     def chosen(self, tokens: Tokens) -> Tensor:
         """Return patch numbers: (images, heads x keep)."""
         weights = rollout(tokens, residual=self.beside)
         return weights.topk(min(self.keep, math.prod(tokens.grid))).indices.flatten(1)
 
+    def votes(self, embeddings: Tensor) -> list[Tensor]:
+        """Return the class token's logits, and then those of any parts beside it."""
+        width = self.weight.shape[1]
+        token = nn.functional.linear(embeddings[:, :width], self.weight, self.bias)
+        return [token, embeddings[:, width:] @ self.part_weight.T] if self.beside else [token]
+
     def decode(self, embeddings: Tensor) -> Reading:
-        logits = nn.functional.linear(embeddings, self.weight, self.bias)
-        return Reading(logits[:, None], list(self.numbers))
+        token, *parts = self.votes(embeddings)
+        return Reading((token + PARTS_VOTE * sum(parts))[:, None], list(self.numbers))
 
     def loss(self, episode: Episode) -> Tensor:
         if not -1 <= self.margin <= 1:
             raise FewvitError(f"Option margin is a cosine, from -1 to 1, not {self.margin}.")
         numbers = torch.tensor([self.numbers[name] for name in episode.classes])
         targets = numbers.to(episode.query.device, non_blocking=True)[episode.query_labels]
-        logits = self.decode(episode.query).logits[:, 0]
-        loss = nn.functional.cross_entropy(logits, targets, label_smoothing=self.smoothing)
+        entropy = nn.CrossEntropyLoss(label_smoothing=self.smoothing)
+        loss = torch.stack([entropy(each, targets) for each in self.votes(episode.query)]).sum()
         if self.contrastive:
-            loss = loss + contrastive_loss(episode.query, targets, self.margin)
+            tokens = episode.query[:, : self.weight.shape[1]]
+            loss = loss + contrastive_loss(tokens, targets, self.margin)
         return loss
 
     def regions(self, tokens: Tokens) -> dict[str, Tensor]:
