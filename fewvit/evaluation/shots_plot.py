@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def _draw(rows: Sequence[Row]) -> bytes:
     figure = Figure(figsize=(7, 4.2 + 0.22 * len(entries)), layout="constrained")
     axes, shots = figure.subplots(), [row["shots"] for row in entries[0]]
     places = [np.mean([int(end) for end in span.split("-")]) for span in shots]
-    lines = []
+    lines: list[Any] = []
     for own, marker in zip(entries, cycle("osD^v<>"), strict=False):
         accuracy = np.array([row["accuracy"] for row in own])
         margins = np.abs(np.array([row["interval"] for row in own]).T - accuracy)

@@ -197,7 +197,7 @@ def batch_neighbours(bench: Bench) -> None:
 def steady_score(bench: Bench) -> None:
     memory = bench.memory(SUPPORT)
     require(
-        torch.allclose(*(bench.score(memory, seed=seed) for seed in (1, 2)), equal_nan=True),
+        torch.allclose(bench.score(memory, seed=1), bench.score(memory, seed=2), equal_nan=True),
         "`score` gives other logits each time in eval mode; use an nn.Dropout layer or "
         "`training=self.training`, and draw any other random numbers in `fit`",
     )
