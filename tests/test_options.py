@@ -88,7 +88,8 @@ def test_a_flawed_memory_is_named_and_never_answers(flaw, photos, tmp_path):
     [
         ("protonet", None, {"patches": True}, "how the head embeds"),
         ("ridge", "protonet", {"patches": True}, "how the head embeds"),
-        ("transfg", None, {"parts": False}, "how the head embeds"),
+        ("transfg", None, {"keep": 2}, "how the head embeds"),
+        ("transfg", None, {"parts": False}, "changes the layers"),
         ("multidigit", None, {"readout": "class"}, "the layers"),
         pytest.param("anil", None, {"first_order": True}, "only to", marks=needs_learn2learn),
         ("matching", None, {"scale": 5}, "only to training"),
