@@ -29,9 +29,11 @@ AS_CLOSE = 1.5  # Times the distance between neighbours in that class.
 
 def turn(pixels: Tensor, turns: np.ndarray) -> Tensor:
     """Give each image so many quarter turns. From 4 on, it is then mirrored."""
-    turned = [pixels.rot90(count, (1, 2)) for count in range(TURNS)]
-    mirrored = [each.flip(2) for each in turned if turns.max() >= TURNS]
-    return torch.stack(turned + mirrored)[turns, np.arange(len(pixels))]
+    result = torch.empty_like(pixels)
+    for count, rows in positions(turns.tolist()).items():
+        turned = pixels[rows].rot90(count % TURNS, (1, 2))
+        result[rows] = turned.flip(2) if count >= TURNS else turned
+    return result
 
 
 def turned_labels(labels: Sequence[str], turns: int) -> list[str]:
