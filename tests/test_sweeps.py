@@ -116,6 +116,20 @@ def test_a_group_keeps_to_one_side_whatever_its_classes(hard, tmp_path):
         episode_eval(tmp_path / "support.csv", test=tmp_path / "test.csv", **TINY)
 
 
+def test_boxes_keep_their_given_group_to_one_side_but_may_share_a_file_name(tmp_path):
+    def labelled(side, group):
+        folder = write_classes(tmp_path / side, "op", 1, seed=len(side))
+        rows = [f"{c}/00.png,{c},2,2,20,20,{group * (c == 'p')}" for c in "op"]
+        header = "path,label,left,top,right,bottom,group"
+        (folder / "labels.csv").write_text("\n".join([header, *rows]))
+        return folder / "labels.csv"
+
+    how = TINY | {"test": labelled("test", "monday"), "episodes": 2}
+    assert episode_eval(labelled("support", "sunday"), **how)[0]["test"]
+    with pytest.raises(FewvitError, match=r"1 image .* is in DATA too.*\n.*p/00\.png"):
+        episode_eval(labelled("support", "monday"), **how)
+
+
 def test_a_sweep_is_one_table_that_makes_itself_again(hard, tmp_path, cli):
     test = write_classes(tmp_path / "test", "opqrstu", 3, seed=1)
     command = ["episode-eval", hard, *TINY_FLAGS, "--head", "protonet", "--head", "tim"]

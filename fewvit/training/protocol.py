@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fewvit.datasets.examples import Example, shared_labels
+from fewvit.datasets.formats.matching import group_across_data
 from fewvit.datasets.paths import absolute
 from fewvit.datasets.problems import Cause, Problem, problems_of
 from fewvit.datasets.vetting import name_of
@@ -121,9 +122,8 @@ def two_sided(
     """Return a pool whose queries are the `test` images, apart from those that the support has."""
 
     def marks(example: Example) -> set[object]:
-        """The groups of boxes have names of files and tracks, which other data may repeat."""
-        group = absolute(example.image.file) if isinstance(example.image, Crop) else example.group
-        return set(filter(None, [example.hash, example.pixels, group]))
+        scene = absolute(example.image.file) if isinstance(example.image, Crop) else None
+        return set(filter(None, [example.hash, example.pixels, scene, group_across_data(example)]))
 
     taken = set().union(*map(marks, support))
     queries = [example for example in test if not marks(example) & taken]

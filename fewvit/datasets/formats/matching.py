@@ -187,6 +187,15 @@ def _grouped_by_scene(examples: list[Example], folder: Path) -> list[Example]:
     return [replace(e, group=names.get(key)) for e, key in zip(examples, keys, strict=True)]
 
 
+def group_across_data(example: Example) -> str | Path | None:
+    """A scene's own group is named by a relative path, which other data may repeat."""
+    if isinstance(example.image, Crop):
+        scene = ROBOFLOW_COPY.sub("", absolute(example.image.file).as_posix())
+        if not example.group or scene.endswith(f"/{example.group}"):
+            return Path(scene)
+    return example.group
+
+
 def _order(example: Example) -> tuple[str, tuple[str, ...], tuple[int, ...]]:
     file, box = example.image if isinstance(example.image, Crop) else (example.image, ())
     return example.label, file.parts, box
